@@ -1,0 +1,15 @@
+//! What all crates share: findings, events, secrets and waits.
+
+mod deadline;
+mod event;
+mod finding;
+pub mod node;
+mod secret;
+pub mod units;
+mod wait;
+
+pub use deadline::{Deadline, Latency, Pace, deadline};
+pub use event::{Event, Events};
+pub use finding::{Failure, Finding, Severity, cause_chain};
+pub use secret::Secret;
+pub use wait::{Progress, Wait};

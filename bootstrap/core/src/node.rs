@@ -1,0 +1,85 @@
+//! What `up` and the programs on a node agree on: paths, ports and the agent's files.
+
+use std::net::Ipv4Addr;
+
+use ipnet::Ipv4Net;
+use serde::{Deserialize, Serialize};
+
+pub const API_PORT: u16 = 6443;
+/// The agent answers `GET /healthz` and `GET /network` here, on loopback.
+pub const AGENT_PORT: u16 = 10247;
+
+pub const RUN_DIR: &str = "/run/keelson";
+pub const CONTAINERD_SOCKET: &str = "/run/keelson/containerd.sock";
+pub const CONTAINERD_STATE: &str = "/run/keelson/containerd";
+/// Shims move here, out of the `containerd` container's cgroup, so that pods outlive it.
+pub const SHIM_CGROUP: &str = "/keelson-shims";
+pub const KUBELET_DIR: &str = "/var/lib/kubelet";
+pub const CNI_CONFIG_DIR: &str = "/etc/cni/net.d";
+pub const CNI_BIN_DIR: &str = "/opt/cni/bin";
+
+/// Names the host directory that holds a container's files. It is outside the hash, which is part of it.
+pub const FILES_VARIABLE: &str = "KEELSON_FILES";
+
+/// Where a component that runs in the host's file system finds its files: a link to [`FILES_VARIABLE`].
+pub fn files_link(component: &str) -> String {
+    format!("{RUN_DIR}/files/{component}")
+}
+
+/// `agent.json`. Beside it lies `kubeconfig`, for the agent's read-only identity.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct AgentConfig {
+    pub node: String,
+    pub address: Ipv4Addr,
+    pub data_dir: String,
+    /// What `127.0.0.1:6443` is spread over. Empty on a node with an API server of its own.
+    pub proxy_to: Vec<Ipv4Addr>,
+    pub pod_range: Ipv4Net,
+    pub service_range: Ipv4Net,
+    /// `None` leaves the pod network to an addon.
+    pub network: Option<AgentNetwork>,
+    pub dns_address: Ipv4Addr,
+    pub dns_domain: String,
+}
+
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct AgentNetwork {
+    /// `None` routes directly.
+    pub vxlan: Option<Vxlan>,
+    pub interface: Option<String>,
+    pub mtu: Option<u32>,
+    pub enforce_policy: bool,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Vxlan {
+    pub port: u16,
+    pub vni: u32,
+}
+
+/// The answer to `GET /network`: what was just tried from inside this node's pod network.
+#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct NetworkReport {
+    /// Why this node's pod network is not set up.
+    pub not_ready: Option<String>,
+    pub peers: Vec<PeerReport>,
+    /// Why the `kubernetes` Service's name did not resolve through the cluster's DNS address.
+    pub dns_error: Option<String>,
+    /// Why NetworkPolicy is not enforced although it should be.
+    pub policy_error: Option<String>,
+}
+
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct PeerReport {
+    pub node: String,
+    pub reach: Reach,
+}
+
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum Reach {
+    Works,
+    /// Small packets pass and full-sized ones do not.
+    SmallPacketsOnly,
+    Fails(String),
+}

@@ -1,0 +1,5 @@
+//! Reads `cluster.yml` into a validated [`Cluster`], with line numbers.
+
+mod model;
+
+pub use model::*;

@@ -1,0 +1,1 @@
+//! The system images of a release.

@@ -1,0 +1,1 @@
+//! Archives, stores and restores.
