@@ -1,1 +1,34 @@
-//! Authorities, certificates and kubeconfigs.
+//! Authorities, certificates and kubeconfigs. No I/O and no clock: times are Unix seconds, passed in.
+
+mod authority;
+mod keys;
+mod kubeconfig;
+
+pub use authority::{Authority, Certificate, Request, Usage, serial_of};
+use keelson_core::Finding;
+pub use keys::{SigningKey, random_base64, random_hex, sha256_hex};
+pub use kubeconfig::kubeconfig;
+
+#[derive(Debug, thiserror::Error)]
+pub enum PkiError {
+    #[error("cannot make the certificate for {name}")]
+    Certificate {
+        name: String,
+        #[source]
+        source: rcgen::Error,
+    },
+    #[error("cannot make a key")]
+    Key(#[source] rcgen::Error),
+    #[error("the system gives no random bytes")]
+    Random,
+    #[error("{0} is not a time that a certificate can hold")]
+    Time(i64),
+}
+
+impl From<PkiError> for Finding {
+    fn from(error: PkiError) -> Self {
+        Finding::error("certificate-not-issued", error.to_string())
+            .caused_by(&error)
+            .remedy("Check this host's clock, and that node names and `sans` are plain ASCII.")
+    }
+}

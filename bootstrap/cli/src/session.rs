@@ -1,0 +1,155 @@
+//! What every command shares: the cluster file, output, consent and the exit code.
+
+use std::io::{BufRead, IsTerminal, Read, Write};
+use std::path::{Path, PathBuf};
+use std::process::ExitCode;
+use std::sync::{Arc, Mutex, PoisonError};
+
+use keelson_core::{Events, Failure, Finding};
+use serde::Serialize;
+use serde_json::{Value, json};
+
+use crate::mounts;
+use crate::progress::Progress;
+
+/// One byte past what the reader accepts, so that it can name the cause without all being read.
+const LONGEST_FILE: u64 = (16 << 20) + 1;
+
+#[derive(clap::Args)]
+#[command(next_help_heading = "Common options")]
+pub struct Common {
+    /// The cluster file
+    #[arg(long, global = true, env = "RKE_CONFIG", default_value = "cluster.yml", value_name = "FILE")]
+    config: PathBuf,
+    /// The form of the result on standard output
+    #[arg(long, global = true, value_enum, default_value_t = Output::Text)]
+    output: Output,
+    /// Consent to what destroys data or changes the Kubernetes version
+    #[arg(long, short, global = true)]
+    yes: bool,
+}
+
+#[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
+enum Output {
+    Text,
+    Json,
+}
+
+pub struct Session {
+    common: Common,
+    progress: Arc<Progress>,
+    /// Held back until the end, so that a result and a failure make one JSON document.
+    result: Mutex<Option<Value>>,
+}
+
+impl Session {
+    pub fn new(common: Common) -> Self {
+        Self { common, progress: Arc::new(Progress::new()), result: Mutex::new(None) }
+    }
+
+    pub fn config_path(&self) -> &Path {
+        &self.common.config
+    }
+
+    /// The directory of the cluster file, where its kubeconfig and recovery key lie.
+    pub fn directory(&self) -> &Path {
+        self.config_path().parent().filter(|dir| !dir.as_os_str().is_empty()).unwrap_or(Path::new("."))
+    }
+
+    pub fn read_config(&self) -> Result<Vec<u8>, Failure> {
+        let path = self.config_path();
+        let mut bytes = Vec::new();
+        std::fs::File::open(path).and_then(|file| file.take(LONGEST_FILE).read_to_end(&mut bytes)).map_err(
+            |error| {
+                Failure::bad_input(mounts::check_input(path).err().unwrap_or_else(|| {
+                    Finding::error("config-unreadable", format!("cannot read {}", path.display()))
+                        .caused_by(&error)
+                        .remedy("Name the cluster file with --config, or start one with `keelson up --single-node`.")
+                }))
+            },
+        )?;
+        Ok(bytes)
+    }
+
+    /// Progress and warnings, shown on standard error.
+    pub fn events(&self) -> Events {
+        let progress = self.progress.clone();
+        Events::new(move |event| progress.show(event))
+    }
+
+    /// Gives the command's result. A command that fails afterwards has its findings added to the JSON.
+    pub fn show(&self, result: &impl Serialize, text: impl FnOnce() -> String) {
+        match self.common.output {
+            Output::Json => {
+                *self.result.lock().unwrap_or_else(PoisonError::into_inner) =
+                    serde_json::to_value(result).ok();
+            }
+            Output::Text => self.progress.suspend(|| print_line(std::io::stdout(), &text())),
+        }
+    }
+
+    /// Passes with `--yes`, or when the operator agrees at a terminal. `what` completes "This will …".
+    pub fn confirm(&self, what: &str) -> Result<(), Failure> {
+        if self.common.yes || (std::io::stdin().is_terminal() && self.progress.suspend(|| ask(what))) {
+            return Ok(());
+        }
+        Err(Failure::bad_input(
+            Finding::error("consent-needed", format!("this would {what}"))
+                .evidence("no consent was given")
+                .remedy("If that is what you want, run the command again with --yes."),
+        ))
+    }
+
+    pub fn finish(self, outcome: Result<(), Failure>) -> ExitCode {
+        let warnings = self.progress.finish();
+        let (code, mut findings) = match outcome {
+            Ok(()) => (0, Vec::new()),
+            Err(failure) => (if failure.bad_input { 2 } else { 1 }, failure.findings),
+        };
+        for finding in &findings {
+            print_line(std::io::stderr(), &finding.to_string());
+        }
+        if self.common.output == Output::Json {
+            findings.extend(warnings);
+            let result = self.result.into_inner().unwrap_or_else(PoisonError::into_inner);
+            let mut result = result.unwrap_or_else(|| json!({}));
+            if let Some(fields) = result.as_object_mut() {
+                fields.entry("findings").or_insert_with(|| json!(findings));
+            }
+            print_line(std::io::stdout(), &format!("{result:#}"));
+        }
+        ExitCode::from(code)
+    }
+}
+
+fn ask(what: &str) -> bool {
+    let _ = write!(std::io::stderr(), "This will {what}.\nGo on? [y/N] ");
+    let mut answer = String::new();
+    let _ = std::io::stdin().lock().read_line(&mut answer);
+    matches!(answer.trim().to_lowercase().as_str(), "y" | "yes")
+}
+
+/// A closed pipe, as under `| head`, is no reason to panic.
+pub fn print_line(mut to: impl Write, text: &str) {
+    if !text.is_empty() {
+        let _ = writeln!(to, "{}", text.trim_end_matches('\n'));
+    }
+}
+
+/// Shows help, or a usage error; the latter also as a finding where JSON was asked for.
+pub fn report_usage(error: &clap::Error) -> ExitCode {
+    let _ = error.print();
+    if !error.use_stderr() {
+        return ExitCode::SUCCESS;
+    }
+    let args: Vec<_> = std::env::args_os().collect();
+    if args.iter().any(|arg| arg == "--output=json")
+        || args.windows(2).any(|pair| pair == ["--output", "json"])
+    {
+        let text = error.to_string();
+        let message = text.lines().next().unwrap_or_default().trim_start_matches("error: ");
+        let finding = Finding::error("usage", message).evidence(&text).remedy("See `keelson --help`.");
+        print_line(std::io::stdout(), &format!("{:#}", json!({ "findings": [finding] })));
+    }
+    ExitCode::from(2)
+}
