@@ -1,1 +1,9 @@
-//! The system images of a release.
+//! Which system images a release has, by role, and how images are named. No I/O.
+
+mod platform;
+mod reference;
+mod system;
+
+pub use platform::Platform;
+pub use reference::{BadReference, Reference, engine_name};
+pub use system::{KUBERNETES_VERSION, Role, SystemImages};

@@ -1,0 +1,140 @@
+//! The images that a cluster itself is made of.
+
+use std::collections::BTreeMap;
+use std::fmt;
+
+use serde::{Deserialize, Serialize};
+
+/// The Kubernetes version that this release's appliance carries.
+pub const KUBERNETES_VERSION: &str = "1.34.3";
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Role {
+    /// Only the keelson binary. It goes to a host first, for probes and to receive the others.
+    Seed,
+    /// containerd, the kubelet and the agent.
+    Node,
+    Snapshots,
+    Etcd,
+    #[serde(rename = "kube-apiserver")]
+    ApiServer,
+    #[serde(rename = "kube-controller-manager")]
+    ControllerManager,
+    #[serde(rename = "kube-scheduler")]
+    Scheduler,
+    #[serde(rename = "kube-proxy")]
+    Proxy,
+    CoreDns,
+    Pause,
+}
+
+impl Role {
+    pub const ALL: [Role; 10] = [
+        Role::Seed,
+        Role::Node,
+        Role::Snapshots,
+        Role::Etcd,
+        Role::ApiServer,
+        Role::ControllerManager,
+        Role::Scheduler,
+        Role::Proxy,
+        Role::CoreDns,
+        Role::Pause,
+    ];
+
+    pub fn as_str(self) -> &'static str {
+        match self {
+            Role::Seed => "seed",
+            Role::Node => "node",
+            Role::Snapshots => "snapshots",
+            Role::Etcd => "etcd",
+            Role::ApiServer => "kube-apiserver",
+            Role::ControllerManager => "kube-controller-manager",
+            Role::Scheduler => "kube-scheduler",
+            Role::Proxy => "kube-proxy",
+            Role::CoreDns => "coredns",
+            Role::Pause => "pause",
+        }
+    }
+
+    pub fn parse(text: &str) -> Option<Role> {
+        Role::ALL.into_iter().find(|role| role.as_str() == text)
+    }
+
+    /// Whether containerd runs it, rather than Docker.
+    pub fn runs_in_pods(self) -> bool {
+        matches!(self, Role::CoreDns | Role::Pause)
+    }
+}
+
+impl fmt::Display for Role {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(self.as_str())
+    }
+}
+
+/// One image for each role. This is part of the stored cluster state.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct SystemImages {
+    /// Without a `v`: `1.34.3`.
+    pub kubernetes: String,
+    pub names: BTreeMap<Role, String>,
+}
+
+impl SystemImages {
+    /// With the names that `system_images` in the cluster file gives, by role.
+    pub fn overridden(mut self, names: &BTreeMap<String, String>) -> Self {
+        self.names.extend(names.iter().filter_map(|(role, name)| Some((Role::parse(role)?, name.clone()))));
+        self
+    }
+
+    /// With upstream's images of Kubernetes `version` in every role that upstream publishes.
+    ///
+    /// `None` unless `version` is a patch of this set's minor version: the kubelet stays ours.
+    pub fn upstream(mut self, version: &str) -> Option<Self> {
+        let (minor, patch) = version.rsplit_once('.')?;
+        if patch.parse::<u32>().is_err() || minor != self.kubernetes.rsplit_once('.')?.0 {
+            return None;
+        }
+        // kubeadm's choices, but etcd stays on 3.5, which the snapshot tools are built for.
+        let (coredns, pause) = if minor == "1.33" { ("v1.12.0", "3.10") } else { ("v1.12.1", "3.10.1") };
+        let mut name = |role, path: String| self.names.insert(role, format!("registry.k8s.io/{path}"));
+        for role in [Role::ApiServer, Role::ControllerManager, Role::Scheduler, Role::Proxy] {
+            name(role, format!("{role}:v{version}"));
+        }
+        name(Role::Etcd, "etcd:3.5.21-0".to_owned());
+        name(Role::CoreDns, format!("coredns/coredns:{coredns}"));
+        name(Role::Pause, format!("pause:{pause}"));
+        Some(Self { kubernetes: version.to_owned(), ..self })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn ours() -> SystemImages {
+        let names = Role::ALL.map(|role| (role, format!("localhost/keelson/{role}:1"))).into();
+        SystemImages { kubernetes: "1.34.3".into(), names }
+    }
+
+    #[test]
+    fn a_role_is_stored_under_the_name_that_it_is_shown_by() {
+        for role in Role::ALL {
+            assert_eq!(serde_json::to_value(role).unwrap(), role.as_str());
+            assert_eq!(Role::parse(role.as_str()), Some(role));
+        }
+    }
+
+    #[test]
+    fn upstream_replaces_what_it_publishes_and_nothing_else() {
+        let images = ours().upstream("1.34.5").unwrap();
+        assert_eq!(images.kubernetes, "1.34.5");
+        assert_eq!(images.names[&Role::Proxy], "registry.k8s.io/kube-proxy:v1.34.5");
+        assert_eq!(images.names[&Role::Node], "localhost/keelson/node:1");
+        for version in ["1.33.4", "1.34", "1.34.x", ""] {
+            assert_eq!(ours().upstream(version), None, "{version}");
+        }
+    }
+}
