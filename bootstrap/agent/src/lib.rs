@@ -1,1 +1,3 @@
 //! What runs on a node.
+
+pub mod probe;

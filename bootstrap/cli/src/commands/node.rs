@@ -3,8 +3,16 @@
 use keelson_core::Failure;
 
 #[derive(clap::Subcommand)]
-pub enum Command {}
+pub enum Command {
+    /// Serve one run's requests on standard input and output
+    Probe,
+    /// Join standard input and output to a port on the loopback
+    Dial { port: u16 },
+}
 
 pub fn run(command: Command) -> Result<(), Failure> {
-    match command {}
+    match command {
+        Command::Probe => Ok(keelson_agent::probe::serve()?),
+        Command::Dial { port } => Ok(keelson_agent::probe::dial(port)?),
+    }
 }

@@ -1,0 +1,123 @@
+//! What a Docker engine says of itself and its host.
+
+use bollard::models::{SystemInfo, SystemVersion};
+use jiff::{SignedDuration, Timestamp};
+use keelson_core::Finding;
+use serde::Serialize;
+
+/// Docker 20.10.
+const OLDEST_API: (u32, u32) = (1, 41);
+
+#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize)]
+pub struct Engine {
+    pub id: String,
+    pub version: String,
+    pub api_version: (u32, u32),
+    /// As images name it: `amd64`, `arm64`.
+    pub arch: String,
+    /// The distribution.
+    pub os: String,
+    pub kernel: String,
+    /// `cgroupfs`, `systemd` or `none`.
+    pub cgroup_driver: String,
+    pub cgroup_version: u8,
+    /// The engine labels its containers.
+    pub selinux: bool,
+    pub rootless: bool,
+    pub cpus: u32,
+    /// In bytes.
+    pub memory: u64,
+    pub root_dir: String,
+    pub http_proxy: Option<String>,
+    pub https_proxy: Option<String>,
+    pub no_proxy: Option<String>,
+    /// The host's clock minus ours, give or take `clock_uncertainty`.
+    pub clock_offset: SignedDuration,
+    pub clock_uncertainty: SignedDuration,
+}
+
+impl Engine {
+    /// Reads the replies to `/version` and to `/info`, which was asked and answered at the given times.
+    pub fn from_replies(
+        version: &SystemVersion,
+        info: &SystemInfo,
+        asked: Timestamp,
+        answered: Timestamp,
+    ) -> Result<Self, Finding> {
+        let text = |value: &Option<String>| value.clone().unwrap_or_default();
+        let set = |value: &Option<String>| value.clone().filter(|value| !value.is_empty());
+        let has_option = |name: &str| {
+            info.security_options.iter().flatten().any(|option| option.split(',').any(|part| part == name))
+        };
+        let clock_uncertainty = answered.duration_since(asked) / 2;
+        let theirs = info.system_time.as_deref().and_then(|time| time.parse::<Timestamp>().ok());
+        Ok(Self {
+            id: text(&info.id),
+            version: text(&version.version),
+            api_version: supported_api(version)?,
+            arch: text(&version.arch),
+            os: text(&info.operating_system),
+            kernel: text(&info.kernel_version),
+            cgroup_driver: info.cgroup_driver.map_or_else(|| "cgroupfs".into(), |driver| driver.to_string()),
+            cgroup_version: if info.cgroup_version.is_some_and(|v| v.to_string() == "2") { 2 } else { 1 },
+            selinux: has_option("name=selinux"),
+            rootless: has_option("name=rootless"),
+            cpus: info.ncpu.and_then(|count| count.try_into().ok()).unwrap_or(0),
+            memory: info.mem_total.and_then(|bytes| bytes.try_into().ok()).unwrap_or(0),
+            root_dir: text(&info.docker_root_dir),
+            http_proxy: set(&info.http_proxy),
+            https_proxy: set(&info.https_proxy),
+            no_proxy: set(&info.no_proxy),
+            clock_offset: theirs
+                .map_or(SignedDuration::ZERO, |time| time.duration_since(asked) - clock_uncertainty),
+            clock_uncertainty,
+        })
+    }
+}
+
+/// There is no upper limit: requests name no version, and use only what 1.41 has.
+pub(crate) fn supported_api(version: &SystemVersion) -> Result<(u32, u32), Finding> {
+    let name = version.version.as_deref().unwrap_or("of an unknown version");
+    let api = version.api_version.as_deref().unwrap_or("none");
+    let parsed = api.split_once('.').and_then(|(major, minor)| major.parse().ok().zip(minor.parse().ok()));
+    if let Some(os) = version.os.as_deref().filter(|os| *os != "linux") {
+        return Err(Finding::error("docker-not-linux", format!("Docker runs {os} containers"))
+            .evidence(format!("the engine reports version {name} on {os}"))
+            .remedy("Use a Linux host."));
+    }
+    parsed.filter(|api| *api >= OLDEST_API).ok_or_else(|| {
+        Finding::error("docker-too-old", format!("Docker {name} is older than 20.10"))
+            .evidence(format!("its API version is {api}; keelson needs 1.41"))
+            .remedy("Upgrade Docker on this host to 20.10 or later.")
+    })
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::{from_value, json};
+
+    use super::*;
+
+    fn version(name: &str, api: &str) -> SystemVersion {
+        from_value(json!({"Version": name, "ApiVersion": api, "Os": "linux", "Arch": "amd64"})).unwrap()
+    }
+
+    #[test]
+    fn old_engines_are_refused_by_name_and_new_ones_never() {
+        for (name, api) in [("19.03.15", "1.40"), ("1.13.1", "1.26"), ("1.0.0", "1.9"), ("odd", "")] {
+            let finding = supported_api(&version(name, api)).unwrap_err();
+            assert!(finding.code == "docker-too-old" && finding.message.contains(name), "{finding}");
+        }
+        for api in ["1.41", "1.53", "1.100", "2.0"] {
+            assert!(supported_api(&version("any", api)).is_ok(), "{api}");
+        }
+    }
+
+    #[test]
+    fn the_clock_is_compared_at_the_middle_of_the_request() {
+        let info = from_value(json!({"SystemTime": "2026-01-01T02:10:01.000000000+02:00"})).unwrap();
+        let [asked, answered] = ["2026-01-01T00:00:00Z", "2026-01-01T00:00:02Z"].map(|t| t.parse().unwrap());
+        let engine = Engine::from_replies(&version("26.1.5", "1.45"), &info, asked, answered).unwrap();
+        assert_eq!((engine.clock_offset.as_secs(), engine.clock_uncertainty.as_secs()), (600, 1));
+    }
+}

@@ -1,0 +1,199 @@
+//! A connected host.
+
+use std::io::ErrorKind;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::time::Duration;
+
+use bollard::Docker;
+use bollard::errors::Error;
+use bollard::models::HostConfig;
+use jiff::Timestamp;
+use keelson_core::{Finding, cause_chain, units};
+use tokio::net::UnixStream;
+use tokio::time::timeout;
+
+use crate::engine::{Engine, supported_api};
+use crate::ssh::Link;
+use crate::transport::{NO_TIMEOUT, REQUEST_SECONDS, Transport};
+
+/// A healthy engine describes itself in milliseconds; one that is starting or wedged accepts and says nothing.
+const FIRST_ANSWER: Duration = Duration::from_secs(15);
+
+#[derive(Clone)]
+pub struct Host(Arc<Inner>);
+
+struct Inner {
+    name: String,
+    transport: Transport,
+    docker: Docker,
+    engine: Engine,
+    refuses_privileged: AtomicBool,
+}
+
+impl Host {
+    /// The engine behind a socket of this machine, named as the engine names its host.
+    pub async fn local(socket: &str) -> Result<Self, Finding> {
+        Self::on_socket(None, socket).await
+    }
+
+    pub(crate) async fn on_socket(name: Option<&str>, socket: &str) -> Result<Self, Finding> {
+        let opened = match UnixStream::connect(socket).await {
+            Ok(_) => Self::open(name, Transport::Socket(socket.to_owned())).await,
+            Err(error) if error.kind() == ErrorKind::PermissionDenied => {
+                Err(no_permission("this user", socket).caused_by(&error))
+            }
+            Err(error) if error.kind() == ErrorKind::NotFound => Err(socket_missing(socket)),
+            Err(error) => Err(stopped(socket).caused_by(&error)),
+        };
+        opened.map_err(|finding| finding.host(name.unwrap_or("this host")))
+    }
+
+    pub(crate) async fn open(name: Option<&str>, transport: Transport) -> Result<Self, Finding> {
+        let failed = |error: Error| docker_error("ask Docker for its version", &error);
+        let docker = transport.docker(REQUEST_SECONDS).map_err(failed)?;
+        let asked = Timestamp::now();
+        let replies = timeout(FIRST_ANSWER, async { tokio::join!(docker.version(), docker.info()) }).await;
+        let answered = Timestamp::now();
+        let (version, info) =
+            replies.map_err(|_| unresponsive("ask Docker for its version", FIRST_ANSWER))?;
+        let version = version.map_err(failed)?;
+        // Before `info` is looked at: an old engine's may not even parse.
+        supported_api(&version)?;
+        let info = info.map_err(failed)?;
+        let engine = Engine::from_replies(&version, &info, asked, answered)?;
+        let name = name.map(str::to_owned).or(info.name).unwrap_or_else(|| "localhost".into());
+        Ok(Self(Arc::new(Inner { name, transport, docker, engine, refuses_privileged: false.into() })))
+    }
+
+    pub fn name(&self) -> &str {
+        &self.0.name
+    }
+
+    pub fn is_local(&self) -> bool {
+        self.link().is_none()
+    }
+
+    pub fn docker(&self) -> &Docker {
+        &self.0.docker
+    }
+
+    pub fn engine(&self) -> &Engine {
+        &self.0.engine
+    }
+
+    /// A client with no timeout, on a connection of its own: one slow SSH channel holds up all beside it.
+    pub async fn bulk_docker(&self) -> Result<Docker, Finding> {
+        let transport = match self.link() {
+            Some(link) => Transport::Ssh(link.another().await.map_err(|finding| finding.host(self.name()))?),
+            None => self.0.transport.clone(),
+        };
+        transport.docker(NO_TIMEOUT).map_err(|error| self.error("connect to Docker", &error))
+    }
+
+    /// `doing` completes "cannot …".
+    pub fn error(&self, doing: &str, error: &Error) -> Finding {
+        let refused = matches!(error, Error::DockerResponseServerError { .. });
+        let finding = if !refused && self.is_disconnected() {
+            connection_lost(doing).caused_by(error)
+        } else {
+            docker_error(doing, error)
+        };
+        finding.host(self.name())
+    }
+
+    /// Whether this engine has refused `--privileged`, as Docker 20.10 does on a host that lacks
+    /// `CAP_SYS_RESOURCE`. Known once a probe has started.
+    pub fn refuses_privileged(&self) -> bool {
+        self.0.refuses_privileged.load(Ordering::Relaxed)
+    }
+
+    /// `config`, made privileged in the way that this engine accepts.
+    pub fn privileged(&self, mut config: HostConfig) -> HostConfig {
+        config.userns_mode = Some("host".into());
+        config.privileged = Some(!self.refuses_privileged());
+        if self.refuses_privileged() {
+            config.cap_add = Some(vec!["ALL".into()]);
+            config.cap_drop = Some(vec!["SYS_RESOURCE".into()]);
+            config.device_cgroup_rules = Some(vec!["a *:* rwm".into()]);
+            config.masked_paths = Some(Vec::new());
+            config.readonly_paths = Some(Vec::new());
+            let unconfined = ["seccomp=unconfined".into(), "apparmor=unconfined".into()];
+            config.security_opt.get_or_insert_default().extend(unconfined);
+        }
+        config
+    }
+
+    pub(crate) fn note_privileged_refused(&self) {
+        self.0.refuses_privileged.store(true, Ordering::Relaxed);
+    }
+
+    pub(crate) fn is_disconnected(&self) -> bool {
+        self.link().is_some_and(|link| link.is_closed())
+    }
+
+    pub(crate) fn link(&self) -> Option<&Arc<Link>> {
+        match &self.0.transport {
+            Transport::Ssh(link) => Some(link),
+            Transport::Socket(_) => None,
+        }
+    }
+}
+
+impl std::fmt::Debug for Host {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.debug_tuple("Host").field(&self.name()).finish()
+    }
+}
+
+fn docker_error(doing: &str, error: &Error) -> Finding {
+    let evidence = cause_chain(error);
+    match error {
+        _ if evidence.to_lowercase().contains("no space left on device") => disk_full(doing).evidence(evidence),
+        Error::RequestTimeoutError => unresponsive(doing, Duration::from_secs(REQUEST_SECONDS)),
+        Error::HyperLegacyError { .. } | Error::HyperResponseError { .. } | Error::IOError { .. } => {
+            Finding::error("docker-connection-lost", format!("cannot {doing}: Docker closed the connection"))
+                .evidence(evidence)
+                .remedy("See whether Docker stopped or restarted (`journalctl -u docker`), then run the command again.")
+        }
+        _ => Finding::error("docker-failed", format!("cannot {doing}"))
+            .evidence(evidence)
+            .remedy("Mend what Docker names, then run the command again."),
+    }
+}
+
+fn unresponsive(doing: &str, waited: Duration) -> Finding {
+    Finding::error("docker-unresponsive", format!("cannot {doing}: Docker does not answer"))
+        .evidence(format!("it accepted the request and was silent for {}", units::duration(waited)))
+        .remedy(
+            "Docker is still starting, or is stuck on its disk. See `journalctl -u docker`, or restart it.",
+        )
+}
+
+pub(crate) fn disk_full(doing: &str) -> Finding {
+    Finding::error("disk-full", format!("cannot {doing}: the disk is full"))
+        .remedy("Free space on the host (`df -h`, `docker system df`), then run the command again.")
+}
+
+pub(crate) fn connection_lost(doing: &str) -> Finding {
+    Finding::error("ssh-connection-lost", format!("cannot {doing}: the SSH connection was lost"))
+        .remedy("See whether the host restarted or left the network, then run the command again.")
+}
+
+pub(crate) fn no_permission(user: &str, socket: &str) -> Finding {
+    Finding::error("docker-permission", format!("{user} may not use Docker's socket {socket}"))
+        .remedy("Add the user to the docker group on that host: `sudo usermod -aG docker USER`.")
+}
+
+pub(crate) fn stopped(socket: &str) -> Finding {
+    Finding::error("docker-stopped", format!("Docker is not running on {socket}"))
+        .remedy("Start it (`sudo systemctl enable --now docker`), or set the node's `docker_socket`.")
+}
+
+pub(crate) fn socket_missing(socket: &str) -> Finding {
+    Finding::error("docker-socket-missing", format!("Docker's socket {socket} is not here"))
+        .evidence(format!("{socket}: no such file"))
+        .remedy(format!(
+            "In a container, add `-v {socket}:{socket}` to `docker run`. Otherwise start Docker."
+        ))
+}

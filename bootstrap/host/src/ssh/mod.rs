@@ -1,0 +1,76 @@
+//! SSH, as far as reaching a Docker socket and a few ports needs it.
+
+mod client;
+mod host_keys;
+mod identities;
+mod known_hosts;
+mod link;
+mod reach;
+
+use std::fmt;
+use std::path::PathBuf;
+
+pub(crate) use client::Client;
+use keelson_core::Secret;
+use keelson_spec::{Bastion, Login, Node};
+pub(crate) use link::Link;
+pub(crate) use reach::resolve;
+
+/// What SSH takes from the user's surroundings.
+#[derive(Debug, Clone, Default)]
+pub struct Environment {
+    /// Holds `.ssh`.
+    pub home: Option<PathBuf>,
+    pub agent_socket: Option<PathBuf>,
+    pub passphrase: Option<Secret>,
+}
+
+impl Environment {
+    /// From `HOME`, `SSH_AUTH_SOCK` and `KEELSON_SSH_PASSPHRASE`.
+    pub fn of_process() -> Self {
+        Self {
+            home: std::env::home_dir(),
+            agent_socket: std::env::var_os("SSH_AUTH_SOCK").filter(|path| !path.is_empty()).map(Into::into),
+            passphrase: std::env::var("KEELSON_SSH_PASSPHRASE")
+                .ok()
+                .filter(|s| !s.is_empty())
+                .map(Secret::new),
+        }
+    }
+
+    fn expand(&self, path: &str) -> PathBuf {
+        match (path.strip_prefix("~/"), &self.home) {
+            (Some(rest), Some(home)) => home.join(rest),
+            _ => path.into(),
+        }
+    }
+}
+
+/// One SSH server on the way to a host.
+#[derive(Debug, Clone)]
+pub(crate) struct Hop {
+    /// `None` for the bastion.
+    node: Option<String>,
+    address: String,
+    login: Login,
+}
+
+impl Hop {
+    pub(crate) fn to_node(node: &Node) -> Self {
+        Self { node: Some(node.name.clone()), address: node.address.clone(), login: node.login.clone() }
+    }
+
+    fn to_bastion(bastion: &Bastion) -> Self {
+        Self { node: None, address: bastion.address.clone(), login: bastion.login.clone() }
+    }
+
+    fn endpoint(&self) -> String {
+        format!("{}:{}", self.address, self.login.port)
+    }
+}
+
+impl fmt::Display for Hop {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}{}", if self.node.is_none() { "the bastion " } else { "" }, self.endpoint())
+    }
+}
