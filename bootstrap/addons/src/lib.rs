@@ -1,1 +1,34 @@
-//! Manifests and Jobs.
+//! Addons: manifests that are applied, waited for until they work, recorded and pruned.
+//!
+//! [`load`] reads them, [`pending`] says what would change, and [`apply`] changes it.
+
+mod addon;
+mod api;
+mod apply;
+mod board;
+mod cause;
+mod change;
+mod delete;
+mod dns;
+mod install;
+mod job;
+mod json;
+mod load;
+mod logs;
+mod manifest;
+mod object;
+mod readiness;
+mod record;
+mod refusal;
+mod removed;
+mod rollout;
+mod run;
+mod write;
+
+pub use addon::Addon;
+pub use apply::{apply, apply_objects, list, pending};
+pub use change::{Change, Summary};
+pub use dns::coredns;
+pub use load::{download, load, urls};
+pub use record::Timing;
+pub use run::{Gate, Options};

@@ -1,0 +1,98 @@
+//! One addon's objects: written in stages, then waited for all at once.
+
+use std::collections::BTreeSet;
+use std::sync::atomic::{AtomicUsize, Ordering};
+use std::sync::{Mutex, PoisonError};
+
+use keelson_core::Finding;
+
+use crate::board::Activity;
+use crate::job::History;
+use crate::object::{Object, Stage};
+use crate::run::{Scope, together};
+
+/// An object, and its path if it has been written.
+pub(crate) type Tried<'a> = (&'a Object, Option<String>);
+
+pub(crate) struct Install<'a> {
+    pub scope: Scope<'a>,
+    pub after_failure: bool,
+    pub finished_jobs: Mutex<BTreeSet<String>>,
+    pub written: AtomicUsize,
+}
+
+impl<'a> Install<'a> {
+    pub fn new(scope: Scope<'a>) -> Self {
+        Self { scope, after_failure: false, finished_jobs: Mutex::default(), written: AtomicUsize::new(0) }
+    }
+
+    pub fn finished_jobs(&self) -> BTreeSet<String> {
+        self.finished_jobs.lock().unwrap_or_else(PoisonError::into_inner).clone()
+    }
+
+    /// Tries every object but the Jobs once. One that is too early does not hold up the later stages,
+    /// which may bring the very webhook that it waits for.
+    pub async fn write_stages<'o>(&self, objects: &'o [Object]) -> Result<Vec<Tried<'o>>, Finding> {
+        let _task = self.scope.run.board.enter(Activity::Coming);
+        let mut tried = Vec::new();
+        for stage in Stage::ALL {
+            let tasks = objects.iter().filter(|object| object.id.stage() == stage);
+            tried.extend(together(tasks.map(|object| self.try_one(object)).collect()).await?);
+        }
+        Ok(tried)
+    }
+
+    async fn try_one<'o>(&self, object: &'o Object) -> Result<Tried<'o>, Finding> {
+        if object.id.is("Job") {
+            return Ok((object, None));
+        }
+        let path = self.scope.try_write(object).await?;
+        if let Some(path) = &path {
+            self.note_written(object, path).await?;
+        }
+        Ok((object, path))
+    }
+
+    async fn note_written(&self, object: &Object, path: &str) -> Result<(), Finding> {
+        self.written.fetch_add(1, Ordering::Relaxed);
+        if object.id.is("CustomResourceDefinition") {
+            self.scope.establish(object, path).await
+        } else {
+            Ok(())
+        }
+    }
+
+    /// Writes an object that was too early, and gives its path.
+    pub async fn ensure_written(&self, (object, path): Tried<'_>) -> Result<String, Finding> {
+        if let Some(path) = path {
+            return Ok(path);
+        }
+        let path = self.scope.write(object, &object.stamped()).await?;
+        self.note_written(object, &path).await?;
+        Ok(path)
+    }
+
+    /// Writes what is left, runs the Jobs, and waits for every workload.
+    pub async fn complete(&self, tried: Vec<Tried<'_>>) -> Result<(), Finding> {
+        let mut tasks = Vec::new();
+        for one in tried {
+            tasks.push(self.complete_one(one));
+        }
+        together(tasks).await.map(drop)
+    }
+
+    async fn complete_one(&self, tried: Tried<'_>) -> Result<(), Finding> {
+        let object = tried.0;
+        if object.id.is("Job") {
+            let finished = self.finished_jobs().contains(&object.digest);
+            self.scope.run_job(object, History { finished, addon_failed: self.after_failure }).await?;
+            self.finished_jobs.lock().unwrap_or_else(PoisonError::into_inner).insert(object.digest.clone());
+            return Ok(());
+        }
+        let path = self.ensure_written(tried).await?;
+        match object.id.stage() {
+            Stage::Workloads => self.scope.roll_out(object, &path, self.after_failure).await,
+            _ => Ok(()),
+        }
+    }
+}

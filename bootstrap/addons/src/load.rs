@@ -1,0 +1,254 @@
+//! The user's addons, from the cluster file, files, directories and URLs.
+
+use std::collections::BTreeMap;
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+use std::{fs, io};
+
+use backon::{ExponentialBuilder, Retryable};
+use keelson_core::Finding;
+use keelson_spec::Cluster;
+
+use crate::object::{Id, Object};
+use crate::{Addon, dns, manifest};
+
+/// The name of the addon in the cluster file's `addons`.
+const INLINE: &str = "inline";
+/// Stops a link that leads back up the tree.
+const DEEPEST_DIRECTORY: usize = 16;
+
+/// One addon for `addons` and one for each entry of `addons_include`, or every fault in them.
+///
+/// A URL in `fetched` is taken from there and not downloaded.
+pub async fn load(
+    cluster: &Cluster,
+    base_dir: &Path,
+    fetched: &BTreeMap<String, Vec<u8>>,
+) -> Result<Vec<Addon>, Vec<Finding>> {
+    let mut loaded = Vec::new();
+    if let Some(text) = &cluster.addons.inline {
+        let lines_before = cluster.lines.of("addons").unwrap_or(0);
+        let objects = manifest::parse(text.expose(), "the cluster file's `addons`", lines_before);
+        loaded.push((INLINE.to_owned(), objects));
+    }
+    let include = &cluster.addons.include;
+    let entries = include.iter().enumerate().filter(|(index, entry)| !include[..*index].contains(entry));
+    let reads: Vec<_> = entries
+        .map(|(index, entry)| {
+            let line = cluster.lines.of(&format!("addons_include.{index}"));
+            read_entry(entry, line, base_dir, fetched)
+        })
+        .collect();
+    loaded.extend(futures::future::join_all(reads).await);
+
+    let (mut addons, mut findings) = (Vec::<Addon>::new(), Vec::new());
+    for (mut name, objects) in loaded {
+        // URLs may differ only in the query, which is no part of a name.
+        while addons.iter().any(|addon| addon.name() == name) {
+            name.push('+');
+        }
+        match objects {
+            Ok(objects) => addons.push(Addon::new(name, objects)),
+            Err(faults) => findings.extend(faults),
+        }
+    }
+    let built_in = cluster.dns.built_in.then(|| dns::coredns(cluster, "", true));
+    findings.extend(conflicts(built_in.iter().chain(&addons)));
+    if findings.is_empty() { Ok(addons) } else { Err(findings) }
+}
+
+/// The entries of `addons_include` that [`load`] downloads.
+pub fn urls(cluster: &Cluster) -> Vec<&str> {
+    cluster.addons.include.iter().map(String::as_str).filter(|entry| is_url(entry)).collect()
+}
+
+/// Fetches one manifest, through the proxy that the environment names.
+pub async fn download(url: &str) -> Result<Vec<u8>, Finding> {
+    let fetch = || async {
+        let client = reqwest::Client::builder()
+            .connect_timeout(Duration::from_secs(10))
+            .read_timeout(Duration::from_secs(30))
+            .build()?;
+        client.get(url).send().await?.error_for_status()?.bytes().await
+    };
+    let may_pass = |error: &reqwest::Error| match error.status() {
+        Some(status) => status.is_server_error() || status == reqwest::StatusCode::TOO_MANY_REQUESTS,
+        None => !error.is_builder(),
+    };
+    let pauses = ExponentialBuilder::new().with_min_delay(Duration::from_millis(300)).with_max_times(2);
+    fetch.retry(pauses).when(may_pass).await.map(Vec::from).map_err(|error| {
+        Finding::error("addon-download", format!("cannot download {}", name_of(url)))
+            .caused_by(&error.without_url())
+            .remedy("Check the URL. Without a network, include a file, or use a bundle made from this cluster file.")
+    })
+}
+
+fn is_url(entry: &str) -> bool {
+    entry.starts_with("http://") || entry.starts_with("https://")
+}
+
+/// An entry without what may hold a credential, and without what may be spelt in two ways.
+fn name_of(entry: &str) -> String {
+    if let Some((scheme, rest)) = entry.split_once("://").filter(|_| is_url(entry)) {
+        let rest = rest.split(['?', '#']).next().unwrap_or_default();
+        let (authority, path) = rest.split_at(rest.find('/').unwrap_or(rest.len()));
+        return format!("{scheme}://{}{path}", authority.rsplit('@').next().unwrap_or_default());
+    }
+    match entry.trim_start_matches("./").trim_end_matches('/') {
+        name @ (INLINE | dns::NAME | "") => format!("./{name}"),
+        name => name.to_owned(),
+    }
+}
+
+async fn read_entry(
+    entry: &str,
+    line: Option<usize>,
+    base_dir: &Path,
+    fetched: &BTreeMap<String, Vec<u8>>,
+) -> (String, Result<Vec<Object>, Vec<Finding>>) {
+    let name = name_of(entry);
+    let files = match fetched.get(entry) {
+        Some(bytes) => Ok(vec![(name.clone(), bytes.clone())]),
+        None if is_url(entry) => download(entry).await.map(|bytes| vec![(name.clone(), bytes)]),
+        None => read_path(&resolve(entry, base_dir), &name),
+    };
+    (name, files.map_err(|finding| vec![finding.line(line)]).and_then(parse_all))
+}
+
+fn resolve(entry: &str, base_dir: &Path) -> PathBuf {
+    match (entry.strip_prefix("~/"), std::env::home_dir()) {
+        (Some(rest), Some(home)) => home.join(rest),
+        _ => base_dir.join(entry),
+    }
+}
+
+fn parse_all(files: Vec<(String, Vec<u8>)>) -> Result<Vec<Object>, Vec<Finding>> {
+    let (mut objects, mut findings) = (Vec::new(), Vec::new());
+    for (file, bytes) in files {
+        match std::str::from_utf8(&bytes).map(|text| manifest::parse(text, &file, 0)) {
+            Ok(Ok(parsed)) => objects.extend(parsed),
+            Ok(Err(faults)) => findings.extend(faults),
+            Err(error) => findings.push(
+                Finding::error("addon-yaml", format!("{file}: not UTF-8 text"))
+                    .line(bytes[..error.valid_up_to()].split(|byte| *byte == b'\n').count())
+                    .caused_by(&error)
+                    .remedy("Save the file as UTF-8. Nothing was applied."),
+            ),
+        }
+    }
+    if findings.is_empty() { Ok(objects) } else { Err(findings) }
+}
+
+/// A file, or the manifests below a directory, each with the name to show.
+fn read_path(path: &Path, name: &str) -> Result<Vec<(String, Vec<u8>)>, Finding> {
+    let mut files = Vec::new();
+    // An empty directory is usually a missing mount, and taking it at its word would prune everything.
+    let evidence = match collect(path, name, 0, &mut files) {
+        Ok(()) if files.is_empty() => format!("{} holds no .yaml, .yml or .json file", path.display()),
+        Ok(()) => return Ok(files),
+        Err((path, error)) => format!("{}: {error}", path.display()),
+    };
+    Err(Finding::error("addon-unreadable", format!("cannot read the addon {name}")).evidence(evidence).remedy(
+        "Paths are relative to the cluster file. In the appliance, mount one that lies elsewhere with -v.",
+    ))
+}
+
+fn collect(
+    path: &Path,
+    name: &str,
+    depth: usize,
+    files: &mut Vec<(String, Vec<u8>)>,
+) -> Result<(), (PathBuf, io::Error)> {
+    let here = |error| (path.to_owned(), error);
+    if !path.is_dir() {
+        files.push((name.to_owned(), fs::read(path).map_err(here)?));
+        return Ok(());
+    }
+    if depth > DEEPEST_DIRECTORY {
+        return Err(here(io::Error::other("directories are nested too deeply")));
+    }
+    let mut entries = fs::read_dir(path).and_then(Iterator::collect::<io::Result<Vec<_>>>).map_err(here)?;
+    entries.sort_by_key(fs::DirEntry::file_name);
+    for entry in entries {
+        let (path, file) = (entry.path(), entry.file_name().to_string_lossy().into_owned());
+        let is_manifest = [".yaml", ".yml", ".json"].iter().any(|ending| file.ends_with(ending));
+        if !file.starts_with('.') && (is_manifest || path.is_dir()) {
+            collect(&path, &format!("{name}/{file}"), depth + 1, files)?;
+        }
+    }
+    Ok(())
+}
+
+/// Two different manifests of one object would undo each other, in no fixed order.
+fn conflicts<'a>(addons: impl Iterator<Item = &'a Addon>) -> Vec<Finding> {
+    let mut seen = BTreeMap::<&Id, &Object>::new();
+    let mut findings = Vec::new();
+    for object in addons.flat_map(|addon| addon.objects.iter()) {
+        let first = *seen.entry(&object.id).or_insert(object);
+        if first.digest != object.digest {
+            let (evidence, remedy) = match &first.origin {
+                Some(origin) => (
+                    format!("the other is in {}, line {}", origin.file, origin.line),
+                    "Keep one of them, or make them the same.",
+                ),
+                None => (
+                    "the other is part of the built-in DNS".to_owned(),
+                    "Configure DNS under `dns`, or bring all of your own with `dns.provider: none`.",
+                ),
+            };
+            let message = format!("{} is defined twice, in different ways", object.id);
+            let finding = Finding::error("addon-object-twice", message).evidence(evidence).remedy(remedy);
+            findings.push(object.locate(finding));
+        }
+    }
+    findings
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn map(name: &str, value: &str) -> String {
+        format!("apiVersion: v1\nkind: ConfigMap\nmetadata: {{name: {name}}}\ndata: {{k: {value}}}\n")
+    }
+
+    #[test]
+    fn names_hold_no_credential_and_never_shadow_ours() {
+        assert_eq!(name_of("https://me:pw@h.example/a@1.yaml?token=t"), "https://h.example/a@1.yaml");
+        assert_eq!(name_of("./addons/"), "addons");
+        assert_eq!(name_of("coredns"), "./coredns");
+    }
+
+    #[test]
+    fn a_directory_gives_its_manifests_in_order_and_an_empty_one_is_refused() {
+        let dir = tempfile::tempdir().unwrap();
+        assert_eq!(read_path(dir.path(), "d").unwrap_err().code, "addon-unreadable");
+        assert_eq!(read_path(&dir.path().join("absent"), "d").unwrap_err().code, "addon-unreadable");
+        fs::create_dir(dir.path().join("sub")).unwrap();
+        for file in ["b.yml", "a.yaml", "sub/c.json", "README.md", ".hidden.yaml"] {
+            fs::write(dir.path().join(file), "").unwrap();
+        }
+        let names: Vec<_> = read_path(dir.path(), "d").unwrap().into_iter().map(|(name, _)| name).collect();
+        assert_eq!(names, ["d/a.yaml", "d/b.yml", "d/sub/c.json"]);
+    }
+
+    #[tokio::test]
+    async fn a_url_in_the_bundle_is_not_downloaded_and_a_failed_one_keeps_its_token() {
+        let url = "http://127.0.0.1:1/a.yaml?token=hunter2";
+        let fetched = BTreeMap::from([(url.to_owned(), map("a", "x").into_bytes())]);
+        assert_eq!(read_entry(url, None, Path::new("/"), &fetched).await.1.unwrap().len(), 1);
+        let finding =
+            read_entry(url, Some(7), Path::new("/"), &BTreeMap::new()).await.1.err().unwrap().remove(0);
+        assert_eq!((finding.code, finding.line), ("addon-download", Some(7)));
+        assert!(!finding.to_string().contains("hunter2"));
+    }
+
+    #[test]
+    fn one_object_may_be_repeated_but_not_contradicted() {
+        let addon =
+            |file: &str, value| Addon::new(file.into(), manifest::parse(&map("m", value), file, 0).unwrap());
+        assert_eq!(conflicts([addon("a", "x"), addon("b", "x")].iter()), []);
+        let finding = conflicts([addon("a", "x"), addon("b", "z")].iter()).remove(0);
+        assert!(finding.message.starts_with("b: ") && finding.evidence.contains("in a, line 1"));
+    }
+}

@@ -1,0 +1,169 @@
+//! YAML text to objects, with every fault that can be seen without a cluster.
+
+use keelson_core::Finding;
+use serde_json::Value;
+use serde_saphyr::Spanned;
+
+use crate::json::Fields;
+use crate::object::{Object, Origin};
+use crate::removed;
+
+/// `lines_before` is the number of the file's lines above `text`.
+pub(crate) fn parse(text: &str, file: &str, lines_before: usize) -> Result<Vec<Object>, Vec<Finding>> {
+    let origin = |line: u64| Origin { file: file.to_owned(), line: lines_before + line.max(1) as usize };
+    let documents = documents(text).map_err(|error| {
+        let finding = Finding::error("addon-yaml", "not valid YAML")
+            .evidence(error.to_string())
+            .remedy("Correct the YAML. Nothing was applied.");
+        vec![origin(error.location().map_or(1, |location| location.line())).locate(finding)]
+    })?;
+    let (mut objects, mut findings) = (Vec::new(), Vec::new());
+    for document in documents {
+        for body in unlist(document.value) {
+            let object = Object::new(body, Some(origin(document.referenced.line())));
+            match check(&object).and_then(|()| removed::check(&object)) {
+                Ok(()) => objects.push(object),
+                Err(finding) => findings.push(object.locate(finding)),
+            }
+        }
+    }
+    if findings.is_empty() { Ok(objects) } else { Err(findings) }
+}
+
+fn documents(text: &str) -> Result<Vec<Spanned<Value>>, serde_saphyr::Error> {
+    let options = serde_saphyr::options! {
+        // A snippet would quote neighbouring lines, which may be a Secret's.
+        with_snippet: false,
+        // As kubectl reads `defaultMode: 0644`.
+        legacy_octal_numbers: true,
+        // Operators ship megabytes of deeply nested CRDs. The limits on aliases stay.
+        budget: serde_saphyr::budget! {
+            max_events: 100_000_000,
+            max_nodes: 50_000_000,
+            max_documents: 1_000_000,
+            max_total_scalar_bytes: 1 << 30,
+            max_depth: 96,
+            enforce_alias_anchor_ratio: false,
+        },
+    };
+    serde_saphyr::from_str_multiple_with_options(text, options)
+}
+
+/// The items of a `List`, or the object itself.
+fn unlist(mut document: Value) -> Vec<Value> {
+    if document.text("/kind").ends_with("List")
+        && let Some(Value::Array(items)) = document.get_mut("items")
+    {
+        return std::mem::take(items).into_iter().flat_map(unlist).collect();
+    }
+    vec![document]
+}
+
+fn check(object: &Object) -> Result<(), Finding> {
+    match fault(object) {
+        None => Ok(()),
+        Some(fault) => Err(Finding::error("addon-not-an-object", "a document is not a Kubernetes object")
+            .evidence(fault)
+            .remedy("Give every document an apiVersion, a kind and a metadata.name, and quote numbers that are text.")),
+    }
+}
+
+fn fault(object: &Object) -> Option<String> {
+    let body = &object.body;
+    if !body.is_object() {
+        return Some("it is not a mapping".into());
+    }
+    if let Some(field) = ["/apiVersion", "/kind", "/metadata/name"].iter().find(|f| body.text(f).is_empty()) {
+        return Some(format!("{} is missing or is not text", field[1..].replace('/', ".")));
+    }
+    let is_word = |part: &str| {
+        part.starts_with(|c: char| c.is_ascii_alphanumeric())
+            && part.chars().all(|c| c.is_ascii_alphanumeric() || c == '.' || c == '-')
+    };
+    if !object.api_version().splitn(2, '/').all(is_word) {
+        return Some(format!("{:?} is not an API version", object.api_version()));
+    }
+    if body.has("/metadata/namespace") && !body["metadata"]["namespace"].is_string() {
+        return Some("metadata.namespace is not text".into());
+    }
+    let Object { id, .. } = object;
+    if let Some(name) =
+        [&id.name, &id.namespace].iter().find(|n| n.contains('/') || [".", ".."].contains(&&n[..]))
+    {
+        return Some(format!("{name:?} is not a name"));
+    }
+    // Caught here because the API server would quote the value.
+    let fields = if id.is("Secret") { &["data", "stringData"][..] } else { &[] };
+    fields.iter().find_map(|field| match &body[*field] {
+        Value::Null => None,
+        Value::Object(values) => {
+            let (key, _) = values.iter().find(|(_, value)| !value.is_string() && !value.is_null())?;
+            Some(format!("{id}: {field}.{key} is not text"))
+        }
+        _ => Some(format!("{id}: {field} is not a mapping")),
+    })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const MAP: &str = "apiVersion: v1\nkind: ConfigMap\nmetadata: {name: a}\n";
+
+    fn refused(text: &str) -> Finding {
+        parse(text, "a.yaml", 0).err().unwrap().remove(0)
+    }
+
+    #[test]
+    fn bad_yaml_in_a_later_document_has_its_file_and_line() {
+        let finding = refused(&format!("{MAP}---\n{MAP}data:\n  password: hunter2\n   b: : c\n"));
+        assert_eq!((finding.code, finding.line), ("addon-yaml", Some(10)));
+        assert!(finding.message.contains("a.yaml") && !finding.to_string().contains("hunter2"));
+    }
+
+    #[test]
+    fn a_removed_version_names_its_replacement() {
+        let text = format!(
+            "{MAP}---\n# old\napiVersion: extensions/v1beta1\nkind: DaemonSet\nmetadata: {{name: a}}"
+        );
+        let finding = parse(&text, "cluster.yml", 10).err().unwrap().remove(0);
+        assert_eq!((finding.code, finding.line), ("addon-removed-api", Some(16)));
+        assert!(finding.remedy.contains("apps/v1") && finding.message.contains("DaemonSet kube-system/a"));
+    }
+
+    #[test]
+    fn what_is_no_object_is_refused() {
+        for text in [
+            "<html>Not found</html>",
+            "[1]",
+            "kind: Job",
+            "{apiVersion: v1, kind: Pod, metadata: {generateName: a-}}",
+            "{apiVersion: v1, kind: Pod, metadata: {name: ../a}}",
+            "{apiVersion: v1, kind: Pod, metadata: {name: a, namespace: 1}}",
+            "{apiVersion: a/b/c, kind: Pod, metadata: {name: a}}",
+            "{apiVersion: v1, kind: Secret, metadata: {name: a}, stringData: {pin: 987654}}",
+        ] {
+            let finding = refused(text);
+            assert_eq!(finding.code, "addon-not-an-object", "{text}");
+            assert!(!finding.to_string().contains("987654"));
+        }
+    }
+
+    #[test]
+    fn reads_what_kubectl_reads() {
+        let text = "---\n# nothing\n---\nkind: List\nitems:\n\
+            - {apiVersion: v1, kind: Pod, metadata: {name: a}, mode: 0644, enum: [=, '1']}\n\
+            - {apiVersion: v1, kind: Pod, metadata: {name: b}, data: {9000: x}}\n---\n";
+        let objects = parse(text, "a.yaml", 0).unwrap();
+        assert_eq!(objects[0].body["mode"], 420);
+        assert_eq!(objects[0].body["enum"], serde_json::json!(["=", "1"]));
+        assert_eq!(objects[1].body["data"]["9000"], "x");
+    }
+
+    #[test]
+    fn takes_many_documents_and_deep_schemas() {
+        assert_eq!(parse(&format!("{MAP}---\n").repeat(1100), "a.yaml", 0).unwrap().len(), 1100);
+        let deep = format!("{MAP}spec: {}1{}", "{a: ".repeat(70), "}".repeat(70));
+        assert!(parse(&deep, "a.yaml", 0).is_ok());
+    }
+}

@@ -1,0 +1,104 @@
+//! Writing objects: in stages, many at once, and again where something else has to come first.
+
+use keelson_core::{Finding, Progress};
+use serde_json::Value;
+
+use crate::api::ApiError;
+use crate::board::Activity;
+use crate::json::Fields;
+use crate::object::Object;
+use crate::refusal::{self, Refusal};
+use crate::run::{Scope, Streak};
+
+impl Scope<'_> {
+    async fn attempt(&self, object: &Object, body: &Value) -> Result<String, ApiError> {
+        let api = &self.run.api;
+        let path = api.resource(object.api_version(), &object.id.kind).await?.path(&object.id);
+        api.apply(&path, body).await?;
+        Ok(path)
+    }
+
+    /// Writes an object and gives its path, or `None` if it is too early for it.
+    pub async fn try_write(&self, object: &Object) -> Result<Option<String>, Finding> {
+        let _turn = self.run.writes.acquire().await;
+        let body = object.stamped();
+        let look = || async {
+            match self.attempt(object, &body).await {
+                Ok(path) => Progress::Done(Some(path)),
+                Err(error) => match refusal::classify(&error, &object.id) {
+                    Refusal::Passing => Progress::Pending(passing(&object.redact(&error.to_string()))),
+                    Refusal::Early(_) => Progress::Done(None),
+                    Refusal::Final => Progress::Failed(refused(object, &error)),
+                },
+            }
+        };
+        self.wait(format!("{} to be written", object.id)).until(look).await
+    }
+
+    /// Writes an object, waiting for whatever it needs, and gives its path.
+    pub async fn write(&self, object: &Object, body: &Value) -> Result<String, Finding> {
+        let (task, streak) = (self.run.board.enter(Activity::Blocked), Streak::default());
+        let look = || async {
+            let turn = self.run.writes.acquire().await;
+            let error = match self.attempt(object, body).await {
+                Ok(path) => return Progress::Done(path),
+                Err(error) => error,
+            };
+            drop(turn);
+            let state = passing(&object.redact(&error.to_string()));
+            let is_excused = task.others() > Activity::Blocked || !self.run.options.joined.is_open();
+            match refusal::classify(&error, &object.id) {
+                Refusal::Passing => Progress::Pending(state),
+                Refusal::Early(_) if is_excused => {
+                    streak.note(None);
+                    self.unless_abandoned(Progress::Working(state))
+                }
+                Refusal::Early(patience) if streak.note(Some("early")) < self.grace(patience) => {
+                    self.unless_abandoned(Progress::Pending(state))
+                }
+                Refusal::Early(_) | Refusal::Final => Progress::Failed(refused(object, &error)),
+            }
+        };
+        self.wait(format!("{} to be written", object.id)).until(look).await
+    }
+
+    /// Waits until a CustomResourceDefinition is served.
+    pub async fn establish(&self, object: &Object, path: &str) -> Result<(), Finding> {
+        let look = || async {
+            let live = match self.run.api.get(path).await {
+                Ok(live) => live.unwrap_or_default(),
+                Err(error) => return Progress::Pending(passing(&error.to_string())),
+            };
+            match (live.condition("NamesAccepted", "False"), live.condition("Established", "True")) {
+                (Some(clash), _) => Progress::Failed(
+                    object.locate(
+                        Finding::error(
+                            "addon-rejected",
+                            format!("the API server refuses the names of {}", object.id),
+                        )
+                        .evidence(clash.text("/message"))
+                        .remedy(
+                            "Another CustomResourceDefinition of its group has them. Change or delete one.",
+                        ),
+                    ),
+                ),
+                (None, Some(_)) => Progress::Done(()),
+                (None, None) => Progress::Pending("not established".into()),
+            }
+        };
+        self.wait(object.id.to_string()).until(look).await
+    }
+}
+
+fn refused(object: &Object, error: &ApiError) -> Finding {
+    object.locate(refusal::finding(error, &object.id, object.redact(&error.to_string())))
+}
+
+/// An error as a state of a wait. A socket error names a new local port each time, which is no progress.
+pub(crate) fn passing(error: &str) -> String {
+    let without_port = |word: &str| match word.split_once("->") {
+        Some((_, peer)) => peer.to_owned(),
+        None => word.to_owned(),
+    };
+    error.split(' ').map(without_port).collect::<Vec<_>>().join(" ")
+}
