@@ -1,0 +1,11 @@
+# A lab host: Docker, sshd, and the tools that tests look and break things with.
+ARG BASE
+FROM ${BASE}
+# From trixie on, Docker's client is a package of its own.
+RUN apt-get update -q \
+ && DEBIAN_FRONTEND=noninteractive apt-get install -qy --no-install-recommends \
+      docker.io $(apt-cache pkgnames docker-cli | grep -x docker-cli) openssh-server \
+      curl iproute2 iptables iputils-ping nftables procps zstd \
+ && apt-get clean && rm -rf /var/lib/apt/lists/* /etc/ssh/ssh_host_* /etc/machine-id /etc/builder-ca.crt \
+ && useradd --create-home --groups docker --password '*' --shell /bin/sh deploy
+WORKDIR /root/cluster

@@ -1,0 +1,29 @@
+//! The benchmarks. Each times keelson beside a peer in the same run, and prints the ratio.
+//!
+//! `bench` runs every topic, and `bench TOPIC…` those named.
+
+#![allow(clippy::print_stdout, clippy::print_stderr)]
+
+mod report;
+mod up;
+
+use std::process::ExitCode;
+
+const TOPICS: &[(&str, fn())] = &[("up", up::run)];
+
+fn main() -> ExitCode {
+    let wanted: Vec<String> = std::env::args().skip(1).collect();
+    let names: Vec<&str> = TOPICS.iter().map(|(name, _)| *name).collect();
+    if let Some(unknown) = wanted.iter().find(|name| !names.contains(&name.as_str())) {
+        eprintln!("There is no topic {unknown}. There are: {}.", names.join(", "));
+        return ExitCode::from(2);
+    }
+    for (name, run) in TOPICS {
+        if wanted.is_empty() || wanted.iter().any(|topic| topic == name) {
+            println!("\n## {name}\n");
+            report::heading();
+            run();
+        }
+    }
+    ExitCode::SUCCESS
+}

@@ -1,0 +1,45 @@
+//! `up` beside kubeadm, on like hosts and with the same system images.
+
+use keelson_tests::{EVERY_ROLE, Lab, cluster_file};
+
+use crate::report;
+
+pub fn run() {
+    topology("three control planes", 3, 0.5);
+    topology("one control plane, two workers", 1, 0.7);
+}
+
+fn topology(title: &str, control_planes: usize, target: f64) {
+    let peer = kubeadm(control_planes);
+    let roles = if control_planes == 1 { "worker" } else { EVERY_ROLE };
+    let start = || {
+        let (lab, [first, second, third]) = Lab::start(["node1:appliance", "node2", "node3"]);
+        first.write("cluster.yml", cluster_file(&[(&first, EVERY_ROLE), (&second, roles), (&third, roles)]));
+        (lab, first)
+    };
+    let seconds = |outcome: keelson_tests::Outcome| outcome.exits(0).took.as_secs_f64();
+
+    let (lab, first) = start();
+    first.keelson("bundle load").exits(0);
+    first.sh("sync");
+    report::ratio(&format!("{title}: up"), "s", seconds(first.keelson("up")), peer, Some(target));
+    report::ratio(&format!("{title}: second up"), "s", seconds(first.keelson("up")), peer, Some(0.1));
+    drop(lab);
+
+    let (_lab, first) = start();
+    let memory = first.spawn("/lab/guest/peak-memory up");
+    let took = seconds(first.spawn_keelson("--name up", "up").finish());
+    report::figure(&format!("{title}: up from empty hosts"), "s", took, None);
+    let kib: f64 = memory.finish().ok().parse().expect("a number");
+    report::figure(&format!("{title}: its peak resident memory"), "MiB", kib / 1024.0, Some(150.0));
+}
+
+/// Seconds until every node is Ready and DNS is available.
+fn kubeadm(control_planes: usize) -> f64 {
+    let (lab, [first, ..]) = Lab::start(["node1:appliance", "node2:appliance", "node3:appliance"]);
+    lab.script(&["kubeadm-prepare", "node1", "node2", "node3"]).ok();
+    // Loading the images leaves writes pending, which would slow etcd.
+    first.sh("sync");
+    let outcome = lab.script(&["kubeadm", &control_planes.to_string(), "node1", "node2", "node3"]);
+    outcome.exits(0).took.as_secs_f64()
+}

@@ -1,0 +1,5 @@
+//! The appliance on the lab's hosts. One module per topic; scenarios take turns.
+
+#![allow(clippy::unwrap_used, clippy::print_stderr)]
+
+mod appliance;
