@@ -1,5 +1,68 @@
 //! Reads `cluster.yml` into a validated [`Cluster`], with line numbers.
+//!
+//! `yaml` turns bytes into a tree, `shape` checks the tree against the table in `keys` and drops what
+//! is unset or ignored, and `build` gives the rest its meaning. No stage stops at its first finding.
 
+mod build;
+mod cursor;
+mod keys;
+mod migrate;
 mod model;
+mod report;
+mod schema;
+mod shape;
+mod yaml;
 
+use keelson_core::Finding;
+use serde::Serialize;
+
+pub use migrate::{Change, Migration, migrate, without_credentials};
 pub use model::*;
+pub use schema::schema;
+
+use report::Report;
+use yaml::Item;
+
+/// The largest file that is read. A caller need not load more than one byte beyond it.
+pub const MAX_FILE_BYTES: usize = 16 << 20;
+
+/// All that one pass over a file found.
+#[derive(Debug, Clone)]
+pub struct Reading {
+    /// `None` when any finding is an error.
+    pub cluster: Option<Cluster>,
+    /// The nodes that were understood, even in an invalid file.
+    pub nodes: Vec<NodeSummary>,
+    /// In the order of their lines.
+    pub findings: Vec<Finding>,
+}
+
+#[derive(Debug, Clone, PartialEq, Eq, Serialize)]
+pub struct NodeSummary {
+    pub name: String,
+    pub address: String,
+    pub roles: Vec<String>,
+}
+
+/// Reads a cluster file. `versions_at_hand` are like `1.34.3`; with none, the version is not judged.
+pub fn read(bytes: &[u8], versions_at_hand: &[String]) -> Reading {
+    let mut report = Report::default();
+    let (tree, cluster) = match load(bytes, &mut report) {
+        Ok(tree) => {
+            let cluster = build::checked(&tree, versions_at_hand, &mut report);
+            let cluster = (!report.has_errors()).then(|| Cluster { lines: tree.lines(), ..cluster });
+            (tree, cluster)
+        }
+        Err(part) => (part, None),
+    };
+    Reading { cluster, nodes: build::summaries(&tree), findings: report.into_findings() }
+}
+
+/// The keys that are set and in use. The error is what could be read of a file that is broken as a whole.
+fn load(bytes: &[u8], report: &mut Report) -> Result<Item, Item> {
+    match yaml::parse(bytes, report) {
+        Ok(tree) if shape::is_cluster_file(&tree, report) => Ok(shape::normalise(&tree, report)),
+        // What is missing from a broken file may only be unread, so nothing more is said of it.
+        Ok(part) | Err(part) => Err(shape::normalise(&part, &mut Report::default())),
+    }
+}

@@ -1,0 +1,148 @@
+//! The flags, mounts and variables that every service takes. Their values may be secrets, and are not quoted.
+
+use keelson_core::Finding;
+
+use super::{refuse_in_tree_provider, refuse_pod_security_policy, refuse_windows};
+use crate::cursor::At;
+use crate::model::Extras;
+use crate::report::{Edit, Report};
+use crate::yaml::Value;
+
+/// Flags that guides tell RKE's users to point at RKE's own certificates.
+const RKE_PKI_PREFIX: &str = "/etc/kubernetes/ssl/kube-";
+
+pub(super) fn extras(root: &At, service: &str, minor: u32, report: &mut Report) -> Extras {
+    let at = root.get("services").get(service);
+    for key in ["win_extra_args", "win_extra_args_array", "win_extra_binds", "win_extra_env"] {
+        refuse_windows(&at.get(key), report);
+    }
+    let mut extras = Extras {
+        binds: at.get("extra_binds").strings(),
+        env: at.get("extra_env").strings(),
+        ..Extras::default()
+    };
+    let flags = Flags { root, service, minor };
+    for (name, value) in at.get("extra_args").entries() {
+        if let (Some(name), Some(text)) = (flags.name(name, &value, report), value.text())
+            && flags.is_used(name, text, &value, report)
+        {
+            extras.args.insert(name.to_owned(), text.to_owned());
+        }
+    }
+    for (name, values) in at.get("extra_args_array").entries() {
+        if let Some(name) = flags.name(name, &values, report) {
+            extras.repeated_args.insert(name.to_owned(), values.strings());
+        }
+    }
+    for bind in at.get("extra_binds").items() {
+        let is_bind = |text: &str| match text.split(':').collect::<Vec<_>>()[..] {
+            [source, target] | [source, target, _] => !source.is_empty() && target.starts_with('/'),
+            _ => false,
+        };
+        if bind.text().is_some_and(|text| !is_bind(text)) {
+            report.invalid(&bind, "`source:target[:options]`, with an absolute target");
+        }
+    }
+    for variable in at.get("extra_env").items() {
+        let is_named = |text: &str| {
+            text.split_once('=').is_some_and(|(name, _)| !name.is_empty() && !name.contains(' '))
+        };
+        if variable.text().is_some_and(|text| !is_named(text)) {
+            report.invalid_because(&variable, "`NAME=value`", "it does not start with a name and `=`");
+        }
+    }
+    extras
+}
+
+struct Flags<'a> {
+    root: &'a At<'a>,
+    service: &'a str,
+    minor: u32,
+}
+
+impl Flags<'_> {
+    /// The flag's name without dashes, if this Kubernetes may have it.
+    fn name<'n>(&self, written: &'n str, at: &At, report: &mut Report) -> Option<&'n str> {
+        let name = written.trim_start_matches('-');
+        if name.is_empty() || !name.chars().all(|c| c.is_ascii_alphanumeric() || c == '-' || c == '_') {
+            report.invalid_because(
+                at,
+                "a line of the form `flag-name: value`",
+                "the name holds other characters",
+            );
+            return None;
+        }
+        // Kubernetes reads `_` in a flag's name as `-`.
+        let Some(since) = self.removed(self.service, &name.replace('_', "-")) else { return Some(name) };
+        report.add(self.gone(at, &format!("the flag `--{name}`"), since));
+        report.fix(at, Edit::Remove, format!("Removed. Kubernetes has not had this flag since 1.{since}."));
+        None
+    }
+
+    fn is_used(&self, name: &str, value: &str, at: &At, report: &mut Report) -> bool {
+        match name {
+            _ if value.starts_with(RKE_PKI_PREFIX) && value.ends_with(".pem") => {
+                report.ignored(
+                    at,
+                    "It names one of RKE's certificate files. keelson gives the component its own.",
+                );
+                return false;
+            }
+            "cloud-provider" if !["", "external"].contains(&value) => {
+                refuse_in_tree_provider(at, value, report);
+                report.fix(at, Edit::Remove, "Removed. Kubernetes has no in-tree cloud providers any more.");
+            }
+            "feature-gates" => self.check_list("gate", "the feature gate", value, at, report),
+            "enable-admission-plugins" | "disable-admission-plugins" | "admission-control" => {
+                self.check_list("admission", "the admission plugin", value, at, report);
+            }
+            _ => {}
+        }
+        true
+    }
+
+    fn check_list(&self, place: &str, what: &str, list: &str, at: &At, report: &mut Report) {
+        let (mut kept, mut dropped) = (Vec::new(), Vec::new());
+        for entry in list.split(',') {
+            let name = entry.split('=').next().unwrap_or_default().trim();
+            match self.removed(place, name) {
+                None => {
+                    kept.push(entry);
+                    continue;
+                }
+                Some(_) if name == "PodSecurityPolicy" && !at.path.ends_with("disable-admission-plugins") => {
+                    refuse_pod_security_policy(at, report);
+                    super::api_server::restrict_pods_instead(self.root, at.line, report);
+                }
+                Some(since) => report.add(self.gone(at, &format!("{what} `{name}`"), since)),
+            }
+            dropped.push(name);
+        }
+        if !dropped.is_empty() {
+            let edit = if kept.is_empty() {
+                Edit::Remove
+            } else {
+                Edit::Set(Value::text(&kept.join(",")).at(at.line))
+            };
+            report.fix(at, edit, format!("Removed what Kubernetes no longer has: {}.", dropped.join(", ")));
+        }
+    }
+
+    /// The minor version that dropped `name`, if it is this one or an earlier one.
+    fn removed(&self, place: &str, name: &str) -> Option<u32> {
+        include_str!("removed.txt").lines().find_map(|line| {
+            let (places, rest) = line.split_once(" | ")?;
+            let (since, names) = rest.split_once(" | ")?;
+            let since = since.parse().ok().filter(|since| *since <= self.minor)?;
+            (places.split(' ').any(|each| each == place) && names.split(' ').any(|each| each == name))
+                .then_some(since)
+        })
+    }
+
+    fn gone(&self, at: &At, what: &str, since: u32) -> Finding {
+        Finding::error("config-removed-flag", format!("Kubernetes 1.{} no longer has {what}", self.minor))
+            .line(at.line)
+            .evidence(format!("it is gone since 1.{since}, and `{}` would refuse to start", self.service))
+            .remedy("Remove it, or let `keelson config migrate` do so.")
+    }
+}
