@@ -1,1 +1,18 @@
-//! A live etcd.
+//! A live etcd: health, latency, members and upkeep.
+
+mod connection;
+mod error;
+mod histogram;
+mod member;
+mod membership;
+mod meter;
+mod survey;
+mod upkeep;
+
+pub use connection::{Connection, Tls, User};
+pub use error::{Cause, Error};
+pub use member::{Alarm, AlarmKind, Chunk, Member, SnapshotStream, Status};
+pub use membership::Peer;
+pub use meter::{Meter, Reading, Timing};
+pub use survey::{MemberReport, Survey, survey};
+pub use upkeep::{Defragmented, Threshold, clear_quota, defragment};

@@ -1,0 +1,187 @@
+//! Every member's health at one moment, and what is wrong with the whole.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use futures::future::join_all;
+use keelson_core::{Finding, units};
+
+use crate::{Alarm, AlarmKind, Connection, Error, Member, Peer, Status};
+
+#[derive(Debug, Clone, Default)]
+pub struct Survey {
+    /// One for each endpoint, in order.
+    pub members: Vec<MemberReport>,
+    /// The member list, which may name members that no endpoint leads to.
+    pub peers: Vec<Peer>,
+    pub alarms: Vec<Alarm>,
+}
+
+#[derive(Debug, Clone, Default)]
+pub struct MemberReport {
+    pub endpoint: String,
+    pub status: Option<Status>,
+    /// Why it gave no status, or failed a linearizable read.
+    pub error: Option<Error>,
+    pub quota: Option<u64>,
+    /// The hash of its keys at a revision common to all, and the compaction revision that it starts from.
+    pub hash: Option<(u32, i64)>,
+}
+
+/// Asks all endpoints at once. A member that fails is part of the answer.
+pub async fn survey(connection: &Connection) -> Survey {
+    let looks = join_all(connection.endpoints.iter().map(|endpoint| look(endpoint, connection))).await;
+    let (mut members, handles): (Vec<_>, Vec<_>) = looks.into_iter().unzip();
+    let healthy = members.iter().filter(|report| report.error.is_none());
+    if let Some(revision) = healthy.filter_map(|report| Some(report.status.as_ref()?.revision)).min() {
+        let hashing = members.iter_mut().zip(&handles).map(|(report, member)| async move {
+            if let (Some(member), None) = (member, &report.error) {
+                report.hash = member.hash(revision).await.ok();
+            }
+        });
+        join_all(hashing).await;
+    }
+    let answering =
+        members.iter().zip(&handles).filter_map(|(report, member)| Some((report, member.as_ref()?)));
+    let best = answering
+        .min_by_key(|(report, _)| (report.error.is_some(), report.status.as_ref().map(|s| s.learner)));
+    let (peers, alarms) = match best {
+        Some((_, member)) => {
+            let (peers, alarms) = tokio::join!(member.members(), member.alarms());
+            (peers.unwrap_or_default(), alarms.unwrap_or_default())
+        }
+        None => Default::default(),
+    };
+    Survey { members, peers, alarms }
+}
+
+async fn look(endpoint: &str, connection: &Connection) -> (MemberReport, Option<Member>) {
+    let mut report = MemberReport { endpoint: endpoint.to_owned(), ..MemberReport::default() };
+    let asked = async {
+        let member = Member::connect(endpoint, connection).await?;
+        Ok((member.status().await?, member))
+    };
+    match asked.await {
+        Ok((status, member)) => {
+            let (read, quota) = tokio::join!(member.revision(), member.quota());
+            // A learner serves no linearizable read, and that is as it should be.
+            report.error = read.err().filter(|_| !status.learner);
+            (report.status, report.quota) = (Some(status), quota);
+            (report, Some(member))
+        }
+        Err(error) => (MemberReport { error: Some(error), ..report }, None),
+    }
+}
+
+impl Survey {
+    pub fn has_quorum(&self) -> bool {
+        self.answering().any(|(report, status)| report.error.is_none() && !status.learner)
+    }
+
+    /// The member that has applied the most: the one to rebuild a lost quorum from.
+    pub fn most_advanced(&self) -> Option<(&MemberReport, &Status)> {
+        self.answering().max_by_key(|(_, status)| (status.revision, status.applied_index))
+    }
+
+    pub fn name_of(&self, id: u64) -> String {
+        let named = self.peers.iter().find(|peer| peer.id == id && !peer.name.is_empty());
+        named.map_or_else(|| format!("{id:x}"), |peer| peer.name.clone())
+    }
+
+    /// Members that no endpoint led to.
+    pub fn unseen(&self) -> impl Iterator<Item = &Peer> {
+        self.peers.iter().filter(|peer| !self.answering().any(|(_, status)| status.member_id == peer.id))
+    }
+
+    pub fn answering(&self) -> impl Iterator<Item = (&MemberReport, &Status)> {
+        self.members.iter().filter_map(|report| Some((report, report.status.as_ref()?)))
+    }
+
+    pub fn findings(&self) -> Vec<Finding> {
+        let mut findings: Vec<Finding> =
+            self.members.iter().filter_map(|report| report.error.clone()).map(Finding::from).collect();
+        findings.extend(self.mixed_clusters().or_else(|| self.diverged()));
+        findings.extend(self.alarms.iter().map(|alarm| self.alarm_finding(alarm)));
+        for (report, status) in self.answering().filter(|_| self.alarms.is_empty()) {
+            if let Some(quota) = report.quota.filter(|quota| status.db_size > quota / 5 * 4) {
+                let [size, used, quota] = [status.db_size, status.db_in_use, quota].map(units::bytes);
+                findings.push(
+                    Finding::warning(
+                        "etcd-near-quota",
+                        format!("{} is near its quota", self.name_of(status.member_id)),
+                    )
+                    .evidence(format!("{size} of {quota}, with {used} in use"))
+                    .remedy("Run `keelson etcd defrag`, or raise quota-backend-bytes."),
+                );
+            }
+        }
+        findings
+    }
+
+    /// Set when the endpoints do not all belong to one cluster.
+    pub fn mixed_clusters(&self) -> Option<Finding> {
+        let ids: BTreeSet<u64> = self.answering().map(|(_, status)| status.cluster_id).collect();
+        let lines = self
+            .answering()
+            .map(|(report, status)| format!("{}: cluster {:x}", report.endpoint, status.cluster_id));
+        (ids.len() > 1).then(|| {
+            Finding::error("etcd-mixed-clusters", "the endpoints belong to different etcd clusters")
+                .evidence(lines.collect::<Vec<_>>().join("\n"))
+                .remedy("Name the members of one cluster.")
+        })
+    }
+
+    /// Hashes can be compared only from the same compaction revision.
+    fn diverged(&self) -> Option<Finding> {
+        let mut by_compaction: BTreeMap<i64, Vec<(&str, u32)>> = BTreeMap::new();
+        for report in &self.members {
+            if let Some((hash, compacted)) = report.hash {
+                by_compaction.entry(compacted).or_default().push((&report.endpoint, hash));
+            }
+        }
+        let group =
+            by_compaction.values().find(|group| group.windows(2).any(|pair| pair[0].1 != pair[1].1))?;
+        let lines: Vec<_> =
+            group.iter().map(|(endpoint, hash)| format!("{endpoint}: hash {hash:08x}")).collect();
+        Some(
+            Finding::error("etcd-diverged", "members hold different data at the same revision")
+                .evidence(lines.join("\n"))
+                .remedy("Remove the member that differs from the majority and add it again, or restore a snapshot."),
+        )
+    }
+
+    fn alarm_finding(&self, alarm: &Alarm) -> Finding {
+        let name = self.name_of(alarm.member_id);
+        match alarm.kind {
+            AlarmKind::NoSpace => {
+                Finding::error("etcd-no-space", "etcd has reached its quota and refuses writes")
+                    .evidence(format!("alarm NOSPACE, raised by {name}"))
+                    .remedy("Run `keelson etcd recover`.")
+            }
+            AlarmKind::Corrupt => Finding::error("etcd-corrupt", "etcd has found a corrupt member")
+                .evidence(format!("alarm CORRUPT, raised for {name}"))
+                .remedy("Remove that member and add it again, or restore a snapshot."),
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn codes(members: &[(u64, u32, i64)]) -> Vec<&'static str> {
+        let report = |&(cluster_id, hash, compacted)| MemberReport {
+            status: Some(Status { cluster_id, ..Status::default() }),
+            hash: Some((hash, compacted)),
+            ..MemberReport::default()
+        };
+        let survey = Survey { members: members.iter().map(report).collect(), ..Survey::default() };
+        survey.findings().iter().map(|finding| finding.code).collect()
+    }
+
+    #[test]
+    fn hashes_count_only_within_one_cluster_and_one_compaction() {
+        assert_eq!(codes(&[(1, 7, 5), (1, 7, 5), (1, 8, 5)]), ["etcd-diverged"]);
+        assert_eq!(codes(&[(1, 7, 5), (1, 8, 6)]), [""; 0]);
+        assert_eq!(codes(&[(1, 7, 5), (2, 8, 5)]), ["etcd-mixed-clusters"]);
+    }
+}
