@@ -1,0 +1,154 @@
+//! Files that travel with the database.
+
+use std::collections::BTreeMap;
+use std::fs::{self, File};
+use std::io::{self, Read};
+use std::os::unix::fs::PermissionsExt;
+use std::path::{Path, PathBuf};
+
+use aws_lc_rs::digest::{SHA256, digest};
+use bytes::Bytes;
+use keelson_core::{Events, Finding, units};
+
+use crate::{FileEntry, RecoveryKey};
+
+/// A keelson cluster's state, in an archive.
+pub const STATE_FILE: &str = "state.json";
+/// They are held in memory, on the way in and out.
+pub(crate) const MOST_BYTES: u64 = 32 << 20;
+pub(crate) const MOST_FILES: usize = 4096;
+
+#[derive(Clone, PartialEq, Eq)]
+pub struct IncludedFile {
+    /// In the archive: [`STATE_FILE`], or `files/` and the absolute path that it had.
+    pub path: String,
+    pub mode: u32,
+    pub bytes: Bytes,
+}
+
+impl IncludedFile {
+    pub fn state(bytes: impl Into<Bytes>) -> Self {
+        Self { path: STATE_FILE.to_owned(), mode: 0o600, bytes: bytes.into() }
+    }
+
+    pub(crate) fn entry(&self) -> FileEntry {
+        let sha256 = hex::encode(digest(&SHA256, &self.bytes));
+        FileEntry { path: self.path.clone(), size: self.bytes.len() as u64, sha256 }
+    }
+}
+
+impl std::fmt::Debug for IncludedFile {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        write!(f, "{} ({} bytes)", self.path, self.bytes.len())
+    }
+}
+
+/// Reads files and whole directories. Links are followed, since what they point to may be lost with the host.
+pub fn read_included(paths: &[PathBuf], events: &Events) -> Result<Vec<IncludedFile>, Finding> {
+    let mut reader = Reader { files: BTreeMap::new(), bytes: 0, above: Vec::new(), events };
+    for path in paths {
+        let plain =
+            std::path::absolute(path).and_then(|absolute| match absolute.iter().any(|part| part == "..") {
+                true => absolute.canonicalize(),
+                false => Ok(absolute.components().collect()),
+            });
+        reader.add(&plain.map_err(|error| unreadable(path, &error))?)?;
+    }
+    Ok(reader.files.into_values().collect())
+}
+
+struct Reader<'a> {
+    files: BTreeMap<String, IncludedFile>,
+    bytes: u64,
+    /// The directories being read, to see a link that leads back to one.
+    above: Vec<PathBuf>,
+    events: &'a Events,
+}
+
+impl Reader<'_> {
+    fn add(&mut self, path: &Path) -> Result<(), Finding> {
+        let failed = |error| unreadable(path, &error);
+        let metadata = match fs::metadata(path) {
+            Err(error) if error.kind() == io::ErrorKind::NotFound && !self.above.is_empty() => {
+                return self.skip(path, "it is a link to nothing, or was just removed");
+            }
+            other => other.map_err(failed)?,
+        };
+        if metadata.is_dir() {
+            let real = path.canonicalize().map_err(failed)?;
+            if self.above.contains(&real) {
+                return self.skip(path, "it links to a directory that holds it");
+            }
+            self.above.push(real);
+            for entry in fs::read_dir(path).map_err(failed)? {
+                self.add(&entry.map_err(failed)?.path())?;
+            }
+            self.above.pop();
+            return Ok(());
+        }
+        let Some(name) = path.to_str().filter(|_| metadata.is_file()).map(|path| format!("files{path}"))
+        else {
+            return self.skip(path, "it is not a regular file with a UTF-8 name");
+        };
+        if self.files.contains_key(&name) {
+            return Ok(());
+        }
+        let mut bytes = Vec::new();
+        let room = MOST_BYTES - self.bytes;
+        File::open(path).and_then(|file| file.take(room + 1).read_to_end(&mut bytes)).map_err(failed)?;
+        if path.ends_with("recovery.key") && RecoveryKey::parse(&String::from_utf8_lossy(&bytes)).is_ok() {
+            return self.skip(path, "the recovery key goes into no snapshot");
+        }
+        self.bytes += bytes.len() as u64;
+        if self.bytes > MOST_BYTES || self.files.len() == MOST_FILES {
+            return Err(Finding::error("include-too-large", "the included files are too large or too many")
+                .evidence(format!(
+                    "{} passes {} or {MOST_FILES} files",
+                    path.display(),
+                    units::bytes(MOST_BYTES)
+                ))
+                .remedy("Include only keys and configuration, not data directories."));
+        }
+        let mode = metadata.permissions().mode() & 0o777;
+        self.files.insert(name.clone(), IncludedFile { path: name, mode, bytes: bytes.into() });
+        Ok(())
+    }
+
+    fn skip(&self, path: &Path, why: &str) -> Result<(), Finding> {
+        self.events.warn(
+            Finding::warning("include-skipped", format!("{} is left out of the snapshot", path.display()))
+                .evidence(why)
+                .remedy("If a restore needs it, keep it some other way."),
+        );
+        Ok(())
+    }
+}
+
+fn unreadable(path: &Path, error: &io::Error) -> Finding {
+    Finding::error("include-unreadable", format!("cannot read {} to include it", path.display()))
+        .caused_by(error)
+        .remedy("Correct the --include path, or its permissions.")
+}
+
+#[cfg(test)]
+mod tests {
+    use std::os::unix::fs::symlink;
+
+    use super::*;
+
+    #[test]
+    fn links_are_followed_but_not_in_circles_and_the_recovery_key_stays_out() {
+        let top = tempfile::tempdir().unwrap();
+        let at = |name| top.path().join(name);
+        fs::write(at("ca.key"), "secret").unwrap();
+        fs::write(at("recovery.key"), RecoveryKey::generate().expose().expose()).unwrap();
+        for (target, link) in [("ca.key", "link"), (".", "loop"), ("gone", "dangling")] {
+            symlink(target, at(link)).unwrap();
+        }
+        let files = read_included(&[top.path().into(), at("ca.key")], &Events::discard()).unwrap();
+        let paths: Vec<_> = files.iter().map(|file| file.path.clone()).collect();
+        assert_eq!(paths, ["ca.key", "link"].map(|name| format!("files{}", at(name).display())));
+        assert!(files.iter().all(|file| file.bytes == "secret"));
+        assert_eq!(read_included(&[at("gone")], &Events::discard()).unwrap_err().code, "include-unreadable");
+    }
+}

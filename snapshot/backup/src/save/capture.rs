@@ -1,0 +1,108 @@
+//! From etcd's stream to a verified archive in the spool.
+//!
+//! This task receives, a thread hashes and writes the working copy, and zstd's threads compress.
+
+use std::sync::Arc;
+
+use keelson_core::{Events, Finding, units};
+use keelson_etcd::Member;
+use tokio::sync::mpsc;
+
+use super::SaveRequest;
+use crate::archive::{ArchiveWriter, Intake, PIECE, Spool};
+use crate::manifest::FORMAT;
+use crate::{IncludedFile, Manifest, Summary, blocking, scratch_failed};
+
+const HASH: u64 = 32;
+
+/// `summary.revision` is the cluster's from before the stream, which the file must reach.
+pub(super) async fn capture(
+    member: &Member,
+    summary: Summary,
+    request: &SaveRequest,
+    spool: &Arc<Spool>,
+    events: &Events,
+) -> Result<(), Finding> {
+    let mut stream = member.snapshot().await?;
+    let Some(first) = stream.next().await? else { return Err(cut(member, "it was empty".to_owned())) };
+    let size = first.remaining().saturating_add(first.len() as u64 + HASH);
+
+    let (sender, receiver) = mpsc::channel(8);
+    let (request, spool) = (request.clone(), spool.clone());
+    let packing =
+        blocking(move || pack(receiver, Summary { database_size: size, ..summary }, &request, &spool));
+    let receiving = async move {
+        let (mut piece, mut received) = (first.to_vec(), first.len() as u64);
+        let so_far = |received| format!("{} of {}", units::bytes(received), units::bytes(size));
+        loop {
+            let next = stream.next().await;
+            let next = next.map_err(|error| cut(member, format!("after {}: {error}", so_far(received))))?;
+            if let Some(chunk) = &next {
+                received += chunk.len() as u64;
+                piece.extend_from_slice(chunk);
+            }
+            if piece.len() >= PIECE || next.is_none() {
+                // If packing has stopped, it says why.
+                if sender.send(std::mem::replace(&mut piece, Vec::with_capacity(PIECE))).await.is_err() {
+                    return Ok(());
+                }
+                events.status(format!("saving: {}", so_far(received)));
+            }
+            if next.is_none() {
+                return if received < size {
+                    Err(cut(member, format!("after {}", so_far(received))))
+                } else {
+                    Ok(())
+                };
+            }
+        }
+    };
+    let (packed, received) = tokio::join!(packing, receiving);
+    received.and(packed)
+}
+
+fn cut(member: &Member, why: String) -> Finding {
+    Finding::error("snapshot-stream-cut", format!("the snapshot stream from {} was cut", member.endpoint()))
+        .evidence(why)
+        .remedy("Nothing was stored. Check the member and the network, and try again.")
+}
+
+fn pack(
+    mut pieces: mpsc::Receiver<Vec<u8>>,
+    summary: Summary,
+    request: &SaveRequest,
+    spool: &Arc<Spool>,
+) -> Result<(), Finding> {
+    let scratch = |error| scratch_failed(&error);
+    let mut intake = Intake::new(request.scratch_file()?);
+    intake.expect(summary.database_size)?;
+    let mut archive =
+        ArchiveWriter::new(spool.writer(), summary.database_size, summary.created).map_err(scratch)?;
+    while let Some(piece) = pieces.blocking_recv() {
+        archive.database(&piece).map_err(scratch)?;
+        intake.take(&piece)?;
+    }
+    let sent =
+        |finding: Finding| Finding { message: format!("what etcd sent: {}", finding.message), ..finding };
+    let checked = intake.finish().map_err(sent)?;
+    if checked.size != summary.database_size {
+        return Err(sent(crate::archive::damaged("it is shorter than etcd announced")));
+    }
+    if checked.contents.revision < summary.revision {
+        let (found, wanted) = (checked.contents.revision, summary.revision);
+        return Err(Finding::error(
+            "snapshot-stale",
+            "the member sent a snapshot that lacks acknowledged writes",
+        )
+        .evidence(format!("the file is at revision {found}, and the cluster was at {wanted} before"))
+        .remedy("Give each member's own endpoint, not a balancer's, and run `keelson etcd status`."));
+    }
+    let (revision, tip) = (checked.contents.revision, checked.contents.tip);
+    let summary = Summary { revision, tip, database_sha256: checked.sha256, ..summary };
+    let files = request.files.iter().map(IncludedFile::entry).collect();
+    let manifest = Manifest { format: FORMAT, summary, files, mac: None };
+    let json = manifest.to_json(request.mac_key.as_ref()).map_err(|error| scratch(error.into()))?;
+    archive.finish(&request.files, &json).map_err(scratch)?;
+    spool.complete(manifest.summary);
+    Ok(())
+}

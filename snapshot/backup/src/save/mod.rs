@@ -1,0 +1,208 @@
+//! Takes one snapshot, into several stores at once.
+
+mod capture;
+mod deliver;
+
+use std::fs::File;
+use std::path::PathBuf;
+use std::pin::pin;
+use std::sync::Arc;
+
+use futures::future::{Either, join_all, select};
+use jiff::Timestamp;
+use keelson_core::{Events, Failure, Finding};
+use keelson_etcd::Connection;
+use tokio_util::sync::CancellationToken;
+
+pub use self::deliver::Destination;
+use crate::archive::Spool;
+use crate::store::Store;
+use crate::{IncludedFile, MacKey, Origin, Record, Summary, catalog, naming, scratch_failed};
+
+#[derive(Debug, Clone, Default)]
+pub struct SaveRequest {
+    /// `None` makes one from the time.
+    pub name: Option<String>,
+    pub origin: Origin,
+    /// `None` is etcd's own cluster ID.
+    pub cluster_id: Option<String>,
+    pub cluster_name: Option<String>,
+    pub kubernetes_version: Option<String>,
+    pub files: Vec<IncludedFile>,
+    pub mac_key: Option<MacKey>,
+    /// Where the working copies go. `None` is `TMPDIR`.
+    pub scratch: Option<PathBuf>,
+    /// Ends the save early and tidily, which dropping it does not.
+    pub cancel: CancellationToken,
+}
+
+impl SaveRequest {
+    fn scratch_file(&self) -> Result<File, Finding> {
+        let directory = self.scratch.clone().unwrap_or_else(std::env::temp_dir);
+        tempfile::tempfile_in(directory).map_err(|error| scratch_failed(&error))
+    }
+}
+
+/// A verified snapshot that at least one store has.
+#[derive(Debug, Clone)]
+pub struct Saved {
+    pub summary: Summary,
+    /// One for each destination, in their order.
+    pub deliveries: Vec<Delivery>,
+}
+
+#[derive(Debug, Clone)]
+pub struct Delivery {
+    pub store: String,
+    pub outcome: Result<Record, Finding>,
+}
+
+impl Saved {
+    /// The paths and URLs of its archives.
+    pub fn locations(&self) -> Vec<String> {
+        let location = |delivery: &Delivery| {
+            let archive = delivery.outcome.as_ref().ok()?.archive();
+            Some(format!("{}/{archive}", delivery.store.trim_end_matches('/')))
+        };
+        self.deliveries.iter().filter_map(location).collect()
+    }
+
+    /// Why some stores lack it.
+    pub fn failures(&self) -> Vec<Finding> {
+        self.deliveries.iter().filter_map(|delivery| delivery.outcome.clone().err()).collect()
+    }
+}
+
+/// Fails only if no store got the snapshot: see [`Saved::failures`] for the rest.
+pub async fn save(
+    etcd: &Connection,
+    request: &SaveRequest,
+    destinations: &[Destination],
+    events: &Events,
+) -> Result<Saved, Failure> {
+    let refusals = match &request.name {
+        Some(name) => check_name_is_free(name, destinations).await?,
+        None => vec![None; destinations.len()],
+    };
+    let spool = Abandon(Spool::new(request.scratch_file()?));
+    let spool = &spool.0;
+    let starting = request.cancel.run_until_cancelled(Box::pin(start(etcd, request)));
+    let (member, summary) = starting.await.ok_or_else(interrupted)??;
+    let (name, cluster_id) = (summary.name.clone(), summary.cluster_id.clone());
+
+    // A store that cannot say whether the name is free is not written to.
+    let deliveries = destinations.iter().zip(refusals).map(|(destination, refusal)| async {
+        refusal.map_or(Ok(()), Err)?;
+        destination.deliver(&name, &cluster_id, spool, events).await
+    });
+    let mut deliveries = pin!(join_all(deliveries));
+    let trouble = pin!(async {
+        let capture = Box::pin(capture::capture(&member, summary, request, spool, events));
+        match request.cancel.run_until_cancelled(capture).await {
+            Some(Err(finding)) => finding,
+            _ => {
+                request.cancel.cancelled().await;
+                interrupted()
+            }
+        }
+    });
+    let (outcomes, trouble) = match select(trouble, &mut deliveries).await {
+        Either::Right((outcomes, _)) => (outcomes, None),
+        Either::Left((finding, _)) => {
+            spool.fail();
+            (deliveries.await, Some(finding))
+        }
+    };
+
+    let Some(summary) = outcomes.iter().flatten().next().map(|record| record.summary.clone()) else {
+        let causes = || outcomes.into_iter().filter_map(Result::err).collect();
+        return Err(trouble.map_or_else(causes, |finding| vec![finding]).into());
+    };
+    let deliveries = destinations.iter().zip(outcomes).map(|(destination, outcome)| Delivery {
+        store: destination.store.location(),
+        outcome: outcome.map_err(|finding| trouble.clone().unwrap_or(finding)),
+    });
+    let mut saved = Saved { summary, deliveries: deliveries.collect() };
+    note_debts(&mut saved, destinations, events).await;
+    Ok(saved)
+}
+
+/// However the save ends, no thread goes on waiting for the spool.
+struct Abandon(Arc<Spool>);
+
+impl Drop for Abandon {
+    fn drop(&mut self) {
+        self.0.fail();
+    }
+}
+
+fn interrupted() -> Finding {
+    Finding::error("snapshot-interrupted", "the snapshot was interrupted")
+        .evidence("a signal asked keelson to stop")
+        .remedy("Run the command again. Earlier snapshots are intact.")
+}
+
+async fn start(etcd: &Connection, request: &SaveRequest) -> Result<(keelson_etcd::Member, Summary), Finding> {
+    let now = Timestamp::now();
+    let created = Timestamp::from_millisecond(now.as_millisecond()).unwrap_or(now);
+    let (member, revision) = etcd.member_with_quorum().await?;
+    let status = member.status().await?;
+    let etcd_cluster_id = format!("{:x}", status.cluster_id);
+    let cluster_id = request.cluster_id.clone().unwrap_or_else(|| etcd_cluster_id.clone());
+    let summary = Summary {
+        name: request.name.clone().unwrap_or_else(|| naming::generate(created, request.origin, &cluster_id)),
+        created,
+        origin: request.origin,
+        cluster_id,
+        cluster_name: request.cluster_name.clone(),
+        etcd_cluster_id,
+        revision,
+        etcd_version: status.version,
+        kubernetes_version: request.kubernetes_version.clone(),
+        ..Summary::default()
+    };
+    Ok((member, summary))
+}
+
+/// Gives, for each destination, why it could not be asked.
+async fn check_name_is_free(
+    name: &str,
+    destinations: &[Destination],
+) -> Result<Vec<Option<Finding>>, Failure> {
+    naming::check_snapshot_name(name).map_err(Failure::bad_input)?;
+    let answers = join_all(destinations.iter().map(|to| holder_of(name, to.store.as_ref()))).await;
+    if let Some(taken) = answers.iter().flatten().flatten().next() {
+        return Err(Failure::bad_input(
+            Finding::error("snapshot-exists", format!("there already is a snapshot named {name}"))
+                .evidence(taken)
+                .remedy("Choose another name. keelson never overwrites a snapshot."),
+        ));
+    }
+    Ok(answers.into_iter().map(Result::err).collect())
+}
+
+pub(crate) async fn holder_of(name: &str, store: &dyn Store) -> Result<Option<String>, Finding> {
+    let objects = store.list("").await?;
+    let has_name = |object: &str| naming::of_archive(object).or(naming::of_record(object)) == Some(name);
+    Ok(objects.iter().find(|object| has_name(&object.name)).map(|object| store.locate(&object.name)))
+}
+
+/// Writes into one local record which shared stores lack the snapshot.
+async fn note_debts(saved: &mut Saved, destinations: &[Destination], events: &Events) {
+    let owed_to: Vec<_> = (destinations.iter().zip(&saved.deliveries))
+        .filter(|(to, delivery)| to.store.is_shared() && delivery.outcome.is_err())
+        .map(|(_, delivery)| delivery.store.clone())
+        .collect();
+    for (to, delivery) in destinations.iter().zip(&mut saved.deliveries) {
+        if let (Ok(record), false) = (&mut delivery.outcome, owed_to.is_empty() || to.store.is_shared()) {
+            record.owed_to.clone_from(&owed_to);
+            match catalog::write_record(to.store.as_ref(), record).await {
+                Ok(()) => return,
+                Err(finding) => {
+                    record.owed_to.clear();
+                    events.warn(finding);
+                }
+            }
+        }
+    }
+}

@@ -1,0 +1,171 @@
+//! Where snapshots are kept: a flat set of named objects, each of which appears whole or not at all.
+
+mod bridge;
+mod directory;
+mod s3;
+
+use std::io;
+use std::path::PathBuf;
+use std::sync::Arc;
+
+use bytes::Bytes;
+use futures::future::BoxFuture;
+use futures::stream::{self, BoxStream, StreamExt};
+use jiff::Timestamp;
+use keelson_core::Finding;
+
+pub use bridge::{body_from, reader_of};
+pub use directory::Directory;
+pub(crate) use s3::UPLOAD_ABORTED;
+pub use s3::{S3, S3Settings};
+
+/// An object's bytes. An error in it must never pass for its end.
+pub type Body = BoxStream<'static, io::Result<Bytes>>;
+pub type Reply<'a, T> = BoxFuture<'a, Result<T, Finding>>;
+
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct Object {
+    /// From the top of the store, with `/` between folders.
+    pub name: String,
+    pub size: u64,
+    pub modified: Timestamp,
+}
+
+pub trait Store: Send + Sync {
+    /// For people: `/backups`, `s3://bucket/prod`. No slash at the end.
+    fn location(&self) -> String;
+
+    /// Whether what is put here leaves the machine that runs etcd, for a place that other sidecars share.
+    fn is_shared(&self) -> bool;
+
+    /// The finished objects under `folder`, at any depth. A folder that does not exist is empty.
+    ///
+    /// For `""`, only those at the top: other stores may lie below.
+    fn list<'a>(&'a self, folder: &'a str) -> Reply<'a, Vec<Object>>;
+
+    /// `None` if there is no such object.
+    fn get<'a>(&'a self, name: &'a str) -> Reply<'a, Option<Body>>;
+
+    /// Makes or replaces an object, private and durable. If `body` fails, nothing is left and nothing changes.
+    fn put<'a>(&'a self, name: &'a str, body: Body) -> Reply<'a, ()>;
+
+    /// An object that is not there counts as deleted.
+    fn delete<'a>(&'a self, name: &'a str) -> Reply<'a, ()>;
+
+    /// Clears what killed writers of this cluster left half done.
+    fn sweep<'a>(&'a self, cluster_id: &'a str) -> Reply<'a, ()>;
+
+    fn locate(&self, name: &str) -> String {
+        format!("{}/{name}", self.location().trim_end_matches('/'))
+    }
+}
+
+impl dyn Store + '_ {
+    pub async fn put_bytes(&self, name: &str, bytes: impl Into<Bytes>) -> Result<(), Finding> {
+        self.put(name, stream::iter([Ok(bytes.into())]).boxed()).await
+    }
+
+    /// A small object, whole. One longer than `limit` is an error.
+    pub async fn get_bytes(&self, name: &str, limit: usize) -> Result<Option<Vec<u8>>, Finding> {
+        let Some(mut body) = self.get(name).await? else { return Ok(None) };
+        let mut bytes = Vec::new();
+        while let Some(piece) = body.next().await {
+            bytes.extend_from_slice(&piece.map_err(|error| unreadable(&self.locate(name), &error))?);
+            if bytes.len() > limit {
+                return Err(Finding::error(
+                    "object-too-large",
+                    format!("{} is too large", self.locate(name)),
+                )
+                .evidence(format!("at most {limit} bytes were expected"))
+                .remedy("keelson did not write it. Move it out of the store."));
+            }
+        }
+        Ok(Some(bytes))
+    }
+}
+
+pub(crate) fn unreadable(location: &str, error: &io::Error) -> Finding {
+    Finding::error("store-unreadable", format!("cannot read {location}"))
+        .caused_by(error)
+        .remedy("Check the path, its permissions and the connection, and try again.")
+}
+
+/// A STORE argument.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub enum Address {
+    Directory(PathBuf),
+    /// `prefix` has no slash at either end, and may be empty.
+    S3 {
+        bucket: String,
+        prefix: String,
+    },
+}
+
+impl Address {
+    pub fn parse(text: &str) -> Result<Self, Finding> {
+        let invalid = |why: &str| {
+            Finding::error("store-invalid", "a store is a directory or s3://bucket/prefix")
+                .evidence(why)
+                .remedy("Name the server by AWS_ENDPOINT_URL or --s3-endpoint, and keys by AWS_* variables.")
+        };
+        match text.split_once("://") {
+            None if text.is_empty() => Err(invalid("the name is empty")),
+            None if text.starts_with("s3:/") => Err(invalid("s3: is followed by one slash, not two")),
+            None => Ok(Self::Directory(text.into())),
+            Some(("s3", rest)) => {
+                let (bucket, prefix) = rest.split_once('/').unwrap_or((rest, ""));
+                if bucket.is_empty()
+                    || !bucket.chars().all(|c| c.is_ascii_alphanumeric() || ".-_".contains(c))
+                {
+                    return Err(invalid("a bucket's name is made of letters, digits, dots and dashes"));
+                }
+                let folders: Vec<_> = prefix.split('/').filter(|folder| !folder.is_empty()).collect();
+                if folders.iter().any(|folder| matches!(*folder, "." | "..")) {
+                    return Err(invalid("a prefix cannot hold . or .."));
+                }
+                Ok(Self::S3 { bucket: bucket.to_owned(), prefix: folders.join("/") })
+            }
+            Some((scheme, _)) => Err(invalid(&format!("{scheme}:// is not a kind of store"))),
+        }
+    }
+
+    /// Checks the settings, and reaches nothing yet.
+    pub fn open(&self, s3: &S3Settings) -> Result<Arc<dyn Store>, Finding> {
+        Ok(match self {
+            Self::Directory(path) => Arc::new(Directory::new(path)),
+            Self::S3 { bucket, prefix } => Arc::new(S3::new(bucket, prefix, s3)?),
+        })
+    }
+}
+
+/// Refuses an object's name that could lead out of its store.
+pub fn check_name(name: &str) -> Result<(), Finding> {
+    if name.split('/').any(|part| matches!(part, "" | "." | "..")) || name.contains('\0') {
+        return Err(Finding::error("store-invalid", format!("{name:?} cannot name an object in a store"))
+            .evidence("it is empty, absolute, or holds . or ..")
+            .remedy("Use a name from `keelson snapshot list`."));
+    }
+    Ok(())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn slashes_around_a_prefix_mean_nothing() {
+        let wanted = Address::S3 { bucket: "b".into(), prefix: "a/b".into() };
+        for text in ["s3://b/a/b", "s3://b/a/b/", "s3://b//a//b"] {
+            assert_eq!(Address::parse(text).unwrap(), wanted);
+        }
+    }
+
+    #[test]
+    fn a_mistyped_url_is_not_taken_for_a_directory_and_its_password_is_not_echoed() {
+        for text in
+            ["", "s3://", "s3:/b", "gs://b", "s3://b/../c", "s3://me:hunter2@b", "https://me:hunter2@b"]
+        {
+            assert!(!Address::parse(text).unwrap_err().to_string().contains("hunter2"), "{text}");
+        }
+    }
+}

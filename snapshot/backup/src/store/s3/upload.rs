@@ -1,0 +1,149 @@
+//! Uploads, and clearing those of writers that were killed.
+//!
+//! MinIO lists multipart uploads only by their exact key, so each is announced by an empty object in
+//! [`MARKERS`] for as long as it lasts. Nothing tells a live upload from a dead one: a sweep aborts both,
+//! and a live writer starts again.
+
+use std::io;
+
+use aws_sdk_s3::error::ProvideErrorMetadata;
+use aws_sdk_s3::types::{CompletedMultipartUpload, CompletedPart, ServerSideEncryption};
+use bytes::Bytes;
+use futures::stream::{self, StreamExt, TryStreamExt};
+use jiff::Timestamp;
+use keelson_core::Finding;
+use tokio::io::AsyncReadExt;
+use tokio_util::io::StreamReader;
+
+use super::S3;
+use super::errors::explain;
+use crate::naming;
+use crate::store::{Body, Store};
+
+const MARKERS: &str = ".uploading";
+/// With S3's 10,000 parts, this allows 60 GB.
+const PART: usize = 6 << 20;
+const PARTS_AT_ONCE: usize = 3;
+/// After this long, an upload is dead whoever began it.
+const ABANDONED_SECONDS: i64 = 86_400;
+
+type Input = StreamReader<stream::Fuse<Body>, Bytes>;
+
+impl S3 {
+    pub(super) async fn upload(&self, name: &str, body: Body) -> Result<(), Finding> {
+        let mut input = StreamReader::new(body.fuse());
+        let first = self.next_part(name, &mut input).await?;
+        if first.len() < PART {
+            return self.put_whole(name, first).await;
+        }
+        let marker = format!("{MARKERS}/{name}");
+        self.put_whole(&marker, Bytes::new()).await?;
+        let created = (self.clients().await?.quick.create_multipart_upload())
+            .bucket(&self.bucket)
+            .key(self.key(name)?)
+            .set_server_side_encryption(self.encryption())
+            .set_ssekms_key_id(self.settings.kms_key_id.clone())
+            .send()
+            .await
+            .map_err(|error| explain(self.doing("write", name), &error))?;
+        let id = created.upload_id().unwrap_or_default();
+        let outcome = self.put_parts(name, id, first, input).await;
+        // If this fails the marker stays, and the next sweep finishes the job.
+        if outcome.is_ok() || self.abort(name, id).await.is_ok() {
+            let _ = self.delete(&marker).await;
+        }
+        outcome
+    }
+
+    fn encryption(&self) -> Option<ServerSideEncryption> {
+        self.settings.server_side_encryption.as_deref().map(ServerSideEncryption::from)
+    }
+
+    async fn next_part(&self, name: &str, input: &mut Input) -> Result<Bytes, Finding> {
+        let failed = |error: io::Error| {
+            Finding::error(
+                "store-unwritable",
+                format!("cannot {}: its source failed", self.doing("write", name)),
+            )
+            .caused_by(&error)
+            .remedy("Mend that cause, and run the command again.")
+        };
+        let (mut part, mut input) = (Vec::with_capacity(PART), input.take(PART as u64));
+        while part.len() < PART && input.read_buf(&mut part).await.map_err(failed)? > 0 {}
+        Ok(part.into())
+    }
+
+    async fn put_whole(&self, name: &str, bytes: Bytes) -> Result<(), Finding> {
+        let clients = self.clients().await?;
+        (if bytes.len() < 256 << 10 { &clients.quick } else { &clients.bulk })
+            .put_object()
+            .bucket(&self.bucket)
+            .key(self.key(name)?)
+            .set_server_side_encryption(self.encryption())
+            .set_ssekms_key_id(self.settings.kms_key_id.clone())
+            .body(bytes.into())
+            .send()
+            .await
+            .map(drop)
+            .map_err(|error| explain(self.doing("write", name), &error))
+    }
+
+    async fn put_parts(&self, name: &str, id: &str, first: Bytes, input: Input) -> Result<(), Finding> {
+        let (client, key) = (&self.clients().await?.bulk, self.key(name)?);
+        let rest = stream::try_unfold((2, input), |(number, mut input)| async move {
+            let part = self.next_part(name, &mut input).await?;
+            Ok((!part.is_empty()).then_some(((number, part), (number + 1, input))))
+        });
+        let doing = self.doing("write", name);
+        let sending = stream::iter([Ok((1, first))]).chain(rest).map_ok(|(number, part): (i32, Bytes)| {
+            let request = (client.upload_part().bucket(&self.bucket))
+                .key(&key)
+                .upload_id(id)
+                .part_number(number)
+                .body(part.into());
+            let doing = doing.clone();
+            async move {
+                let sent = request.send().await.map_err(|error| explain(doing, &error))?;
+                Ok::<_, Finding>(CompletedPart::builder().part_number(number).set_e_tag(sent.e_tag).build())
+            }
+        });
+        let mut parts: Vec<_> = sending.try_buffer_unordered(PARTS_AT_ONCE).boxed().try_collect().await?;
+        parts.sort_by_key(CompletedPart::part_number);
+        (client.complete_multipart_upload().bucket(&self.bucket).key(&key).upload_id(id))
+            .multipart_upload(CompletedMultipartUpload::builder().set_parts(Some(parts)).build())
+            .send()
+            .await
+            .map(drop)
+            .map_err(|error| explain(doing, &error))
+    }
+
+    async fn abort(&self, name: &str, id: &str) -> Result<(), Finding> {
+        let request = self.clients().await?.quick.abort_multipart_upload().bucket(&self.bucket);
+        match request.key(self.key(name)?).upload_id(id).send().await {
+            Err(error) if error.code() != Some("NoSuchUpload") => {
+                Err(explain(self.doing("abort the upload of", name), &error))
+            }
+            _ => Ok(()),
+        }
+    }
+
+    pub(super) async fn abort_strays(&self, cluster_id: &str) -> Result<(), Finding> {
+        for marker in self.objects(MARKERS).await? {
+            let name = &marker.name[MARKERS.len() + 1..];
+            let age = Timestamp::now().as_second() - marker.modified.as_second();
+            if naming::is_another_clusters(name, cluster_id) && age < ABANDONED_SECONDS {
+                continue;
+            }
+            let key = self.key(name)?;
+            let request =
+                self.clients().await?.quick.list_multipart_uploads().bucket(&self.bucket).prefix(&key);
+            let listed = request.send().await;
+            let listed = listed.map_err(|error| explain(self.doing("list the uploads of", name), &error))?;
+            for upload in listed.uploads().iter().filter(|upload| upload.key() == Some(&key)) {
+                self.abort(name, upload.upload_id().unwrap_or_default()).await?;
+            }
+            self.delete(&marker.name).await?;
+        }
+        Ok(())
+    }
+}
