@@ -1,0 +1,198 @@
+//! Writing, recording and pruning, against a real API server.
+
+mod server;
+
+use std::sync::{Arc, Mutex};
+use std::time::{Duration, Instant};
+
+use keelson_addons::{Addon, Options, apply, list, pending};
+use keelson_core::{Event, Events, Failure};
+use serde_json::{Value, json};
+use server::Server;
+
+const MAPS: &str = "/api/v1/namespaces/shop/configmaps";
+const DEFINITION: &str = "/apis/apiextensions.k8s.io/v1/customresourcedefinitions/widgets.shop.example";
+const ODD_TEXT: &str = "🚢 \u{7f} \u{85} \u{2028} \"\\";
+
+fn object(api_version: &str, kind: &str, name: &str, mut fields: Value) -> Value {
+    fields["apiVersion"] = api_version.into();
+    fields["kind"] = kind.into();
+    fields["metadata"]["name"] = name.into();
+    fields["metadata"]["namespace"] = "shop".into();
+    fields
+}
+
+fn map(name: &str, value: &str) -> Value {
+    object("v1", "ConfigMap", name, json!({"data": {"key": value}}))
+}
+
+fn namespace() -> Value {
+    object("v1", "Namespace", "shop", json!({}))
+}
+
+fn definition() -> Value {
+    let schema = json!({"openAPIV3Schema": {"type": "object"}});
+    let spec = json!({
+        "group": "shop.example", "scope": "Namespaced", "names": {"kind": "Widget", "plural": "widgets"},
+        "versions": [{"name": "v1", "served": true, "storage": true, "schema": schema}],
+    });
+    object(
+        "apiextensions.k8s.io/v1",
+        "CustomResourceDefinition",
+        "widgets.shop.example",
+        json!({"spec": spec}),
+    )
+}
+
+/// Users come before what they use, in another addon or the same, and together they exceed a ConfigMap.
+fn first_addons() -> Vec<Addon> {
+    let mut base: Vec<_> = (0..40).map(|n| map(&format!("big-{n}"), &"x".repeat(40_000))).collect();
+    base.extend([map("odd", ODD_TEXT), map("moves", "1"), map("spared", "1"), definition(), namespace()]);
+    let widget = object("shop.example/v1", "Widget", "w", json!({}));
+    vec![Addon::from_objects("users", vec![widget]), Addon::from_objects("base", base)]
+}
+
+fn base(mut more: Vec<Value>) -> Addon {
+    more.push(namespace());
+    Addon::from_objects("base", more)
+}
+
+impl Server {
+    /// The codes of the warnings.
+    async fn apply(&self, addons: &[Addon], options: Options) -> Result<Vec<&'static str>, Failure> {
+        let warnings = Arc::new(Mutex::new(Vec::new()));
+        let sink = warnings.clone();
+        let events = Events::new(move |event| {
+            if let Event::Warning(finding) = event {
+                sink.lock().expect("no panic").push(finding.code);
+            }
+        });
+        apply(&self.client, addons, &options, &events).await?;
+        Ok(warnings.lock().expect("no panic").clone())
+    }
+
+    async fn pending(&self, addons: &[Addon]) -> Vec<String> {
+        pending(&self.client, addons).await.expect("records").iter().map(ToString::to_string).collect()
+    }
+
+    async fn versions(&self) -> Vec<Value> {
+        let mut versions = Vec::new();
+        for path in [MAPS, "/api/v1/namespaces/kube-system/secrets"] {
+            let items = self.get(path).await["items"].as_array().cloned().unwrap_or_default();
+            versions.extend(items.iter().map(|item| item["metadata"]["resourceVersion"].clone()));
+        }
+        versions
+    }
+}
+
+fn consent() -> Options {
+    Options { consent: true, ..Options::default() }
+}
+
+#[tokio::test]
+async fn the_life_of_addons() {
+    let server = Server::start();
+    installs_in_any_order_while_the_api_starts(&server).await;
+    unchanged_writes_nothing_and_repair_brings_back(&server).await;
+    prunes_but_asks_for_what_holds_data(&server).await;
+    a_refused_object_fails_at_once_and_the_next_run_goes_on(&server).await;
+    a_webhook_that_is_away_is_retried(&server).await;
+    a_held_deletion_names_the_finalizer(&server).await;
+}
+
+async fn installs_in_any_order_while_the_api_starts(server: &Server) {
+    assert_eq!(server.apply(&first_addons(), Options::default()).await, Ok(vec![]));
+    assert!(server.get("/apis/shop.example/v1/namespaces/shop/widgets/w").await.is_object());
+    assert_eq!(server.get(&format!("{MAPS}/odd")).await["data"]["key"], ODD_TEXT);
+}
+
+async fn unchanged_writes_nothing_and_repair_brings_back(server: &Server) {
+    let repair = || Options { repair: true, ..Options::default() };
+    let before = server.versions().await;
+    assert_eq!(server.pending(&first_addons()).await, [""; 0]);
+    for options in [Options::default(), repair()] {
+        assert_eq!(server.apply(&first_addons(), options).await, Ok(vec![]));
+        assert_eq!(server.versions().await, before);
+    }
+    server.request("DELETE", &format!("{MAPS}/odd"), None).await;
+    assert_eq!(server.apply(&first_addons(), repair()).await, Ok(vec![]));
+    assert!(server.get(&format!("{MAPS}/odd")).await.is_object());
+}
+
+async fn prunes_but_asks_for_what_holds_data(server: &Server) {
+    let spare = json!({"metadata": {"annotations": {"keelson.io/prune": "false"}}});
+    server.request("PATCH", &format!("{MAPS}/spared"), Some(spare)).await;
+    let moved = server.get(&format!("{MAPS}/moves")).await;
+    let addons = [base(vec![]), Addon::from_objects("new", vec![map("moves", "1")])];
+
+    assert_eq!(server.apply(&addons, Options::default()).await, Ok(vec!["addon-prune-needs-consent"; 2]));
+    let left = server.get(MAPS).await;
+    assert_eq!(left["items"].as_array().map(Vec::len), Some(2));
+    assert_eq!(server.get(&format!("{MAPS}/moves")).await, moved);
+    assert!(server.get(&format!("{MAPS}/spared")).await.is_object());
+    let asked = [
+        "delete CustomResourceDefinition widgets.shop.example, which addon base no longer has",
+        "remove addon users, deleting Widget shop/w",
+    ];
+    assert_eq!(server.pending(&addons).await, asked);
+
+    assert_eq!(server.apply(&addons, consent()).await, Ok(vec![]));
+    assert!(server.get(DEFINITION).await.is_null());
+    assert_eq!(server.pending(&addons).await, [""; 0]);
+}
+
+async fn a_refused_object_fails_at_once_and_the_next_run_goes_on(server: &Server) {
+    let bad = [base(vec![object("v1", "ConfigMap", "typo", json!({"dta": {}}))])];
+    let started = Instant::now();
+    let finding = server.apply(&bad, consent()).await.expect_err("a typo").findings.remove(0);
+    assert!(started.elapsed() < Duration::from_secs(5));
+    assert_eq!(finding.code, "addon-rejected");
+    assert!(
+        finding.message.contains("ConfigMap shop/typo") && finding.evidence.contains(".dta"),
+        "{finding}"
+    );
+    assert_eq!(list(&server.client, &bad).await.expect("records")[0].state, "failed");
+
+    let good = [base(vec![map("typo", "mended")])];
+    assert_eq!(server.apply(&good, consent()).await, Ok(vec![]));
+    assert_eq!(list(&server.client, &good).await.expect("records")[0].state, "ready");
+}
+
+async fn a_webhook_that_is_away_is_retried(server: &Server) {
+    let webhook = json!({
+        "name": "away.shop.example", "sideEffects": "None", "admissionReviewVersions": ["v1"],
+        "clientConfig": {"url": "https://127.0.0.1:1/"},
+        "rules": [{"apiGroups": [""], "apiVersions": ["v1"], "resources": ["configmaps"], "operations": ["CREATE"]}],
+    });
+    let kind = "ValidatingWebhookConfiguration";
+    let hook = object("admissionregistration.k8s.io/v1", kind, "away", json!({"webhooks": [webhook]}));
+    assert_eq!(server.apply(&[base(vec![hook.clone()])], consent()).await, Ok(vec![]));
+    // The API server learns of a webhook through a watch.
+    tokio::time::sleep(Duration::from_secs(1)).await;
+
+    let checked = format!("{MAPS}/checked");
+    let addons = [base(vec![hook, map("checked", "1")])];
+    let mend = async {
+        tokio::time::sleep(Duration::from_secs(2)).await;
+        assert!(server.get(&checked).await.is_null());
+        let path = "/apis/admissionregistration.k8s.io/v1/validatingwebhookconfigurations/away";
+        server.request("DELETE", path, None).await;
+    };
+    assert_eq!(tokio::join!(server.apply(&addons, consent()), mend).0, Ok(vec![]));
+    assert!(server.get(&checked).await.is_object());
+}
+
+async fn a_held_deletion_names_the_finalizer(server: &Server) {
+    let hold = |finalizers| Some(json!({"metadata": {"finalizers": finalizers}}));
+    let path = format!("{MAPS}/checked");
+    server.request("PATCH", &path, hold(json!(["shop.example/hold"]))).await;
+    let (started, patient) = (Instant::now(), Options { floor: Duration::from_secs(5000), ..consent() });
+    let finding = server.apply(&[base(vec![])], patient).await.expect_err("held").findings.remove(0);
+    assert!(started.elapsed() < Duration::from_secs(15));
+    assert_eq!(finding.code, "addon-deletion-held");
+    assert!(finding.evidence.contains("shop.example/hold"), "{finding}");
+
+    server.request("PATCH", &path, hold(Value::Null)).await;
+    assert_eq!(server.apply(&[base(vec![])], consent()).await, Ok(vec![]));
+    assert_eq!(server.pending(&[base(vec![])]).await, [""; 0]);
+}
