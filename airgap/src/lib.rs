@@ -1,1 +1,43 @@
-//! The bundle.
+//! The bundle: one file that carries images to a site with no network, and their way from it to each host.
+
+mod archive;
+mod bundle;
+mod create;
+mod deliver;
+mod digest;
+mod engine;
+mod files;
+mod image;
+mod inventory;
+mod oci;
+mod push;
+mod registry;
+mod signature;
+mod store;
+
+pub use bundle::Bundle;
+pub use create::{Created, Recipe, Sources, create};
+pub use deliver::{
+    Delivered, KEPT_REPORT, Kept, KeptReport, Library, Target, Wanted, await_kept, missing, receive, stored,
+};
+pub use digest::Digest;
+pub use inventory::{ImageRecord, Inventory};
+pub use push::{Pushed, push};
+pub use registry::Registries;
+pub use signature::{PublicKey, SigningKey};
+pub use store::{PodImage, Store};
+
+/// Runs file and compression work off the async threads.
+async fn blocking<T: Send + 'static>(
+    work: impl FnOnce() -> std::io::Result<T> + Send + 'static,
+) -> std::io::Result<T> {
+    tokio::task::spawn_blocking(work).await.map_err(std::io::Error::other)?
+}
+
+fn parse_name(name: &str) -> Result<keelson_images::Reference, keelson_core::Finding> {
+    name.parse().map_err(|error: keelson_images::BadReference| {
+        keelson_core::Finding::error("image-name", format!("{name:?} is not an image name"))
+            .caused_by(&error)
+            .remedy("Write it as [registry/]repository[:tag][@sha256:digest].")
+    })
+}

@@ -6,7 +6,21 @@ use std::fmt;
 use serde::{Deserialize, Serialize};
 
 /// The Kubernetes version that this release's appliance carries.
-pub const KUBERNETES_VERSION: &str = "1.34.3";
+pub const KUBERNETES_VERSION: &str = rest_of_line(include_str!("../versions.env"), "KUBERNETES_VERSION=");
+
+/// What follows `opening` on its line. A file without it does not compile.
+const fn rest_of_line(mut text: &'static str, opening: &str) -> &'static str {
+    let mut matched = 0;
+    while matched < opening.len() {
+        matched = if text.as_bytes()[0] == opening.as_bytes()[matched] { matched + 1 } else { 0 };
+        text = text.split_at(1).1;
+    }
+    let mut length = 0;
+    while text.as_bytes()[length] != b'\n' {
+        length += 1;
+    }
+    text.split_at(length).0
+}
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
@@ -125,6 +139,14 @@ mod tests {
             assert_eq!(serde_json::to_value(role).unwrap(), role.as_str());
             assert_eq!(Role::parse(role.as_str()), Some(role));
         }
+    }
+
+    #[test]
+    fn the_release_version_has_three_numbers() {
+        assert_eq!(
+            KUBERNETES_VERSION.split('.').map(|part| part.parse::<u32>().is_ok()).collect::<Vec<_>>(),
+            [true; 3]
+        );
     }
 
     #[test]

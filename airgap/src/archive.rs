@@ -1,0 +1,154 @@
+//! Writes tar streams: for `docker load`, for `ctr images import`, and the bundle itself.
+
+use std::collections::HashSet;
+use std::io::{self, Read, Write};
+
+use crate::digest::{Digest, copy, invalid};
+use crate::files::{Files, Section};
+use crate::image::{Image, distinct};
+use crate::oci::{self, Descriptor, DockerEntry, Index};
+
+/// Records no owner and no time, so that the same members give the same bytes.
+pub struct TarWriter<W>(pub W);
+
+impl<W: Write> TarWriter<W> {
+    pub fn file(&mut self, name: &str, size: u64, content: impl Read) -> io::Result<()> {
+        let mut header = tar::Header::new_gnu();
+        header.set_path(name)?;
+        header.set_entry_type(tar::EntryType::Regular);
+        header.set_mode(0o644);
+        header.set_uid(0);
+        header.set_gid(0);
+        header.set_mtime(0);
+        header.set_size(size);
+        header.set_cksum();
+        self.0.write_all(header.as_bytes())?;
+        let written = copy(content.take(size), &mut self.0)?;
+        if written != size {
+            return Err(invalid(format!("{name} ended after {written} of {size} bytes")));
+        }
+        self.0.write_all(&[0; 512][..(size.next_multiple_of(512) - size) as usize])
+    }
+
+    pub fn bytes(&mut self, name: &str, bytes: &[u8]) -> io::Result<()> {
+        self.file(name, bytes.len() as u64, bytes)
+    }
+
+    pub fn blob(&mut self, files: &Files, blob: &Descriptor) -> io::Result<()> {
+        self.file(&blob.digest.path(), blob.size, files.blob(blob)?)
+    }
+
+    pub fn finish(mut self) -> io::Result<W> {
+        self.0.write_all(&[0; 1024])?;
+        self.0.flush()?;
+        Ok(self.0)
+    }
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Compression {
+    None,
+    Gzip,
+    Zstd,
+}
+
+impl Compression {
+    /// By content, as engines decide it: media types are not always true.
+    pub fn of(section: &Section) -> io::Result<Self> {
+        Ok(match section.peek(4)?[..] {
+            [0x1f, 0x8b, ..] => Self::Gzip,
+            [0x28, 0xb5, 0x2f, 0xfd] | [0x50..=0x5f, 0x2a, 0x4d, 0x18] => Self::Zstd,
+            _ => Self::None,
+        })
+    }
+
+    pub fn media_type(self) -> String {
+        match self {
+            Self::None => oci::LAYER.to_owned(),
+            Self::Gzip => format!("{}+gzip", oci::LAYER),
+            Self::Zstd => format!("{}+zstd", oci::LAYER),
+        }
+    }
+}
+
+pub fn decompress(section: Section) -> io::Result<Box<dyn Read>> {
+    Ok(match Compression::of(&section)? {
+        Compression::None => Box::new(section),
+        Compression::Gzip => Box::new(flate2::read::MultiGzDecoder::new(section)),
+        Compression::Zstd => Box::new(zstd::Decoder::new(section)?),
+    })
+}
+
+/// An OCI layout of these images, under these index entries.
+pub fn write_oci(files: &Files, images: &[(Descriptor, &Image)], to: impl Write) -> io::Result<()> {
+    let mut tar = TarWriter(to);
+    tar.bytes("oci-layout", oci::LAYOUT_MARK)?;
+    tar.bytes(
+        "index.json",
+        &oci::json(&Index::new(images.iter().map(|(entry, _)| entry.clone()).collect()))?,
+    )?;
+    for blob in distinct(images.iter().flat_map(|(_, image)| image.blobs())) {
+        tar.blob(files, blob)?;
+    }
+    tar.finish().map(drop)
+}
+
+pub fn docker_entry(image: &Image) -> DockerEntry {
+    DockerEntry {
+        config: image.config.digest.path(),
+        repo_tags: Some(vec![keelson_images::engine_name(&image.name.to_string())]),
+        layers: image.layers.iter().map(|layer| layer.digest.path()).collect(),
+    }
+}
+
+/// What an engine with Docker's own image store can do without.
+#[derive(Clone, Default)]
+pub struct DockerStore {
+    pub reads_zstd: bool,
+    /// The uncompressed layers of images that it has.
+    pub stacks: Vec<Vec<Digest>>,
+}
+
+impl DockerStore {
+    /// Docker knows a layer together with all below it, so only a common bottom counts.
+    fn shared(&self, stack: &[Digest]) -> usize {
+        let common = |other: &Vec<Digest>| other.iter().zip(stack).take_while(|(a, b)| a == b).count();
+        self.stacks.iter().map(common).max().unwrap_or(0)
+    }
+}
+
+/// An archive for `docker load`, which never opens the file of a layer that it has.
+pub fn write_docker(files: &Files, images: &[Image], engine: &DockerStore, to: impl Write) -> io::Result<()> {
+    let mut tar = TarWriter(to);
+    tar.bytes("manifest.json", &oci::json(&images.iter().map(docker_entry).collect::<Vec<_>>())?)?;
+    let mut written = HashSet::new();
+    for image in images {
+        let shared = engine.shared(&image.read_config(files)?.rootfs.diff_ids);
+        let needed = image.layers.iter().skip(shared).chain([&image.config]);
+        for blob in needed.filter(|blob| written.insert(&blob.digest)) {
+            let section = files.blob(blob)?;
+            if engine.reads_zstd || Compression::of(&section)? != Compression::Zstd {
+                tar.blob(files, blob)?;
+            } else {
+                // A tar header comes first and needs the length. Decompressing twice is cheaper than a spool file.
+                let size = copy(decompress(section.clone())?, io::sink())?;
+                tar.file(&blob.digest.path(), size, decompress(section)?)?;
+            }
+        }
+    }
+    tar.finish().map(drop)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_layer_is_shared_only_with_all_below_it() {
+        let stack = |names: &str| names.bytes().map(|name| Digest::of(&[name])).collect::<Vec<_>>();
+        let engine = DockerStore { reads_zstd: true, stacks: vec![stack("ax"), stack("abc")] };
+        for (wanted, shared) in [("abd", 2), ("abc", 3), ("ac", 1), ("bc", 0)] {
+            assert_eq!(engine.shared(&stack(wanted)), shared, "{wanted}");
+        }
+    }
+}

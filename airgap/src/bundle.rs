@@ -1,0 +1,208 @@
+//! A bundle: an OCI layout, as a directory or one tar file, whose index says what each image is for.
+
+use std::collections::{BTreeMap, HashMap};
+use std::io;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use keelson_core::{Failure, Finding};
+use keelson_images::{Reference, SystemImages};
+
+use crate::digest::{Digest, invalid};
+use crate::files::Files;
+use crate::image::Image;
+use crate::inventory::Inventory;
+use crate::oci::{self, Descriptor, Index, key};
+use crate::signature::PublicKey;
+
+/// Where the appliance carries its own.
+const OWN: &str = "/usr/share/keelson/bundle";
+const CARRY_AGAIN: &str =
+    "Copy the file again and compare its sha256sum, or make it again with `keelson bundle create`.";
+
+/// Cheap to clone. Opening checks its documents; [`Bundle::verify`] checks every byte.
+#[derive(Clone)]
+pub struct Bundle(Arc<Contents>);
+
+struct Contents {
+    path: PathBuf,
+    files: Arc<Files>,
+    index: Index,
+    images: Vec<Image>,
+    manifests: BTreeMap<String, Vec<u8>>,
+}
+
+impl Bundle {
+    pub fn open(path: impl AsRef<Path>) -> Result<Self, Finding> {
+        let path = path.as_ref();
+        let files = Files::open(path).map_err(|error| unreadable(path, &error))?;
+        let index = files.document("index.json").and_then(|bytes| oci::parse::<Index>("index.json", &bytes));
+        let index = index.map_err(|error| unreadable(path, &error))?;
+        check_format(path, &index)?;
+        let read = |entry: &Descriptor| {
+            let name = entry.annotation(key::NAME).unwrap_or("an image");
+            Image::read(&files, entry).map_err(|error| damaged(path, name, &error))
+        };
+        let images = index.manifests.iter().map(read).collect::<Result<_, _>>()?;
+        let manifests = read_manifests(path, &files, &index)?;
+        Ok(Self(Arc::new(Contents {
+            path: path.to_owned(),
+            files: Arc::new(files),
+            index,
+            images,
+            manifests,
+        })))
+    }
+
+    /// The appliance's own bundle. A plain binary has none.
+    pub fn own() -> Result<Option<Self>, Finding> {
+        Path::new(OWN).exists().then(|| Self::open(OWN)).transpose()
+    }
+
+    pub fn path(&self) -> &Path {
+        &self.0.path
+    }
+
+    /// `None` for a bundle of applications alone.
+    pub fn system_images(&self) -> Option<SystemImages> {
+        let kubernetes = self.0.index.annotations.get(key::KUBERNETES)?.clone();
+        let mut names = BTreeMap::new();
+        for image in self.images() {
+            names.extend(image.entry.roles().into_iter().map(|role| (role, image.name.to_string())));
+        }
+        Some(SystemImages { kubernetes, names })
+    }
+
+    /// The images of addons and applications.
+    pub fn other_images(&self) -> Vec<String> {
+        let is_other = |image: &&Image| {
+            image.entry.annotation(key::ROLE).is_none() && image.entry.annotation(key::APPLIANCE).is_none()
+        };
+        self.images().iter().filter(is_other).map(|image| image.name.to_string()).collect()
+    }
+
+    /// Addon manifests, by the URL that they were fetched from.
+    pub fn manifests(&self) -> BTreeMap<String, Vec<u8>> {
+        self.0.manifests.clone()
+    }
+
+    /// As Go names it: `amd64`, `arm64`. Empty for a bundle with no image.
+    pub fn architecture(&self) -> String {
+        self.images().first().map(|image| image.platform().architecture).unwrap_or_default()
+    }
+
+    pub fn inventory(&self) -> Inventory {
+        Inventory::of(&self.0.index, self.images(), &self.0.manifests)
+    }
+
+    /// Hashes every blob, naming each image that is hit. With a key, the signature must be there and be right.
+    pub fn verify(&self, key: Option<&PublicKey>) -> Result<(), Failure> {
+        let Contents { path, files, .. } = &*self.0;
+        let mut checked: HashMap<&Digest, io::Result<()>> = HashMap::new();
+        let mut findings = Vec::new();
+        for image in self.images() {
+            let fault = image.blobs().find_map(|blob| {
+                let outcome =
+                    files.blob(blob).err().map(|error| damaged(path, &image.name.to_string(), &error));
+                outcome.or_else(|| {
+                    let error =
+                        checked.entry(&blob.digest).or_insert_with(|| files.check(blob)).as_ref().err()?;
+                    Some(damaged(path, &image.name.to_string(), error))
+                })
+            });
+            findings.extend(fault);
+        }
+        if findings.is_empty() {
+            findings.extend(self.check_the_rest().err().map(|error| damaged(path, "the archive", &error)));
+        }
+        findings.extend(key.and_then(|key| key.check(path).err()));
+        if findings.is_empty() { Ok(()) } else { Err(findings.into()) }
+    }
+
+    /// What no image's digest covers.
+    fn check_the_rest(&self) -> io::Result<()> {
+        let Contents { files, index, .. } = &*self.0;
+        if let Some(damage) = files.damage() {
+            return Err(invalid(damage));
+        }
+        // Either is enough, so that damage to the one cannot switch the check off.
+        if !files.has(CHECKSUMS) && !index.annotations.contains_key(key::CHECKSUMS) {
+            return Ok(());
+        }
+        let mut documents = Vec::new();
+        for name in DOCUMENTS.into_iter().filter(|name| files.has(name)) {
+            documents.push((name, files.document(name)?));
+        }
+        match checksums(&documents).as_bytes() == files.document(CHECKSUMS)? {
+            true => Ok(()),
+            false => Err(invalid(format!("{CHECKSUMS} does not match {}", DOCUMENTS.join(", ")))),
+        }
+    }
+
+    pub(crate) fn files(&self) -> &Arc<Files> {
+        &self.0.files
+    }
+
+    pub(crate) fn images(&self) -> &[Image] {
+        &self.0.images
+    }
+
+    pub(crate) fn image(&self, name: &Reference) -> Option<&Image> {
+        self.images().iter().find(|image| image.name.canonical() == name.canonical())
+    }
+}
+
+pub(crate) const CHECKSUMS: &str = "SHA256SUMS";
+/// What a bundle may hold besides blobs, in the order that [`CHECKSUMS`] lists it.
+pub(crate) const DOCUMENTS: [&str; 4] = ["oci-layout", "index.json", "inventory.json", "manifest.json"];
+
+/// As `sha256sum` writes them.
+pub(crate) fn checksums(documents: &[(&str, Vec<u8>)]) -> String {
+    documents.iter().map(|(name, bytes)| format!("{}  {name}\n", Digest::of(bytes).hex())).collect()
+}
+
+fn check_format(path: &Path, index: &Index) -> Result<(), Finding> {
+    match index.annotations.get(key::FORMAT).map(String::as_str) {
+        Some(oci::FORMAT) => Ok(()),
+        Some(other) => {
+            Err(Finding::error("bundle-format", format!("{} is of an unknown format", path.display()))
+                .evidence(format!("it has format {other:?}, and this keelson reads format {}", oci::FORMAT))
+                .remedy("Use the keelson that made it, or a newer one."))
+        }
+        None => Err(unreadable(path, &invalid(format!("its index has no {} annotation", key::FORMAT)))),
+    }
+}
+
+fn read_manifests(path: &Path, files: &Files, index: &Index) -> Result<BTreeMap<String, Vec<u8>>, Finding> {
+    let listed = index.annotations.get(key::ADDON_MANIFESTS).map_or("{}", String::as_str);
+    let listed: BTreeMap<String, Descriptor> =
+        oci::parse(key::ADDON_MANIFESTS, listed.as_bytes()).map_err(|error| unreadable(path, &error))?;
+    let read = |(url, blob): (String, Descriptor)| match files.read(&blob) {
+        Ok(bytes) => Ok((url, bytes)),
+        Err(error) => Err(damaged(path, &url, &error)),
+    };
+    listed.into_iter().map(read).collect()
+}
+
+pub(crate) fn unreadable(path: &Path, error: &io::Error) -> Finding {
+    if error.kind() == io::ErrorKind::InvalidFilename {
+        return Finding::error("bundle-unsafe", format!("{} has a path that leaves it", path.display()))
+            .caused_by(error)
+            .remedy("Do not unpack or load this file. Get it again from whoever made it.");
+    }
+    Finding::error("bundle-unreadable", format!("cannot read {} as a bundle", path.display()))
+        .caused_by(error)
+        .remedy(
+            "Name an uncompressed file that `keelson bundle create` made. \
+             Other image archives go into one with its --archive.",
+        )
+}
+
+pub(crate) fn damaged(path: &Path, what: &str, error: &io::Error) -> Finding {
+    if error.kind() == io::ErrorKind::InvalidFilename {
+        return unreadable(path, error);
+    }
+    Finding::error("bundle-damaged", format!("{what} is damaged in {}", path.display()))
+        .caused_by(error)
+        .remedy(CARRY_AGAIN)
+}

@@ -1,0 +1,257 @@
+//! `bundle create`: gathers images from bundles, archives, the local engine and registries into one file.
+
+mod import;
+mod local;
+mod write;
+
+use std::collections::{BTreeMap, HashMap};
+use std::io;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use futures::StreamExt;
+use keelson_core::{Events, Failure, Finding};
+use keelson_images::{Platform, Reference, Role, SystemImages};
+use serde::Serialize;
+
+use self::import::{Archive, Packing};
+use crate::bundle::Bundle;
+use crate::digest::Digest;
+use crate::files::Files;
+use crate::image::Image;
+use crate::inventory::Inventory;
+use crate::oci::key;
+use crate::registry::{REQUESTS_AT_ONCE, Registries};
+use crate::signature::SigningKey;
+use crate::store::Store;
+use crate::{blocking, parse_name};
+
+/// What goes into a bundle. The same recipe on the same images gives the same bytes.
+#[derive(Default)]
+pub struct Recipe {
+    pub platform: Platform,
+    /// `None` makes a bundle of applications alone.
+    pub system: Option<SystemImages>,
+    pub images: Vec<String>,
+    /// Archives of `docker save` and OCI layouts. All their images go in.
+    pub archives: Vec<PathBuf>,
+    /// The image that `docker load` of the bundle gives.
+    pub appliance: Option<String>,
+    /// Addon manifests, by URL.
+    pub manifests: BTreeMap<String, Vec<u8>>,
+    pub sign_with: Option<SigningKey>,
+}
+
+/// Where images are looked for: the recipe's archives, the bundles, the engine, and last registries.
+#[derive(Default)]
+pub struct Sources {
+    pub bundles: Vec<Bundle>,
+    /// Whether to ask the local Docker engine.
+    pub engine: bool,
+    pub registries: Option<Registries>,
+    /// Keeps downloads and compressed layers, so that a second run, or one after a kill, need not make them again.
+    pub cache: PathBuf,
+}
+
+#[derive(Debug, Clone, Serialize)]
+#[non_exhaustive]
+pub struct Created {
+    pub file: PathBuf,
+    pub size: u64,
+    pub sha256: String,
+    pub signature: Option<PathBuf>,
+    /// Of layers, from registries.
+    pub bytes_fetched: u64,
+    #[serde(flatten)]
+    pub inventory: Inventory,
+}
+
+/// An image, and for each of its blobs the file that holds it.
+struct Part {
+    image: Image,
+    blobs: HashMap<Digest, (Arc<Files>, String)>,
+}
+
+impl Part {
+    fn in_layout(image: Image, files: &Arc<Files>) -> Self {
+        let blobs =
+            image.blobs().map(|blob| (blob.digest.clone(), (files.clone(), blob.digest.path()))).collect();
+        Self { image, blobs }
+    }
+}
+
+/// By canonical name.
+type Parts = BTreeMap<String, Part>;
+
+/// Writes the bundle, with `.sha256` and, if it is signed, `.minisig` beside it.
+pub async fn create(
+    recipe: Recipe,
+    sources: &Sources,
+    out: &Path,
+    events: &Events,
+) -> Result<Created, Failure> {
+    let mut names = BTreeMap::new();
+    let system_names = recipe.system.iter().flat_map(|system| system.names.values());
+    for name in system_names.chain(&recipe.images).chain(&recipe.appliance) {
+        let name = parse_name(name).map_err(Failure::bad_input)?;
+        // Of two spellings of one digest, the same one wins in whatever order they come.
+        names
+            .entry(name.canonical())
+            .and_modify(|kept: &mut Reference| *kept = name.clone().max(kept.clone()))
+            .or_insert(name);
+    }
+    let appliance = recipe.appliance.as_deref().map(parse_name).transpose()?;
+    let store = Store::open(&sources.cache).map_err(|error| cannot_write(&sources.cache, &error))?;
+    events.status(format!("locking {}", sources.cache.display()));
+    let locking = store.clone();
+    let _lock =
+        blocking(move || locking.lock()).await.map_err(|error| cannot_write(&sources.cache, &error))?;
+
+    let packing = Packing { store: store.clone(), platform: recipe.platform.clone(), events: events.clone() };
+    let mut parts = Parts::new();
+    for path in &recipe.archives {
+        add(&mut parts, import(Archive::Path(path.clone()), &packing, &appliance).await?);
+    }
+    for name in names.values() {
+        let found = sources.bundles.iter().find_map(|bundle| Some((bundle, bundle.image(name)?)));
+        if let Some((bundle, image)) = found.filter(|(_, image)| image.platform().matches(&recipe.platform)) {
+            parts.entry(name.canonical()).or_insert_with(|| Part::in_layout(image.clone(), bundle.files()));
+        }
+    }
+    let still_wanted = |parts: &Parts| -> Vec<Reference> {
+        names.iter().filter(|(key, _)| !parts.contains_key(*key)).map(|(_, name)| name.clone()).collect()
+    };
+    check_own_images(&still_wanted(&parts), sources, &recipe.platform)?;
+    if sources.engine
+        && let Some(saved) = local::save(&still_wanted(&parts), &recipe.platform, &store, events).await?
+    {
+        add(&mut parts, import(Archive::Saved(saved), &packing, &appliance).await?);
+    }
+    let (fetched, bytes_fetched) =
+        fetch(&still_wanted(&parts), sources, &recipe.platform, &store, events).await?;
+    add(&mut parts, fetched);
+
+    let (out, events) = (out.to_owned(), events.clone());
+    let finish = move || {
+        label(&mut parts, &recipe, appliance.as_ref(), &packing)?;
+        write::write(&parts.into_values().collect::<Vec<_>>(), &recipe, &out, &events)
+    };
+    Ok(Created { bytes_fetched, ..on_thread(finish).await? })
+}
+
+fn add(parts: &mut Parts, more: Vec<Part>) {
+    for part in more {
+        parts.entry(part.image.name.canonical()).or_insert(part);
+    }
+}
+
+async fn on_thread<T: Send + 'static>(
+    work: impl FnOnce() -> Result<T, Finding> + Send + 'static,
+) -> Result<T, Finding> {
+    tokio::task::spawn_blocking(work).await.unwrap_or_else(|error| {
+        Err(Finding::error("internal", "a thread failed")
+            .caused_by(&error)
+            .remedy("Report this, with the command."))
+    })
+}
+
+async fn import(
+    archive: Archive,
+    packing: &Packing,
+    appliance: &Option<Reference>,
+) -> Result<Vec<Part>, Finding> {
+    let (packing, appliance) = (packing.clone(), appliance.clone());
+    on_thread(move || packing.import(archive, appliance.as_ref())).await
+}
+
+/// keelson's own images are in no registry.
+fn check_own_images(wanted: &[Reference], sources: &Sources, platform: &Platform) -> Result<(), Failure> {
+    let elsewhere = |name: &&Reference| sources.bundles.iter().any(|bundle| bundle.image(name).is_some());
+    match wanted.iter().filter(elsewhere).find(|name| name.registry() == "localhost") {
+        None => Ok(()),
+        Some(name) => Err(Failure::bad_input(
+            Finding::error("wrong-architecture", format!("the system images at hand are not for {platform}"))
+                .evidence(format!("{name} is for another platform"))
+                .remedy(format!(
+                    "Give --bundle a bundle from a {platform} appliance, or use `--system-images none`."
+                )),
+        )),
+    }
+}
+
+/// Tries every image before it fails, so that one run names all that cannot be had.
+async fn fetch(
+    names: &[Reference],
+    sources: &Sources,
+    platform: &Platform,
+    store: &Store,
+    events: &Events,
+) -> Result<(Vec<Part>, u64), Failure> {
+    if names.is_empty() {
+        return Ok((Vec::new(), 0));
+    }
+    let Some(registries) = &sources.registries else {
+        let absent = |name: &Reference| {
+            Finding::error("image-not-found", format!("the local engine has no {name} for {platform}"))
+                .evidence("registries were not to be asked, and an engine cannot give an image by digest")
+                .remedy("Pull or build it first, or leave out `--from engine`.")
+        };
+        return Err(names.iter().map(absent).collect::<Vec<_>>().into());
+    };
+    events.status(format!("asking registries for {} images", names.len()));
+    let mut requests = Vec::new();
+    for name in names {
+        let from = registries.location(name).map_err(Failure::bad_input)?;
+        requests.push(async move {
+            registries.resolve(name, &from, platform, store).await.map(|image| (image, from))
+        });
+    }
+    let (mut images, mut findings) = (Vec::new(), Vec::new());
+    for outcome in futures::stream::iter(requests).buffered(REQUESTS_AT_ONCE).collect::<Vec<_>>().await {
+        match outcome {
+            Ok(image) => images.push(image),
+            Err(finding) => findings.push(finding),
+        }
+    }
+    if !findings.is_empty() {
+        return Err(findings.into());
+    }
+    let bytes = registries.download(&images, store, events).await?;
+    Ok((images.into_iter().map(|(image, _)| Part::in_layout(image, store.files())).collect(), bytes))
+}
+
+/// Says in each image's entry what it is for in this bundle, whatever it was for in its source.
+fn label(
+    parts: &mut Parts,
+    recipe: &Recipe,
+    appliance: Option<&Reference>,
+    packing: &Packing,
+) -> Result<(), Finding> {
+    let mut roles: HashMap<String, Vec<Role>> = HashMap::new();
+    for (role, name) in recipe.system.iter().flat_map(|system| &system.names) {
+        roles.entry(parse_name(name)?.canonical()).or_default().push(*role);
+    }
+    for (name, part) in parts {
+        if appliance.is_some_and(|appliance| appliance.canonical() == *name) {
+            packing.make_loadable(part)?;
+        }
+        let annotations = &mut part.image.entry.annotations;
+        annotations.retain(|key, _| [key::NAME, key::REF_NAME, key::COMPONENTS].contains(&key.as_str()));
+        if let Some(roles) = roles.get(name) {
+            annotations.insert(
+                key::ROLE.to_owned(),
+                roles.iter().map(|role| role.as_str()).collect::<Vec<_>>().join(","),
+            );
+        }
+        if appliance.is_some_and(|appliance| appliance.canonical() == *name) {
+            annotations.insert(key::APPLIANCE.to_owned(), "true".to_owned());
+        }
+    }
+    Ok(())
+}
+
+pub(crate) fn cannot_write(path: &Path, error: &io::Error) -> Finding {
+    Finding::error("image-file-failed", format!("cannot write {}", path.display())).caused_by(error).remedy(
+        "Check the disk's free space and permissions, then run the command again: it goes on from here.",
+    )
+}

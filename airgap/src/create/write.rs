@@ -1,0 +1,119 @@
+//! The bundle's file. Documents come first, so that a truncated copy can still name the images that it lost.
+
+use std::collections::{BTreeMap, HashSet};
+use std::fs::{self, File};
+use std::io::{self, BufWriter, Write};
+use std::path::Path;
+
+use keelson_core::{Events, Finding};
+
+use super::{Created, Part, Recipe, cannot_write};
+use crate::archive::{TarWriter, docker_entry};
+use crate::bundle::{CHECKSUMS, checksums};
+use crate::digest::{CHUNK, Hashing, expect_digest, invalid};
+use crate::image::Image;
+use crate::inventory::Inventory;
+use crate::oci::{self, Descriptor, Index, key};
+use crate::signature::signature_path;
+
+pub(super) fn write(
+    parts: &[Part],
+    recipe: &Recipe,
+    out: &Path,
+    events: &Events,
+) -> Result<Created, Finding> {
+    events.status(format!("writing {}", out.display()));
+    let partial = out.with_added_extension("partial");
+    let write = || {
+        let file = File::create(&partial)?;
+        let mut tar = TarWriter(Hashing::new(BufWriter::with_capacity(CHUNK, &file)));
+        let inventory = write_members(&mut tar, parts, recipe)?;
+        let written = tar.finish()?;
+        file.sync_all()?;
+        let sha256 = written.digest().hex().to_owned();
+        let signature = recipe.sign_with.as_ref().map(|key| key.sign(File::open(&partial)?)).transpose()?;
+        fs::rename(&partial, out)?;
+
+        let name = out.file_name().unwrap_or_default().to_string_lossy();
+        fs::write(out.with_added_extension("sha256"), format!("{sha256}  {name}\n"))?;
+        let signature = signature
+            .map(|text| fs::write(signature_path(out), text).map(|()| signature_path(out)))
+            .transpose()?;
+        Ok(Created {
+            file: out.to_owned(),
+            size: written.length,
+            sha256,
+            signature,
+            bytes_fetched: 0,
+            inventory,
+        })
+    };
+    write().map_err(|error: io::Error| {
+        let _ = fs::remove_file(&partial);
+        match error.kind() {
+            io::ErrorKind::InvalidData => {
+                Finding::error("image-source-damaged", "an image is damaged in its source")
+                    .caused_by(&error)
+                    .remedy("Get the archive or the bundle that it came from again.")
+            }
+            _ => cannot_write(out, &error),
+        }
+    })
+}
+
+fn write_members(tar: &mut TarWriter<impl Write>, parts: &[Part], recipe: &Recipe) -> io::Result<Inventory> {
+    let images: Vec<Image> = parts.iter().map(|part| part.image.clone()).collect();
+    let manifests: BTreeMap<_, _> = recipe
+        .manifests
+        .iter()
+        .map(|(url, bytes)| (url, Descriptor::of("application/yaml", bytes)))
+        .collect();
+    let mut index = Index::new(images.iter().map(|image| image.entry.clone()).collect());
+    index.annotations.insert(key::CHECKSUMS.to_owned(), CHECKSUMS.to_owned());
+    index
+        .annotations
+        .extend(recipe.system.iter().map(|system| (key::KUBERNETES.to_owned(), system.kubernetes.clone())));
+    if !manifests.is_empty() {
+        index.annotations.insert(key::ADDON_MANIFESTS.to_owned(), serde_json::to_string(&manifests)?);
+    }
+    let inventory = Inventory::of(&index, &images, &recipe.manifests);
+
+    let mut documents = vec![
+        ("oci-layout", oci::LAYOUT_MARK.to_vec()),
+        ("index.json", oci::json(&index)?),
+        ("inventory.json", serde_json::to_vec_pretty(&inventory)?),
+    ];
+    if let Some(appliance) = images.iter().find(|image| image.entry.annotation(key::APPLIANCE).is_some()) {
+        documents.push(("manifest.json", oci::json(&[docker_entry(appliance)])?));
+    }
+    for (name, bytes) in &documents {
+        tar.bytes(name, bytes)?;
+    }
+    tar.bytes(CHECKSUMS, checksums(&documents).as_bytes())?;
+
+    let mut written = HashSet::new();
+    for (blob, bytes) in manifests.values().zip(recipe.manifests.values()) {
+        if written.insert(&blob.digest) {
+            tar.bytes(&blob.digest.path(), bytes)?;
+        }
+    }
+    let documents = parts.iter().flat_map(|part| part.image.documents().map(move |blob| (part, blob)));
+    let layers = parts.iter().flat_map(|part| part.image.layers.iter().map(move |blob| (part, blob)));
+    for (part, blob) in documents.chain(layers).filter(|(_, blob)| written.insert(&blob.digest)) {
+        copy_blob(tar, part, blob).map_err(|error| match error.kind() {
+            io::ErrorKind::InvalidData | io::ErrorKind::NotFound => {
+                invalid(format!("{}: {error}", part.image.name))
+            }
+            _ => error,
+        })?;
+    }
+    Ok(inventory)
+}
+
+fn copy_blob(tar: &mut TarWriter<impl Write>, part: &Part, blob: &Descriptor) -> io::Result<()> {
+    let (files, path) =
+        part.blobs.get(&blob.digest).ok_or_else(|| invalid(format!("{} is missing", blob.digest)))?;
+    let mut content = Hashing::new(files.member(path)?);
+    tar.file(&blob.digest.path(), blob.size, &mut content)?;
+    expect_digest(&blob.digest, &content.digest())
+}

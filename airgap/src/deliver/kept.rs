@@ -1,0 +1,84 @@
+//! What a node's agent says of the pod images in its store, and waiting for it.
+
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+use keelson_core::{Events, Finding, Pace, Progress, Wait};
+use serde::{Deserialize, Serialize};
+
+use super::{Target, read_index};
+use crate::store::{PodImage, pod_images};
+
+/// The agent writes a [`KeptReport`] here, as JSON.
+pub const KEPT_REPORT: &str = "/run/keelson/images.json";
+
+/// By image name. An image that the agent has not come to is absent.
+pub type KeptReport = BTreeMap<String, Kept>;
+
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum Kept {
+    Importing,
+    /// containerd has been given the image with this digest.
+    Present(String),
+    /// It failed twice. The agent goes on trying.
+    Failed {
+        digest: String,
+        why: String,
+    },
+}
+
+/// Waits until containerd has every pod image of the host's store. A pod made earlier would try to pull it.
+pub async fn await_kept(target: &Target<'_>, events: &Events) -> Result<(), Finding> {
+    let wanted = pod_images(&read_index(target.host, target.probe, target.data_dir).await?);
+    let look = || async {
+        match target.probe.read(KEPT_REPORT).await {
+            Ok(bytes) => judge(
+                &wanted,
+                &bytes.and_then(|bytes| serde_json::from_slice(&bytes).ok()).unwrap_or_default(),
+            ),
+            Err(finding) => Progress::Failed(finding),
+        }
+    };
+    let wait = Wait::new("containerd to import images", &Pace::default(), &events.on(target.host.name()));
+    wait.floor(Duration::from_secs(60)).until(look).await.map_err(|finding| finding.host(target.host.name()))
+}
+
+fn judge(wanted: &[PodImage], report: &KeptReport) -> Progress<()> {
+    let mut progress = Progress::Done(());
+    for PodImage { name, digest } in wanted {
+        match report.get(name) {
+            Some(Kept::Present(present)) if present == digest => {}
+            Some(Kept::Failed { digest: failed, why }) if failed == digest => {
+                return Progress::Failed(
+                    Finding::error("image-import-failed", format!("containerd did not take {name}"))
+                        .component("agent")
+                        .evidence(why)
+                        .remedy("Check the free space under keelson's data directory, then run the command again."),
+                );
+            }
+            Some(Kept::Importing) => progress = Progress::Working(format!("importing {name}")),
+            _ if matches!(progress, Progress::Done(())) => {
+                progress = Progress::Pending(format!("the agent has not come to {name}"));
+            }
+            _ => {}
+        }
+    }
+    progress
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_the_digest_in_the_store_counts() {
+        let wanted = [PodImage { name: "a".into(), digest: "new".into() }];
+        let with = |report: &str| judge(&wanted, &serde_json::from_str(report).unwrap());
+        assert!(matches!(with(r#"{"a": {"present": "new"}}"#), Progress::Done(())));
+        assert!(matches!(with(r#"{"a": {"present": "old"}}"#), Progress::Pending(_)));
+        assert!(matches!(with(r#"{"a": "importing"}"#), Progress::Working(_)));
+        assert!(matches!(with(r#"{"a": {"failed": {"digest": "old", "why": ""}}}"#), Progress::Pending(_)));
+        assert!(matches!(with(r#"{"a": {"failed": {"digest": "new", "why": ""}}}"#), Progress::Failed(_)));
+    }
+}

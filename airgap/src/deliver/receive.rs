@@ -1,0 +1,187 @@
+//! `keelson node load`: the host's end of a delivery.
+
+use std::io::{self, BufRead, BufReader, Read, Write};
+use std::path::Path;
+use std::sync::mpsc;
+
+use keelson_core::{Finding, cause_chain};
+
+use super::wire::{self, Reply, Request};
+use crate::digest::{CHUNK, copy, invalid};
+use crate::engine::{self, Link};
+use crate::image::Image;
+use crate::oci;
+use crate::store::Store;
+
+/// Takes blobs from standard input into the store, and loads images from there into Docker.
+///
+/// The caller is in the host's file system.
+pub fn receive(data_dir: &Path, docker_socket: &str) -> Result<(), Finding> {
+    let (input, mut output) = (BufReader::with_capacity(CHUNK, io::stdin().lock()), io::stdout().lock());
+    let served = Store::of_host(data_dir)
+        .and_then(|store| serve(&store, input, &mut output, |images| load(&store, images, docker_socket)));
+    served.map_err(|error| {
+        let _ = reply(&mut output, &Reply::Failed(cause_chain(&error)));
+        Finding::error("image-delivery-failed", "cannot take images")
+            .caused_by(&error)
+            .remedy("This command is run by `keelson up` and `keelson bundle load`: run those.")
+    })
+}
+
+fn load(store: &Store, images: &[Image], socket: &str) -> io::Result<()> {
+    tokio::runtime::Builder::new_current_thread().enable_all().build()?.block_on(async {
+        let docker = bollard::Docker::connect_with_unix(socket, 120, bollard::API_DEFAULT_VERSION)
+            .map_err(io::Error::other)?;
+        engine::load(&docker, store.files(), images, Link::Socket, &Default::default()).await
+    })
+}
+
+fn serve(
+    store: &Store,
+    input: impl BufRead,
+    output: &mut dyn Write,
+    load: impl Fn(&[Image]) -> io::Result<()> + Send,
+) -> io::Result<()> {
+    let _lock = store.lock()?;
+    let (queue, queued) = mpsc::channel::<Image>();
+    // Docker unpacks one image while the next is still on its way.
+    let (taken, loaded) = std::thread::scope(|scope| {
+        let loader = scope.spawn(move || {
+            let mut loaded = Vec::new();
+            while let Ok(first) = queued.recv() {
+                let batch: Vec<_> = std::iter::once(first).chain(queued.try_iter()).collect();
+                load(&batch)?;
+                loaded.extend(batch);
+            }
+            Ok(loaded)
+        });
+        let taken = take(store, input, output, queue);
+        (taken, loader.join().unwrap_or_else(|_| Err(io::Error::other("the loader panicked"))))
+    });
+    let (loaded, mut replaced): (Vec<Image>, _) = (loaded?, taken?);
+    for image in &loaded {
+        replaced.extend(store.record(image)?);
+    }
+    store.release(&replaced)?;
+    reply(output, &Reply::Done)
+}
+
+/// Returns the images whose names were taken over.
+fn take(
+    store: &Store,
+    mut input: impl BufRead,
+    output: &mut dyn Write,
+    queue: mpsc::Sender<Image>,
+) -> io::Result<Vec<oci::Descriptor>> {
+    let mut replaced = Vec::new();
+    loop {
+        let mut line = Vec::new();
+        if (&mut input).take(oci::LARGEST_DOCUMENT).read_until(b'\n', &mut line)? == 0 {
+            return Err(io::Error::new(io::ErrorKind::UnexpectedEof, "the sender went away"));
+        }
+        match oci::parse("a request", &line)? {
+            Request::Offer { version: wire::VERSION, blobs } => {
+                let have = blobs.iter().map(|blob| (!store.has(blob)).then(|| store.partial_length(blob)));
+                reply(output, &Reply::Have(have.collect()))?;
+            }
+            Request::Offer { version, .. } => {
+                return Err(invalid(format!(
+                    "the seed image speaks version {}, not {version}",
+                    wire::VERSION
+                )));
+            }
+            Request::Blob { blob, offset } => {
+                let mut incoming = store.resume(&blob, offset)?;
+                copy((&mut input).take(blob.size.saturating_sub(offset)), &mut incoming)?;
+                if let Err(error) = incoming.finish() {
+                    if error.kind() == io::ErrorKind::InvalidData {
+                        reply(output, &Reply::Corrupt(blob.digest))?;
+                    }
+                    return Err(error);
+                }
+            }
+            Request::Image { entry, docker } => {
+                let image = Image::read(store.files(), &entry)?;
+                match docker {
+                    true => queue.send(image).map_err(|_| io::Error::other("the loader has stopped"))?,
+                    false => replaced.extend(store.record(&image)?),
+                }
+            }
+            Request::End => return Ok(replaced),
+        }
+    }
+}
+
+fn reply(output: &mut dyn Write, reply: &Reply) -> io::Result<()> {
+    output.write_all(&wire::line(reply)?)?;
+    output.flush()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::oci::{Descriptor, Manifest, key};
+
+    /// The requests that deliver a one-layer image for pods, with the layer sent from `offset`.
+    fn delivery(layer: &[u8], offset: usize) -> (Vec<u8>, Descriptor) {
+        let (config, blob) = (Descriptor::of(oci::CONFIG, b"{}"), Descriptor::of(oci::LAYER, layer));
+        let manifest = Manifest {
+            schema_version: 2,
+            media_type: oci::MANIFEST.into(),
+            config: config.clone(),
+            layers: vec![blob.clone()],
+        };
+        let manifest = oci::json(&manifest).unwrap();
+        let entry = Descriptor::of(oci::MANIFEST, &manifest);
+        let mut bytes =
+            wire::line(&Request::Offer { version: wire::VERSION, blobs: vec![blob.clone()] }).unwrap();
+        for (blob, offset, content) in
+            [(&entry, 0, &manifest[..]), (&config, 0, b"{}"), (&blob, offset, layer)]
+        {
+            bytes.extend(wire::line(&Request::Blob { blob: blob.clone(), offset: offset as u64 }).unwrap());
+            bytes.extend(&content[offset..]);
+        }
+        let entry = entry.named("example.test/app:1").annotated(key::PODS, "true");
+        bytes.extend(wire::line(&Request::Image { entry, docker: false }).unwrap());
+        bytes.extend(wire::line(&Request::End).unwrap());
+        (bytes, blob)
+    }
+
+    fn replies(store: &Store, input: &[u8]) -> Vec<Reply> {
+        let mut output = Vec::new();
+        let _ = serve(store, input, &mut output, |_| Ok(()));
+        output.lines().map(|line| serde_json::from_str(&line.unwrap()).unwrap()).collect()
+    }
+
+    fn position(bytes: &[u8], part: &[u8]) -> usize {
+        bytes.windows(part.len()).position(|window| window == part).unwrap()
+    }
+
+    #[test]
+    fn a_cut_delivery_lists_no_image_and_goes_on_from_the_cut() {
+        let directory = tempfile::tempdir().unwrap();
+        let store = Store::open(directory.path()).unwrap();
+        let (whole, _) = delivery(b"the first layer", 0);
+        assert_eq!(replies(&store, &whole[..position(&whole, b"first")]), [Reply::Have(vec![Some(0)])]);
+        assert_eq!(store.pod_images().unwrap(), []);
+        let rest = delivery(b"the first layer", 4).0;
+        assert_eq!(replies(&store, &rest), [Reply::Have(vec![Some(4)]), Reply::Done]);
+        assert_eq!(store.pod_images().unwrap()[0].name, "example.test/app:1");
+        assert_eq!(replies(&store, &whole)[0], Reply::Have(vec![None]));
+    }
+
+    #[test]
+    fn a_corrupt_blob_is_named_and_a_moved_tag_frees_its_old_layers() {
+        let directory = tempfile::tempdir().unwrap();
+        let store = Store::open(directory.path()).unwrap();
+        let ((first, old), (second, new)) = (delivery(b"old layer", 0), delivery(b"new layer", 0));
+        replies(&store, &first);
+        let mut flipped = second.clone();
+        flipped[position(&second, b"new layer")] ^= 1;
+        assert_eq!(replies(&store, &flipped)[1], Reply::Corrupt(new.digest.clone()));
+        assert!(store.has(&old) && !store.has(&new));
+        replies(&store, &second);
+        assert!(!store.has(&old) && store.has(&new));
+        assert_eq!(store.pod_images().unwrap().len(), 1);
+    }
+}

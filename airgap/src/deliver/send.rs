@@ -1,0 +1,256 @@
+//! The sending end of a delivery.
+
+use std::collections::HashMap;
+use std::io;
+use std::pin::Pin;
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::{Arc, Mutex};
+use std::time::Duration;
+
+use keelson_core::{Events, Finding, Pace, Progress, Wait, units};
+use keelson_host::Attached;
+use tokio::io::{AsyncBufReadExt, AsyncRead, AsyncWrite, AsyncWriteExt, BufReader};
+
+use super::wire::{self, Reply, Request};
+use super::{Delivered, Target};
+use crate::digest::{CHUNK, Digest};
+use crate::files::Files;
+use crate::image::{Image, distinct};
+use crate::oci::{Descriptor, key};
+use crate::{blocking, store};
+
+/// A read from a peer costs a round trip, so it is larger than one from a file.
+const PEER_CHUNK: u64 = 1 << 20;
+
+/// Where an image's blobs are read from.
+#[derive(Clone)]
+pub enum Origin<'a> {
+    Local { files: Arc<Files>, label: String },
+    Peer(Target<'a>),
+}
+
+pub struct Parcel<'a> {
+    pub image: Image,
+    pub origin: Origin<'a>,
+    pub docker: bool,
+}
+
+impl Origin<'_> {
+    /// At least one byte of the blob from `offset` on, and at most a chunk.
+    pub async fn read(&self, blob: &Descriptor, offset: u64) -> Result<Vec<u8>, Finding> {
+        let bytes = match self {
+            Origin::Local { files, .. } => {
+                let (files, blob) = (files.clone(), blob.clone());
+                blocking(move || files.blob(&blob)?.after(offset).peek(CHUNK as u64)).await
+            }
+            Origin::Peer(peer) => {
+                let path = format!("{}/{}", store::directory(peer.data_dir), blob.digest.path());
+                Ok(peer.probe.read_range(&path, offset, PEER_CHUNK.min(blob.size - offset)).await?)
+            }
+        };
+        match bytes {
+            Ok(bytes) if bytes.is_empty() => {
+                Err(self.damaged(&format!("{} ends after {offset} bytes", blob.digest)))
+            }
+            Ok(bytes) => Ok(bytes),
+            Err(error) => Err(self.damaged(&error.to_string())),
+        }
+    }
+
+    pub fn damaged(&self, evidence: &str) -> Finding {
+        let place = match self {
+            Origin::Local { label, .. } => label.clone(),
+            Origin::Peer(peer) => format!("the store of {}", peer.host.name()),
+        };
+        Finding::error("image-source-damaged", format!("an image is damaged in {place}"))
+            .evidence(evidence)
+            .remedy("Get the bundle again, and run `keelson bundle load` with it: that also mends the hosts' stores.")
+    }
+}
+
+/// How far a transfer is. The wait that shows it also calls a stall.
+#[derive(Default)]
+pub struct Meter {
+    pub sent: Arc<AtomicU64>,
+    /// `None` while the host looks at what it has; it stays so where the amount is not known.
+    pub total: std::sync::OnceLock<u64>,
+}
+
+impl Meter {
+    pub async fn watch<T>(
+        &self,
+        what: &str,
+        size: u64,
+        events: &Events,
+        work: impl Future<Output = Result<T, Finding>>,
+    ) -> Result<T, Finding> {
+        // A quiet host may be hashing or unpacking all of it, on a disk of 10 MB/s.
+        let wait =
+            Wait::new(what, &Pace::default(), events).floor(Duration::from_secs(120 + size / 10_000_000));
+        tokio::select! {
+            outcome = work => outcome,
+            outcome = wait.until(|| std::future::ready(self.look())) => outcome,
+        }
+    }
+
+    fn look<T>(&self) -> Progress<T> {
+        let sent = self.sent.load(Ordering::Relaxed);
+        Progress::Pending(match self.total.get() {
+            None if sent == 0 => "comparing layers".to_owned(),
+            None => format!("{} sent", units::bytes(sent)),
+            Some(&total) if sent >= total => "unpacking".to_owned(),
+            Some(&total) => format!("{} of {} sent", units::bytes(sent), units::bytes(total)),
+        })
+    }
+}
+
+enum Fault {
+    Corrupt(Digest),
+    /// The container or the connection to it.
+    Receiver(String),
+    Origin(Finding),
+}
+
+impl From<io::Error> for Fault {
+    fn from(error: io::Error) -> Self {
+        Fault::Receiver(keelson_core::cause_chain(&error))
+    }
+}
+
+pub async fn send(
+    target: &Target<'_>,
+    parcels: &[Parcel<'_>],
+    events: &Events,
+) -> Result<Delivered, Finding> {
+    let docker = target.host.bulk_docker().await?;
+    let size = crate::image::total_size(parcels.iter().flat_map(|parcel| parcel.image.blobs()));
+    let mut suspect = None;
+    loop {
+        let meter = Meter::default();
+        let attempt = async {
+            let args =
+                ["node", "load", "--data-dir", target.data_dir, "--docker-socket", target.docker_socket];
+            let attached = target.host.run_attached(&docker, target.seed, "load", &args).await?;
+            Ok(converse(attached, parcels, &meter).await)
+        };
+        let finding = match meter.watch("images", size, events, attempt).await? {
+            Ok(delivered) => return Ok(delivered),
+            // The fault may have been in the part that an earlier run left, which is gone now.
+            Err(Fault::Corrupt(digest)) if suspect.as_ref() != Some(&digest) => {
+                suspect = Some(digest);
+                continue;
+            }
+            Err(Fault::Corrupt(digest)) => {
+                let holder =
+                    parcels.iter().find(|parcel| parcel.image.blobs().any(|blob| blob.digest == digest));
+                let evidence = format!("{digest} did not hash to its name on arrival, twice");
+                holder.map_or_else(
+                    || failed(&evidence),
+                    |parcel| of_image(parcel, parcel.origin.damaged(&evidence)),
+                )
+            }
+            Err(Fault::Origin(finding)) => finding,
+            Err(Fault::Receiver(evidence)) => failed(&evidence),
+        };
+        return Err(Finding {
+            host: finding.host.clone().or(Some(target.host.name().to_owned())),
+            ..finding
+        });
+    }
+}
+
+fn of_image(parcel: &Parcel<'_>, finding: Finding) -> Finding {
+    Finding { message: format!("cannot send {}: {}", parcel.image.name, finding.message), ..finding }
+}
+
+fn failed(evidence: &str) -> Finding {
+    Finding::error("image-delivery-failed", "the host did not take its images")
+        .evidence(evidence)
+        .remedy("Check the free space under keelson's and Docker's data directories, then run the command again: it goes on from here.")
+}
+
+async fn converse(attached: Attached, parcels: &[Parcel<'_>], meter: &Meter) -> Result<Delivered, Fault> {
+    let Attached { output, mut input, stderr, .. } = attached;
+    let mut replies = Replies { output: BufReader::new(output), stderr };
+    let blobs: Vec<_> =
+        distinct(parcels.iter().flat_map(|parcel| parcel.image.blobs())).into_iter().cloned().collect();
+    request(&mut input, &Request::Offer { version: wire::VERSION, blobs: blobs.clone() }).await?;
+    let Reply::Have(offsets) = replies.next().await? else {
+        return Err(Fault::Receiver("it did not say which layers it has".to_owned()));
+    };
+    let mut delivered = Delivered::default();
+    let mut lacking = HashMap::new();
+    for (blob, offset) in blobs.into_iter().zip(offsets) {
+        if let Some(offset) = offset {
+            delivered.blobs += 1;
+            delivered.bytes += blob.size.saturating_sub(offset);
+            lacking.insert(blob.digest, offset);
+        }
+    }
+    let _ = meter.total.set(delivered.bytes);
+    let writing = async {
+        match write_all(&mut input, parcels, lacking, meter).await {
+            // A receiver that has stopped reading says why.
+            Ok(()) | Err(Fault::Receiver(_)) => std::future::pending().await,
+            Err(fault) => fault,
+        }
+    };
+    tokio::select! {
+        fault = writing => Err(fault),
+        reply = replies.next() => reply.map(|_| delivered),
+    }
+}
+
+type Input = Pin<Box<dyn AsyncWrite + Send>>;
+
+async fn write_all(
+    input: &mut Input,
+    parcels: &[Parcel<'_>],
+    mut lacking: HashMap<Digest, u64>,
+    meter: &Meter,
+) -> Result<(), Fault> {
+    for parcel in parcels {
+        let blobs: Vec<_> = parcel.image.blobs().collect();
+        for blob in blobs {
+            let Some(mut offset) = lacking.remove(&blob.digest) else { continue };
+            request(input, &Request::Blob { blob: blob.clone(), offset }).await?;
+            while offset < blob.size {
+                let bytes = parcel.origin.read(blob, offset).await;
+                let bytes = bytes.map_err(|finding| Fault::Origin(of_image(parcel, finding)))?;
+                input.write_all(&bytes).await?;
+                offset += bytes.len() as u64;
+                meter.sent.fetch_add(bytes.len() as u64, Ordering::Relaxed);
+            }
+        }
+        let mut entry = parcel.image.entry.clone();
+        entry.annotations.remove(key::PODS);
+        let entry = if parcel.docker { entry } else { entry.annotated(key::PODS, "true") };
+        request(input, &Request::Image { entry, docker: parcel.docker }).await?;
+    }
+    Ok(request(input, &Request::End).await?)
+}
+
+async fn request(input: &mut Input, request: &Request) -> io::Result<()> {
+    input.write_all(&wire::line(request)?).await?;
+    input.flush().await
+}
+
+struct Replies {
+    output: BufReader<Pin<Box<dyn AsyncRead + Send>>>,
+    stderr: Arc<Mutex<String>>,
+}
+
+impl Replies {
+    async fn next(&mut self) -> Result<Reply, Fault> {
+        let mut line = Vec::new();
+        if self.output.read_until(b'\n', &mut line).await? == 0 {
+            let said = self.stderr.lock().map(|text| text.clone()).unwrap_or_default();
+            return Err(Fault::Receiver(format!("the receiver or the connection to it ended early\n{said}")));
+        }
+        match crate::oci::parse("its reply", &line)? {
+            Reply::Corrupt(digest) => Err(Fault::Corrupt(digest)),
+            Reply::Failed(why) => Err(Fault::Receiver(why)),
+            reply => Ok(reply),
+        }
+    }
+}

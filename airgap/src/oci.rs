@@ -1,0 +1,174 @@
+//! The OCI documents, as far as keelson reads them. Originals are kept as bytes and never written again.
+
+use std::collections::BTreeMap;
+use std::io;
+
+use keelson_images::{Platform, Reference, Role};
+use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
+
+use crate::digest::{Digest, invalid};
+
+pub const INDEX: &str = "application/vnd.oci.image.index.v1+json";
+pub const MANIFEST: &str = "application/vnd.oci.image.manifest.v1+json";
+pub const CONFIG: &str = "application/vnd.oci.image.config.v1+json";
+pub const LAYER: &str = "application/vnd.oci.image.layer.v1.tar";
+pub const DOCKER_INDEX: &str = "application/vnd.docker.distribution.manifest.list.v2+json";
+pub const DOCKER_MANIFEST: &str = "application/vnd.docker.distribution.manifest.v2+json";
+
+pub const LAYOUT_MARK: &[u8] = br#"{"imageLayoutVersion":"1.0.0"}"#;
+/// Four times what registries accept for a manifest.
+pub const LARGEST_DOCUMENT: u64 = 16 << 20;
+
+/// Annotations.
+pub mod key {
+    pub const FORMAT: &str = "io.keelson.bundle.format";
+    pub const KUBERNETES: &str = "io.keelson.kubernetes";
+    /// JSON: a descriptor for each addon manifest's URL.
+    pub const ADDON_MANIFESTS: &str = "io.keelson.addon-manifests";
+    /// Names the file that holds the digests of all that is not a blob.
+    pub const CHECKSUMS: &str = "io.keelson.checksums";
+
+    pub const NAME: &str = "io.containerd.image.name";
+    pub const REF_NAME: &str = "org.opencontainers.image.ref.name";
+    pub const ROLE: &str = "io.keelson.role";
+    pub const COMPONENTS: &str = "io.keelson.components";
+    pub const APPLIANCE: &str = "io.keelson.appliance";
+    /// In a host's store: containerd must have this image.
+    pub const PODS: &str = "io.keelson.pods";
+}
+
+/// Of bundles and of a host's store.
+pub const FORMAT: &str = "1";
+
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Descriptor {
+    #[serde(default)]
+    pub media_type: String,
+    pub digest: Digest,
+    pub size: u64,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub platform: Option<Platform>,
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub annotations: BTreeMap<String, String>,
+}
+
+impl Descriptor {
+    pub fn new(media_type: &str, digest: Digest, size: u64) -> Self {
+        Self { media_type: media_type.to_owned(), digest, size, platform: None, annotations: BTreeMap::new() }
+    }
+
+    pub fn of(media_type: &str, bytes: &[u8]) -> Self {
+        Self::new(media_type, Digest::of(bytes), bytes.len() as u64)
+    }
+
+    pub fn is_index(&self) -> bool {
+        [INDEX, DOCKER_INDEX].contains(&self.media_type.as_str())
+    }
+
+    pub fn annotation(&self, key: &str) -> Option<&str> {
+        self.annotations.get(key).map(String::as_str)
+    }
+
+    pub fn annotated(mut self, key: &str, value: impl Into<String>) -> Self {
+        self.annotations.insert(key.to_owned(), value.into());
+        self
+    }
+
+    pub fn named(self, name: &str) -> Self {
+        self.annotated(key::NAME, name).annotated(key::REF_NAME, name)
+    }
+
+    /// Some tools write only a tag as the reference's name, and that names no image.
+    pub fn name(&self) -> Option<Reference> {
+        let full = self.annotation(key::REF_NAME).filter(|name| name.contains(['/', ':']));
+        self.annotation(key::NAME).or(full)?.parse().ok()
+    }
+
+    pub fn is_named(&self, name: &Reference) -> bool {
+        self.name().is_some_and(|own| own.canonical() == name.canonical())
+    }
+
+    /// One image may fill several.
+    pub fn roles(&self) -> Vec<Role> {
+        self.annotation(key::ROLE).unwrap_or_default().split(',').filter_map(Role::parse).collect()
+    }
+
+    pub fn is_for_pods(&self) -> bool {
+        self.annotation(key::PODS).is_some()
+    }
+}
+
+#[derive(Debug, Clone, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Index {
+    pub schema_version: u32,
+    #[serde(default)]
+    pub media_type: String,
+    pub manifests: Vec<Descriptor>,
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub annotations: BTreeMap<String, String>,
+}
+
+impl Index {
+    pub fn new(manifests: Vec<Descriptor>) -> Self {
+        let annotations = [(key::FORMAT.to_owned(), FORMAT.to_owned())].into();
+        Self { schema_version: 2, media_type: INDEX.to_owned(), manifests, annotations }
+    }
+
+    pub fn entry(&self, name: &Reference) -> Option<&Descriptor> {
+        self.manifests.iter().find(|entry| entry.is_named(name))
+    }
+
+    /// The manifest for a platform, in an image's index.
+    pub fn choose(&self, platform: &Platform) -> io::Result<Descriptor> {
+        let fits = |entry: &&Descriptor| entry.platform.as_ref().is_some_and(|own| own.matches(platform));
+        self.manifests.iter().find(fits).cloned().ok_or_else(|| {
+            let offered = self.manifests.iter().filter_map(|entry| entry.platform.as_ref());
+            let offered: Vec<_> =
+                offered.filter(|own| own.os != "unknown").map(Platform::to_string).collect();
+            invalid(format!("it has no {platform} image, only: {}", offered.join(", ")))
+        })
+    }
+}
+
+#[derive(Debug, Clone, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Manifest {
+    pub schema_version: u32,
+    #[serde(default)]
+    pub media_type: String,
+    pub config: Descriptor,
+    pub layers: Vec<Descriptor>,
+}
+
+#[derive(Debug, Clone, Deserialize)]
+pub struct Config {
+    #[serde(flatten)]
+    pub platform: Platform,
+    pub rootfs: RootFs,
+}
+
+#[derive(Debug, Clone, Deserialize)]
+pub struct RootFs {
+    /// The digests of the layers, uncompressed.
+    pub diff_ids: Vec<Digest>,
+}
+
+/// One image in the `manifest.json` of `docker save`.
+#[derive(Debug, Clone, Serialize, Deserialize)]
+#[serde(rename_all = "PascalCase")]
+pub struct DockerEntry {
+    pub config: String,
+    pub repo_tags: Option<Vec<String>>,
+    pub layers: Vec<String>,
+}
+
+pub fn parse<T: DeserializeOwned>(what: &str, bytes: &[u8]) -> io::Result<T> {
+    serde_json::from_slice(bytes).map_err(|error| invalid(format!("{what} cannot be read: {error}")))
+}
+
+pub fn json(value: &impl Serialize) -> io::Result<Vec<u8>> {
+    Ok(serde_json::to_vec(value)?)
+}
