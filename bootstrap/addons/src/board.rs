@@ -4,6 +4,7 @@
 use std::collections::HashMap;
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::time::Duration;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) enum Activity {
@@ -31,8 +32,11 @@ impl Board {
         self.tasks.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
-    pub fn count(&self) -> usize {
-        self.tasks().len()
+    /// The pause for each task that gives about one request every `pause` in all.
+    pub fn share(&self, pause: Duration) -> Duration {
+        pause
+            .saturating_mul(u32::try_from(self.tasks().len()).unwrap_or(u32::MAX))
+            .min(Duration::from_secs(3))
     }
 }
 

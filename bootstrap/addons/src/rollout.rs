@@ -24,6 +24,8 @@ const BETWEEN_DIAGNOSES: Duration = Duration::from_secs(1);
 const PODS_EXAMINED: usize = 4;
 /// A container that failed this often is in a crash loop.
 const ATTEMPTS: u64 = 3;
+/// A kubelet with a working pod network is Ready within this time of joining.
+const NODE_START: Duration = Duration::from_secs(10);
 
 impl Scope<'_> {
     /// `after_failure` gives pods that an earlier run left backing off a fresh start.
@@ -35,16 +37,17 @@ impl Scope<'_> {
             task: self.run.board.enter(Activity::Coming),
             started: Instant::now(),
             streak: Streak::default(),
+            unready_nodes: Streak::default(),
             follower: Follower::default(),
             last_exit: None,
             restart_due: after_failure,
             restarted: false,
         });
         let look = || async {
-            let progress = watch.lock().await.look().await;
-            self.unless_abandoned(
-                progress.unwrap_or_else(|error| Progress::Pending(passing(&error.to_string()))),
-            )
+            let mut watch = watch.lock().await;
+            let progress =
+                watch.look().await.unwrap_or_else(|error| Progress::Pending(passing(&error.to_string())));
+            watch.scope.unless_abandoned(progress)
         };
         let wait = self.wait_for_controllers(object.id.to_string(), readiness::declared_start(&object.body));
         let outcome = wait.until(look).await;
@@ -62,6 +65,7 @@ struct Watch<'a> {
     task: Task<'a>,
     started: Instant,
     streak: Streak,
+    unready_nodes: Streak,
     follower: Follower,
     /// A Job that restarts in place loses its pod, and so its log, when it gives up.
     last_exit: Option<Cause>,
@@ -123,7 +127,7 @@ impl Watch<'_> {
             if is_due || matches!(readiness, Readiness::Ready | Readiness::Failed(_)) {
                 return Ok(Some((live, readiness)));
             }
-            let share = GLANCE * u32::try_from(run.board.count()).unwrap_or(u32::MAX);
+            let share = run.board.share(GLANCE);
             sleep(share.max(self.started.elapsed() / 200).min(BETWEEN_DIAGNOSES)).await;
         }
     }
@@ -256,6 +260,11 @@ impl Watch<'_> {
         let is_excused = !run.options.joined.is_open()
             || starting.is_some()
             || (others_coming && kind.is_some_and(Kind::may_depend_on_others));
+
+        // If the addon that failed is the network plugin, DNS would wait for these nodes in vain.
+        let unready =
+            self.unready_nodes.note((starting.is_some() && run.options.joined.is_open()).then_some(""));
+        self.scope.essential &= unready < self.scope.grace(NODE_START);
 
         let was_restarted = if is_excused {
             self.restart_due |= !seen.stuck.is_empty() && !self.restarted;

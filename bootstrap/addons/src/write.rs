@@ -1,7 +1,10 @@
 //! Writing objects: in stages, many at once, and again where something else has to come first.
 
+use std::time::Duration;
+
 use keelson_core::{Finding, Progress};
 use serde_json::Value;
+use tokio::time::sleep;
 
 use crate::api::ApiError;
 use crate::board::Activity;
@@ -9,6 +12,9 @@ use crate::json::Fields;
 use crate::object::Object;
 use crate::refusal::{self, Refusal};
 use crate::run::{Scope, Streak};
+
+/// Shared by all that wait: hundreds of objects may be early for the same webhook.
+const RETRY_PAUSE: Duration = Duration::from_millis(10);
 
 impl Scope<'_> {
     async fn attempt(&self, object: &Object, body: &Value) -> Result<String, ApiError> {
@@ -45,6 +51,7 @@ impl Scope<'_> {
                 Err(error) => error,
             };
             drop(turn);
+            sleep(self.run.board.share(RETRY_PAUSE)).await;
             let state = passing(&object.redact(&error.to_string()));
             let is_excused = task.others() > Activity::Blocked || !self.run.options.joined.is_open();
             match refusal::classify(&error, &object.id) {
