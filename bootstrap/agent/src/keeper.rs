@@ -34,7 +34,7 @@ pub fn load(data_dir: &Path, docker_socket: &str) -> Result<(), Finding> {
     keelson_airgap::receive(data_dir, docker_socket)
 }
 
-/// Never returns. It needs the host's file system, and `ctr` on the path.
+/// Never returns. It needs the host's file system.
 pub async fn run(data_dir: impl Into<PathBuf>) {
     let data_dir = data_dir.into();
     loop {
@@ -195,7 +195,7 @@ fn pin(image: &PodImage) -> io::Result<()> {
 }
 
 fn ctr(args: &[&str]) -> Command {
-    let mut command = Command::new("ctr");
+    let mut command = Command::new(crate::tools::BIN.to_owned() + "/ctr");
     command.args(["--address", CONTAINERD_SOCKET, "--namespace", "k8s.io"]).args(args).stdin(Stdio::null());
     command
 }

@@ -1,4 +1,21 @@
 //! What runs on a node.
 
+mod api;
+mod clean;
+mod daemon;
+mod error;
+mod files;
 pub mod keeper;
+mod launch;
+mod mounts;
+mod network;
+#[doc(hidden)]
+pub mod policy;
 pub mod probe;
+mod proxy;
+mod report;
+mod tools;
+
+pub use clean::clean;
+pub use daemon::run_agent;
+pub use launch::{Program, run};

@@ -1,0 +1,124 @@
+//! What the agent knows of the cluster, kept current by watches.
+
+use std::collections::BTreeMap;
+use std::fmt::Debug;
+use std::path::Path;
+use std::sync::Arc;
+use std::time::Duration;
+
+use futures::TryStreamExt;
+use keelson_core::cause_chain;
+use kube::config::{KubeConfigOptions, Kubeconfig};
+use kube::runtime::watcher::{self, Event};
+use kube::{Api, Client, Config, Resource};
+use serde::de::DeserializeOwned;
+use tokio::sync::watch;
+use tokio::time::{Instant, sleep};
+
+use crate::error::{Doing, Error, Result, Trouble};
+
+pub(crate) async fn config(kubeconfig: &Path) -> Result<Config> {
+    // The parser's own message may quote the file, which holds a key.
+    let unreadable =
+        || Error::new(format!("read {}", kubeconfig.display()), "it is missing or not a kubeconfig");
+    let file = Kubeconfig::read_from(kubeconfig).map_err(|_| unreadable())?;
+    let config = Config::from_custom_kubeconfig(file, &KubeConfigOptions::default()).await;
+    let mut config = config.doing(format!("use {}", kubeconfig.display()))?;
+    // Docker may hand its containers the host's proxy, which has no business in the cluster's own traffic.
+    config.proxy_url = None;
+    config.default_retry = false;
+    Ok(config)
+}
+
+/// How soon to try the API again. `up` waits on the first answer, so there is no backoff for a while.
+pub(crate) fn retry_pause(failing_for: Duration) -> Duration {
+    Duration::from_millis(if failing_for < Duration::from_secs(60) { 80 } else { 1000 })
+}
+
+/// The objects of one kind, each cut down to what the agent uses.
+pub(crate) struct Cache<T> {
+    pub objects: BTreeMap<(String, String), Arc<T>>,
+    /// Why `objects` may be out of date or, at first, empty.
+    pub stale: Option<String>,
+}
+
+pub(crate) type Watched<T> = watch::Receiver<Cache<T>>;
+
+impl<T> Cache<T> {
+    pub(crate) fn current(&self) -> Result<Vec<Arc<T>>, String> {
+        match &self.stale {
+            Some(why) => Err(why.clone()),
+            None => Ok(self.objects.values().cloned().collect()),
+        }
+    }
+}
+
+/// Receivers wake only when what `T` keeps of an object has changed.
+pub(crate) fn follow<K, T>(client: &Client) -> Watched<T>
+where
+    K: Resource<DynamicType = ()> + Clone + DeserializeOwned + Debug + Send + 'static,
+    T: From<K> + PartialEq + Send + Sync + 'static,
+{
+    let stale = Some(format!("the API server has not listed {} yet", K::plural(&())));
+    let (cache, watched) = watch::channel(Cache { objects: BTreeMap::new(), stale });
+    let api = Api::<K>::all(client.clone());
+    tokio::spawn(async move {
+        let (mut trouble, mut failing_since) = (Trouble::default(), Instant::now());
+        loop {
+            // Any error starts over with a list: after a restore, the old position may lie in the future.
+            let why = match list_and_watch(api.clone(), &cache, &mut trouble).await {
+                Ok(()) => "the watch ended".to_owned(),
+                Err(
+                    watcher::Error::InitialListFailed(kube::Error::Api(status))
+                    | watcher::Error::WatchError(status),
+                ) => status.message,
+                Err(error) => cause_chain(&error),
+            };
+            let why = Some(format!("cannot read {} from the API server: {why}", K::plural(&())));
+            trouble.note(&K::plural(&()), why.clone());
+            if cache.borrow().stale.is_none() {
+                failing_since = Instant::now();
+            }
+            cache.send_if_modified(|cache| std::mem::replace(&mut cache.stale, why.clone()) != why);
+            sleep(retry_pause(failing_since.elapsed())).await;
+        }
+    });
+    watched
+}
+
+async fn list_and_watch<K, T>(
+    api: Api<K>,
+    cache: &watch::Sender<Cache<T>>,
+    trouble: &mut Trouble,
+) -> Result<(), watcher::Error>
+where
+    K: Resource<DynamicType = ()> + Clone + DeserializeOwned + Debug + Send + 'static,
+    T: From<K> + PartialEq,
+{
+    let key = |object: &K| {
+        let meta = object.meta();
+        (meta.namespace.clone().unwrap_or_default(), meta.name.clone().unwrap_or_default())
+    };
+    let mut events = std::pin::pin!(watcher::watcher(api, watcher::Config::default()));
+    let mut listed = BTreeMap::new();
+    while let Some(event) = events.try_next().await? {
+        match event {
+            Event::Init => listed.clear(),
+            Event::InitApply(object) => {
+                listed.insert(key(&object), Arc::new(T::from(object)));
+            }
+            Event::InitDone => {
+                cache.send_replace(Cache { objects: std::mem::take(&mut listed), stale: None });
+                trouble.note(&K::plural(&()), None);
+            }
+            Event::Apply(object) => {
+                let (key, new) = (key(&object), Arc::new(T::from(object)));
+                cache.send_if_modified(|cache| cache.objects.insert(key, new.clone()) != Some(new));
+            }
+            Event::Delete(object) => {
+                cache.send_if_modified(|cache| cache.objects.remove(&key(&object)).is_some());
+            }
+        }
+    }
+    Ok(())
+}

@@ -1,0 +1,152 @@
+//! Takes everything of keelson's off a host, once its containers are gone.
+
+mod firewall;
+mod pods;
+mod tree;
+
+use std::fs;
+use std::path::{Component, Path, PathBuf};
+
+use keelson_core::node::{CNI_BIN_DIR, CNI_CONFIG_DIR, KUBELET_DIR, RUN_DIR};
+use keelson_core::{Failure, Finding};
+
+use self::tree::Eraser;
+use crate::error::{Doing, Error, Result};
+use crate::launch::runtime::{self, Image};
+use crate::launch::{self, cni_plugins};
+use crate::network::netlink::Netlink;
+use crate::network::{BRIDGE, CANARY_LINK, TUNNEL, conflist, leases};
+use crate::tools::Tools;
+use crate::{files, mounts};
+
+/// Ours, even if an administrator gave them a disk of their own: they are emptied and stay mounted.
+const OWN_DISKS: [&str; 3] = ["etcd", "containerd", "images"];
+const POD_FILES: [&str; 3] = ["/var/log/pods", "/var/log/containers", "/run/containerd/runc/k8s.io"];
+
+/// Removes pods, mounts, links, rules, cgroups and files, except what lies in `keep`. The process must have
+/// one thread. It can be run again after a failure.
+pub fn clean(data_dir: &Path, keep: &[PathBuf]) -> Result<(), Failure> {
+    check_paths(data_dir, keep).map_err(Failure::bad_input)?;
+    let image = Image::open().ok();
+    launch::enter_host()?;
+    let threads = tokio::runtime::Builder::new_current_thread().enable_all().build();
+    let threads = threads.doing("set up timers").map_err(|error| incomplete(&error))?;
+    let eraser = Eraser::keeping(keep);
+    // The kubelet's directory and kube-proxy's rules are someone else's on a host that never was our node.
+    if runtime::store(data_dir).exists() || runtime::links().exists() || conflist::path().exists() {
+        threads.block_on(clean_node(data_dir, image, &eraser))?;
+    }
+    // Last, since a second attempt needs the runtime's tools.
+    let mut roots = OWN_DISKS.map(|name| data_dir.join(name)).to_vec();
+    roots.extend([data_dir, Path::new(RUN_DIR)].map(Path::to_owned));
+    all_done(roots.iter().map(|root| eraser.erase(root)).collect())
+}
+
+fn check_paths(data_dir: &Path, keep: &[PathBuf]) -> Result<(), Finding> {
+    let plain =
+        |path: &Path| path.is_absolute() && !path.components().any(|part| part == Component::ParentDir);
+    let wrong_data_dir = (!plain(data_dir) || !data_dir.ends_with("keelson")).then_some(data_dir);
+    match wrong_data_dir.or(keep.iter().map(PathBuf::as_path).find(|path| !plain(path))) {
+        None => Ok(()),
+        Some(path) => {
+            Err(Finding::error("node-clean-refused", "nothing was removed, since a path looks wrong")
+                .evidence(path.display().to_string())
+                .remedy("Give absolute paths without `..`. The data directory's name is always `keelson`."))
+        }
+    }
+}
+
+async fn clean_node(data_dir: &Path, image: Option<Image>, eraser: &Eraser) -> Result<(), Failure> {
+    let tools = tools(data_dir, image).map_err(|error| incomplete(&error))?;
+    pods::kill(data_dir).await?;
+    let mut outcomes = vec![
+        pods::remove_namespaces(data_dir),
+        pods::remove_shim_sockets(),
+        remove_links().await,
+        firewall::remove(&tools).await,
+        pods::remove_cgroups(&tools).await,
+    ];
+    for root in [Path::new(RUN_DIR), Path::new(KUBELET_DIR), &data_dir.join("containerd")] {
+        outcomes.push(tree::unmount_below(root));
+    }
+    outcomes.extend([KUBELET_DIR].iter().chain(&POD_FILES).map(|root| eraser.erase(Path::new(root))));
+    outcomes.push(remove_cni(data_dir));
+    all_done(outcomes)
+}
+
+/// Any runtime will do. With none, the host's own programs are tried.
+fn tools(data_dir: &Path, image: Option<Image>) -> Result<Tools> {
+    match (runtime::kept(data_dir).first(), image) {
+        (Some(dir), _) => runtime::link(dir),
+        (None, Some(image)) => Ok(runtime::install(data_dir, &image)?.tools),
+        (None, None) => Ok(Tools { home: runtime::links() }),
+    }
+}
+
+async fn remove_links() -> Result<()> {
+    let netlink = Netlink::open()?;
+    for route in netlink.routes().await?.iter().filter(|route| route.ours) {
+        netlink.delete_route(route).await?;
+    }
+    let links = netlink.links().await?;
+    let bridge = links.iter().find(|link| link.name == BRIDGE).map(|link| link.index);
+    for link in &links {
+        let pods = bridge.is_some() && link.bridge == bridge && link.name.starts_with("veth");
+        if pods || [BRIDGE, TUNNEL, CANARY_LINK].contains(&link.name.as_str()) {
+            netlink.delete_link(link).await?;
+        }
+    }
+    Ok(())
+}
+
+fn remove_cni(data_dir: &Path) -> Result<()> {
+    let prefixes = [format!("{}-", conflist::NETWORK), "cni-loopback-".to_owned()];
+    let mut ours = files::children(leases::CNI_RESULTS);
+    ours.retain(|result| prefixes.iter().any(|prefix| files::name_of(result).starts_with(prefix)));
+    ours.extend(cni_plugins::installed(data_dir));
+    ours.push(conflist::path());
+    ours.iter().try_for_each(|file| files::remove(file))?;
+    // Directories that we, containerd or the kubelet may have made go only if they are empty.
+    let volume_plugins = "/usr/libexec/kubernetes/kubelet-plugins/volume/exec";
+    for (dir, levels) in
+        [(leases::CNI_RESULTS, 2), (CNI_BIN_DIR, 2), (CNI_CONFIG_DIR, 2), (volume_plugins, 4)]
+    {
+        for dir in Path::new(dir).ancestors().take(levels) {
+            let _ = fs::remove_dir(dir);
+        }
+    }
+    Ok(())
+}
+
+fn all_done(outcomes: Vec<Result<()>>) -> Result<(), Failure> {
+    let findings: Vec<_> =
+        outcomes.iter().filter_map(|outcome| outcome.as_ref().err()).map(incomplete).collect();
+    if findings.is_empty() { Ok(()) } else { Err(findings.into()) }
+}
+
+fn incomplete(error: &Error) -> Finding {
+    Finding::error("node-clean-incomplete", "something of the cluster's is still on the host")
+        .caused_by(error)
+        .remedy("Free what the evidence names, or reboot the host, and run `keelson remove` again.")
+}
+
+fn mount_points() -> Result<Vec<PathBuf>> {
+    Ok(mounts::read()?.into_iter().map(|mount| mount.point).collect())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_a_directory_named_keelson_is_cleaned() {
+        let accepted = |data_dir: &str, keep: &str| check_paths(Path::new(data_dir), &[keep.into()]).is_ok();
+        assert!(accepted("/opt/rke/var/lib/keelson/", "/backups"));
+        for data_dir in
+            ["/", "", "/var/lib", "var/lib/keelson", "/var/lib/keelson/..", "/var/lib/not-keelson"]
+        {
+            assert!(!accepted(data_dir, "/backups"), "{data_dir}");
+        }
+        assert!(!accepted("/var/lib/keelson", "snapshots"));
+    }
+}

@@ -1,0 +1,56 @@
+//! Small steps on the host's file system, each safe to repeat.
+
+use std::fs;
+use std::io::{self, ErrorKind};
+use std::os::unix::fs::{PermissionsExt, symlink};
+use std::path::{Path, PathBuf};
+
+use crate::error::{Doing, Result};
+
+pub(crate) fn make_dir(path: &Path) -> Result<()> {
+    fs::create_dir_all(path).doing(format!("create {}", path.display()))
+}
+
+/// The entries of a directory, or none if it cannot be read.
+pub(crate) fn children(dir: impl AsRef<Path>) -> Vec<PathBuf> {
+    fs::read_dir(dir).into_iter().flatten().flatten().map(|entry| entry.path()).collect()
+}
+
+pub(crate) fn name_of(path: &Path) -> &str {
+    path.file_name().and_then(|name| name.to_str()).unwrap_or_default()
+}
+
+/// Readers see the old content or the new. A file that is right already is not touched.
+pub(crate) fn write(path: &Path, content: &[u8], mode: u32) -> Result<()> {
+    if fs::read(path).is_ok_and(|old| old == content) {
+        return Ok(());
+    }
+    replace(path, |draft| {
+        fs::write(draft, content)?;
+        fs::set_permissions(draft, fs::Permissions::from_mode(mode))
+    })
+}
+
+pub(crate) fn link(path: &Path, target: &Path) -> Result<()> {
+    if fs::read_link(path).is_ok_and(|old| old == target) {
+        return Ok(());
+    }
+    replace(path, |draft| symlink(target, draft))
+}
+
+fn replace(path: &Path, make: impl FnOnce(&Path) -> io::Result<()>) -> Result<()> {
+    if let Some(parent) = path.parent() {
+        make_dir(parent)?;
+    }
+    let draft = path.with_file_name(format!(".{}.new", name_of(path)));
+    remove(&draft)?;
+    make(&draft).and_then(|()| fs::rename(&draft, path)).doing(format!("write {}", path.display()))
+}
+
+pub(crate) fn remove(path: &Path) -> Result<()> {
+    absent_is_fine(fs::remove_file(path)).doing(format!("remove {}", path.display()))
+}
+
+pub(crate) fn absent_is_fine(result: io::Result<()>) -> io::Result<()> {
+    result.or_else(|error| if error.kind() == ErrorKind::NotFound { Ok(()) } else { Err(error) })
+}

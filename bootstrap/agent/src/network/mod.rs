@@ -1,0 +1,144 @@
+//! The pod network: a bridge on each node, and routes between them.
+
+mod canary;
+pub(crate) mod conflist;
+pub(crate) mod dns;
+pub(crate) mod echo;
+pub(crate) mod firewall;
+pub(crate) mod leases;
+pub(crate) mod netlink;
+pub(crate) mod topology;
+mod uplink;
+mod wiring;
+
+use std::convert::Infallible;
+use std::net::Ipv4Addr;
+use std::path::Path;
+use std::sync::Arc;
+use std::time::Duration;
+
+use keelson_core::node::AgentConfig;
+use tokio::sync::watch;
+use tokio::task::JoinSet;
+use tokio::time::{sleep, timeout};
+
+use self::canary::Canary;
+use self::firewall::Firewall;
+use self::netlink::Netlink;
+use self::topology::{Node, Topology};
+use self::wiring::Wiring;
+use crate::api::Watched;
+use crate::error::{Result, Trouble};
+use crate::tools::Tools;
+
+pub(crate) const BRIDGE: &str = "keelson0";
+pub(crate) const TUNNEL: &str = "keelson-vxlan";
+pub(crate) const CANARY_LINK: &str = "keelson-canary";
+const BRIDGE_MAC: [u8; 6] = [0x0e, 0x6b, 0, 0, 0, 1];
+
+/// How soon a link, route or rule is back after something else has removed it.
+pub(crate) const REPAIR_EVERY: Duration = Duration::from_secs(5);
+const RETRY_AFTER: Duration = Duration::from_millis(500);
+
+/// Each other node by name, with its canary's address or the reason why there is no route to it.
+type PeerCanaries = Vec<(String, Result<Ipv4Addr, String>)>;
+
+#[derive(Clone, Default)]
+pub(crate) struct Status {
+    wiring: Option<String>,
+    firewall: Option<String>,
+    pub topology: Option<Topology>,
+    pub peers: PeerCanaries,
+    pub canary: Option<Arc<Canary>>,
+}
+
+impl Status {
+    pub(crate) fn not_ready(&self) -> Option<String> {
+        self.firewall.clone().or_else(|| self.wiring.clone())
+    }
+}
+
+pub(crate) async fn start(
+    config: &Arc<AgentConfig>,
+    tools: &Tools,
+    nodes: Watched<Node>,
+    parts: &mut JoinSet<Infallible>,
+) -> Result<watch::Receiver<Status>> {
+    let wiring = Wiring { config: config.clone(), netlink: Netlink::open()?, canary: None };
+    // Before any pod can start: a connection that began without masquerading stays without.
+    let mut firewall = Firewall::new(tools.clone());
+    let problem = firewall.repair(config).await.err().map(|error| error.text());
+    let starting = Some("the agent is starting".to_owned());
+    let (status, watched) =
+        watch::channel(Status { wiring: starting, firewall: problem, ..Status::default() });
+    parts.spawn(keep_firewall(firewall, config.clone(), status.clone()));
+    parts.spawn(keep_wiring(wiring, nodes, status));
+    Ok(watched)
+}
+
+async fn keep_firewall(
+    mut firewall: Firewall,
+    config: Arc<AgentConfig>,
+    status: watch::Sender<Status>,
+) -> Infallible {
+    let mut trouble = Trouble::default();
+    let mut problem = status.borrow().firewall.clone();
+    loop {
+        trouble.note("firewall", problem.clone());
+        sleep(if problem.is_some() { RETRY_AFTER } else { REPAIR_EVERY }).await;
+        problem = firewall.repair(&config).await.err().map(|error| error.text());
+        status.send_if_modified(|status| std::mem::replace(&mut status.firewall, problem.clone()) != problem);
+    }
+}
+
+async fn keep_wiring(
+    mut wiring: Wiring,
+    mut nodes: Watched<Node>,
+    status: watch::Sender<Status>,
+) -> Infallible {
+    let config = wiring.config.clone();
+    let data_dir = Path::new(&config.data_dir);
+    let (mut trouble, mut disk_trouble) = (Trouble::default(), Trouble::default());
+    let mut known = topology::recall(data_dir);
+    loop {
+        let current = nodes.borrow_and_update().current();
+        let seen = match (current, &known) {
+            (Ok(current), _) => {
+                let current: Vec<_> = current.iter().map(|node| Node::clone(node)).collect();
+                disk_trouble
+                    .note("nodes", topology::remember(data_dir, &current).err().map(|error| error.text()));
+                Ok(&*known.insert(current))
+            }
+            (Err(_), Some(known)) => Ok(known),
+            (Err(why), None) => Err(why),
+        };
+        let topology = seen.and_then(|nodes| Topology::new(nodes, &config.node, config.pod_range));
+        let peers = match (&config.network, &topology) {
+            (None, _) => wiring.stand_aside().await.map(|()| Vec::new()).map_err(|error| error.text()),
+            (Some(network), Ok(topology)) => {
+                // Told first, so that the policy rules are made while the links are.
+                status.send_if_modified(|status| {
+                    status.topology.replace(topology.clone()).as_ref() != Some(topology)
+                });
+                wiring.connect(network, topology).await.map_err(|error| error.text())
+            }
+            // With no range of its own, a node must not give out addresses that may be another's by now.
+            (Some(_), Err(why)) => match crate::files::remove(&conflist::path()) {
+                Ok(()) => Err(why.clone()),
+                Err(error) => Err(error.text()),
+            },
+        };
+        let problem = peers.as_ref().err().cloned();
+        trouble.note("pod network", problem.clone());
+        let pause = if problem.is_some() { RETRY_AFTER } else { REPAIR_EVERY };
+        // Only a new topology is worth waking anyone for.
+        status.send_if_modified(|status| {
+            (status.wiring, status.canary) = (problem, wiring.canary.clone());
+            status.peers = peers.unwrap_or_default();
+            false
+        });
+        if let Ok(Err(_)) = timeout(pause, nodes.changed()).await {
+            sleep(pause).await;
+        }
+    }
+}

@@ -1,0 +1,201 @@
+//! Keeps the kernel's table equal to the one that the cluster's objects call for.
+
+use std::convert::Infallible;
+use std::path::Path;
+use std::sync::Arc;
+use std::time::{Duration, SystemTime};
+
+use k8s_openapi::api::core::v1;
+use k8s_openapi::api::networking::v1::NetworkPolicy;
+use keelson_core::node::AgentConfig;
+use kube::Client;
+use tokio::sync::watch;
+use tokio::time::{Instant, sleep};
+
+use super::table::NAME;
+use super::{Local, Namespace, Objects, Pod, Policy, Table};
+use crate::api::{self, Watched};
+use crate::error::{Result, Trouble};
+use crate::launch::tune_kernel;
+use crate::network::leases::Leases;
+use crate::network::topology::{Node, Topology};
+use crate::network::{self, REPAIR_EVERY};
+use crate::tools::Tools;
+
+/// Shorter than the time from a sandbox's network to its first container, and gathers bursts of changes.
+const LOOK_EVERY: Duration = Duration::from_millis(20);
+/// File times are coarse, and a file is written a moment after its directory changes.
+const FILE_TIME_SLACK: Duration = Duration::from_millis(50);
+/// A watch that is merely moving to another server is not worth a finding.
+const STALE_GRACE: Duration = Duration::from_secs(15);
+
+#[derive(Debug, Clone, Default)]
+pub(crate) struct Status {
+    /// Why new pods have no network yet.
+    pub waiting: Option<String>,
+    pub error: Option<String>,
+}
+
+pub(crate) struct Enforcer {
+    enabled: bool,
+    tools: Tools,
+    leases: Leases,
+    status: watch::Sender<Status>,
+    /// As last seen with every watch working. `None` while a former agent's rules know better than we do.
+    objects: Option<Objects>,
+    applied: Option<Table>,
+    /// How the table was listed after we last wrote it.
+    outline: Option<String>,
+}
+
+struct Watches {
+    policies: Watched<Policy>,
+    pods: Watched<Pod>,
+    namespaces: Watched<Namespace>,
+}
+
+impl Watches {
+    fn start(client: &Client) -> Self {
+        Self {
+            policies: api::follow::<NetworkPolicy, _>(client),
+            pods: api::follow::<v1::Pod, _>(client),
+            namespaces: api::follow::<v1::Namespace, _>(client),
+        }
+    }
+
+    fn changed(&self) -> bool {
+        [self.policies.has_changed(), self.pods.has_changed(), self.namespaces.has_changed()]
+            .iter()
+            .any(|changed| matches!(changed, Ok(true)))
+    }
+
+    /// All or nothing: a pod must not be judged by older policies than itself.
+    fn current(&mut self) -> Result<Objects, String> {
+        let pods = self.pods.borrow_and_update().current();
+        let policies = self.policies.borrow_and_update().current();
+        let namespaces = self.namespaces.borrow_and_update().current();
+        Ok(Objects { policies: policies?, pods: pods?, namespaces: namespaces? })
+    }
+}
+
+impl Enforcer {
+    /// When this returns, a new pod is shut off until it is known.
+    pub(crate) async fn start(config: Arc<AgentConfig>, tools: Tools) -> Self {
+        let enabled = config.network.as_ref().is_some_and(|network| network.enforce_policy);
+        let leases = Leases::new(Path::new(&config.data_dir));
+        let status = watch::Sender::default();
+        let mut enforcer =
+            Self { enabled, tools, leases, status, objects: None, applied: None, outline: None };
+        if enabled {
+            let error = enforcer.repair(None).await.err().map(|error| error.text());
+            let waiting = Some("NetworkPolicies have not been read yet".to_owned());
+            enforcer.status.send_replace(Status { waiting, error });
+        }
+        enforcer
+    }
+
+    pub(crate) fn status(&self) -> watch::Receiver<Status> {
+        self.status.subscribe()
+    }
+
+    pub(crate) async fn run(
+        mut self,
+        client: Client,
+        nodes: Watched<Node>,
+        mut network: watch::Receiver<network::Status>,
+    ) -> Infallible {
+        if !self.enabled {
+            return self.stand_down().await;
+        }
+        let (mut watches, mut trouble) = (None, Trouble::default());
+        let (mut repaired, mut surveyed) = (Instant::now(), SystemTime::now());
+        let (mut stale, mut kernel_error) = (None, self.status.borrow().error.clone());
+        loop {
+            sleep(LOOK_EVERY).await;
+            // One watch is enough to notice the API server, which is busy when it starts.
+            if watches.is_none() && nodes.borrow().stale.is_none() {
+                watches = Some(Watches::start(&client));
+            }
+            let changed = watches.as_mut().filter(|watches| watches.changed()).map(Watches::current);
+            let due = repaired.elapsed() >= REPAIR_EVERY;
+            let moved = matches!(network.has_changed(), Ok(true));
+            if !(changed.is_some() || due || moved || self.leases.touched_since(surveyed - FILE_TIME_SLACK)) {
+                continue;
+            }
+            let mut waiting = self.status.borrow().waiting.clone();
+            match changed {
+                Some(Ok(objects)) => (self.objects, stale, waiting) = (Some(objects), None, None),
+                Some(Err(why)) => {
+                    waiting = waiting.map(|_| why.clone());
+                    stale = Some((stale.map_or_else(Instant::now, |(since, _)| since), why));
+                }
+                None => {}
+            }
+            surveyed = SystemTime::now();
+            let topology = network.borrow_and_update().topology.clone();
+            let outcome = if due || kernel_error.is_some() {
+                repaired = Instant::now();
+                self.repair(topology.as_ref()).await
+            } else {
+                self.update(topology.as_ref()).await
+            };
+            kernel_error = outcome.err().map(|error| error.text());
+            let outdated = stale.as_ref().filter(|(since, _)| since.elapsed() > STALE_GRACE);
+            let outdated =
+                outdated.map(|(_, why)| format!("the last rules stay, and changes are missed: {why}"));
+            let error = kernel_error.clone().or(outdated);
+            trouble.note("NetworkPolicy", error.clone());
+            self.status.send_replace(Status { waiting, error });
+        }
+    }
+
+    /// Notices what others did to the table, then updates it.
+    async fn repair(&mut self, topology: Option<&Topology>) -> Result<()> {
+        let found = self.tools.nft_outline(NAME).await;
+        if found.is_none() {
+            self.objects.get_or_insert_default();
+        }
+        if found != self.outline {
+            (self.outline, self.applied) = (found, None);
+        }
+        self.update(topology).await.and(tune_kernel(&self.tools))
+    }
+
+    async fn update(&mut self, topology: Option<&Topology>) -> Result<()> {
+        let Some(objects) = &self.objects else { return Ok(()) };
+        // A former agent's rules are also better than ours until we know this node's addresses.
+        if topology.is_none() && self.applied.is_none() && self.outline.is_some() {
+            return Ok(());
+        }
+        let survey = self.leases.survey_and_hold()?;
+        let shares = topology.iter().flat_map(|all| all.routable().map(|peer| peer.share).chain([all.own]));
+        let local = Local {
+            range: topology.map(|topology| topology.own.range()),
+            attached: survey.attached,
+            canaries: shares.map(|share| share.canary()).collect(),
+        };
+        let table = super::table(objects, &local);
+        if self.applied.as_ref() != Some(&table) {
+            self.applied = None;
+            self.tools.nft(&table.script(self.outline.as_deref().unwrap_or_default())).await?;
+            (self.applied, self.outline) = (Some(table), self.tools.nft_outline(NAME).await);
+        }
+        for address in survey.vacated {
+            // The next pod must not inherit connections that were allowed to the last. Finding none is an error too.
+            for side in ["--orig-src", "--reply-src"] {
+                let _ = self.tools.run("conntrack", &["-D", side, &address.to_string()], "").await;
+            }
+            self.leases.free(address)?;
+        }
+        Ok(())
+    }
+
+    async fn stand_down(self) -> Infallible {
+        let mut trouble = Trouble::default();
+        while let Err(error) = self.tools.delete_nft_table(NAME).await.and_then(|()| self.leases.let_go()) {
+            trouble.note("switching NetworkPolicy off", Some(error.text()));
+            sleep(REPAIR_EVERY).await;
+        }
+        std::future::pending().await
+    }
+}
