@@ -1,5 +1,7 @@
 //! One module for each command. A module parses flags, calls a library and shows the result.
 
+mod bundle;
+mod images;
 pub mod node;
 mod wrapper;
 
@@ -9,6 +11,12 @@ use crate::session::Session;
 
 #[derive(clap::Subcommand)]
 pub enum Command {
+    /// What a cluster needs
+    #[command(subcommand)]
+    Images(images::Command),
+    /// One file that carries images to a site with no network
+    #[command(subcommand)]
+    Bundle(bundle::Command),
     /// Print a shell script that runs the image like a local command
     Wrapper(wrapper::Args),
     /// What keelson's containers run on a node
@@ -18,6 +26,8 @@ pub enum Command {
 
 pub async fn run(command: Command, session: &Session) -> Result<(), Failure> {
     match command {
+        Command::Images(command) => images::run(command, session).await,
+        Command::Bundle(command) => bundle::run(command, session).await,
         Command::Wrapper(args) => wrapper::run(&args, session),
         Command::Node(command) => node::run(command),
     }

@@ -1,0 +1,158 @@
+use std::path::{Path, PathBuf};
+
+use keelson_airgap::{Recipe, SigningKey, Sources};
+use keelson_core::{Failure, Finding, Secret};
+use keelson_images::{Platform, Reference};
+
+use super::registries::{read_text, unusable};
+use super::{needs, registries, summary};
+use crate::mounts;
+use crate::session::Session;
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// The file to write
+    #[arg(long, value_name = "FILE")]
+    out: PathBuf,
+    /// An image to add to those that the cluster file needs
+    #[arg(long = "image", value_name = "REF")]
+    images: Vec<Reference>,
+    /// A file of more images, one a line; # starts a comment
+    #[arg(long = "image-list", value_name = "FILE")]
+    lists: Vec<PathBuf>,
+    /// An archive of `docker save`, or an OCI layout, whose images are all added
+    #[arg(long = "archive", value_name = "FILE")]
+    archives: Vec<PathBuf>,
+    /// Add the appliance's image, so that `docker load` of the bundle gives it
+    #[arg(long, value_name = "REF", num_args = 0..=1, default_missing_value = "keelson")]
+    appliance: Option<Reference>,
+    /// The hosts' platform [default: that of the system images, or of this machine]
+    #[arg(long, value_name = "linux/ARCH")]
+    platform: Option<Platform>,
+    /// Sign with this minisign secret key. Its password is read from MINISIGN_PASSWORD
+    #[arg(long, value_name = "FILE")]
+    sign_key: Option<PathBuf>,
+    /// Look for images only here [default: the local engine, then registries]
+    #[arg(long, value_enum, value_name = "SOURCE")]
+    from: Option<Source>,
+    /// Ask a mirror in place of a registry: docker.io=mirror.example:5000/hub
+    #[arg(long = "mirror", value_name = "REGISTRY=MIRROR", value_parser = parse_mirror)]
+    mirrors: Vec<(String, String)>,
+    /// Where downloads and compressed layers are kept for the next run [default: .keelson-cache beside the file]
+    #[arg(long, value_name = "DIR")]
+    cache: Option<PathBuf>,
+    #[command(flatten)]
+    registries: registries::Args,
+    #[command(flatten)]
+    needs: needs::Args,
+}
+
+#[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
+enum Source {
+    Engine,
+    Registry,
+}
+
+fn parse_mirror(text: &str) -> Result<(String, String), String> {
+    let (registry, mirror) = text.split_once('=').ok_or("expected REGISTRY=MIRROR")?;
+    let mirror = mirror.trim_end_matches('/');
+    // A misspelt registry would match no image, and the real one would be asked instead.
+    match format!("{registry}/a/b").parse::<Reference>() {
+        Ok(name) if name.repository() == "a/b" => match name.moved_to(mirror) {
+            Ok(_) => Ok((name.registry().to_owned(), mirror.to_owned())),
+            Err(_) => Err("the mirror must be host[:port][/path], without a scheme".to_owned()),
+        },
+        _ => Err("the registry must be host[:port], as image names have it".to_owned()),
+    }
+}
+
+pub async fn run(args: Args, session: &Session) -> Result<(), Failure> {
+    let directory =
+        args.out.parent().filter(|parent| !parent.as_os_str().is_empty()).unwrap_or(Path::new("."));
+    mounts::check_output(directory).map_err(Failure::bad_input)?;
+    if !directory.is_dir() || args.out.metadata().is_ok_and(|found| !found.is_file()) {
+        return Err(unusable(
+            &args.out,
+            "--out",
+            "it must be a plain file, in a directory that exists".to_owned(),
+        ));
+    }
+    for path in &args.archives {
+        mounts::check_input(path).map_err(Failure::bad_input)?;
+        path.metadata().map_err(|error| unusable(path, "--archive", error.to_string()))?;
+    }
+    let sign_with = args.sign_key.as_deref().map(signing_key).transpose().map_err(Failure::bad_input)?;
+    let mut images: Vec<_> = args.images.iter().map(Reference::to_string).collect();
+    for path in &args.lists {
+        images.extend(read_list(path)?);
+    }
+    let needs = args.needs.gather(session, needs::Manifests::Downloaded).await?;
+    images.extend(needs.others.iter().map(|(name, _)| name.clone()));
+    let has_images =
+        needs.system.is_some() || args.appliance.is_some() || images.len() + args.archives.len() > 0;
+    if !has_images && needs.manifests.is_empty() {
+        return Err(Failure::bad_input(
+            Finding::error("bundle-empty", "the bundle would be empty")
+                .evidence("there are no system images, no addon has an image, and none was named")
+                .remedy("Name images with --image, --image-list or --archive."),
+        ));
+    }
+
+    let mut registries = args.registries.registries(needs.cluster.as_ref())?;
+    args.mirrors.iter().for_each(|(registry, mirror)| registries.mirror(registry, mirror));
+    let architecture = needs
+        .bundles
+        .iter()
+        .find(|bundle| bundle.system_images().is_some())
+        .map(|bundle| bundle.architecture());
+    let recipe = Recipe {
+        platform: args
+            .platform
+            .unwrap_or_else(|| Platform::linux(architecture.as_deref().unwrap_or(std::env::consts::ARCH))),
+        system: needs.system,
+        images,
+        archives: args.archives,
+        appliance: args.appliance.map(|name| name.to_string()),
+        manifests: needs.manifests,
+        sign_with,
+    };
+    let sources = Sources {
+        bundles: needs.bundles,
+        engine: args.from != Some(Source::Registry),
+        registries: (args.from != Some(Source::Engine)).then_some(registries),
+        cache: args.cache.unwrap_or_else(|| directory.join(".keelson-cache")),
+    };
+    let created = keelson_airgap::create(recipe, &sources, &args.out, &session.events()).await?;
+    session.show(&created, || {
+        let signature = created
+            .signature
+            .iter()
+            .map(|path| format!("\nsignature {}", path.display()))
+            .collect::<String>();
+        format!(
+            "{}: {}\nsha256 {}{signature}",
+            created.file.display(),
+            summary(&created.inventory),
+            created.sha256
+        )
+    });
+    Ok(())
+}
+
+fn signing_key(path: &Path) -> Result<SigningKey, Finding> {
+    mounts::check_input(path)?;
+    SigningKey::read(path, std::env::var("MINISIGN_PASSWORD").ok().map(Secret::new).as_ref())
+}
+
+fn read_list(path: &Path) -> Result<Vec<String>, Failure> {
+    let mut names = Vec::new();
+    for (index, line) in read_text(path, "--image-list")?.lines().enumerate() {
+        let name = line.split('#').next().unwrap_or_default().trim();
+        match name.parse::<Reference>() {
+            _ if name.is_empty() => {}
+            Ok(name) => names.push(name.to_string()),
+            Err(error) => return Err(unusable(path, "--image-list", format!("line {}: {error}", index + 1))),
+        }
+    }
+    Ok(names)
+}

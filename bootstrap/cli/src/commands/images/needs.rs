@@ -1,0 +1,184 @@
+//! What a cluster file needs in order to run with no network.
+
+use std::collections::BTreeMap;
+use std::path::{Path, PathBuf};
+
+use keelson_airgap::Bundle;
+use keelson_core::{Failure, Finding};
+use keelson_images::{Reference, SystemImages};
+use keelson_spec::Cluster;
+
+use crate::mounts;
+use crate::session::Session;
+
+#[derive(clap::Args)]
+#[group(id = "needs")]
+pub struct Args {
+    /// A bundle to take images from, before the appliance's own
+    #[arg(long = "bundle", value_name = "FILE")]
+    bundles: Vec<PathBuf>,
+    /// Whose system images to use [default: own]
+    #[arg(long, value_enum, value_name = "WHOSE")]
+    system_images: Option<Whose>,
+}
+
+#[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
+enum Whose {
+    /// keelson's
+    Own,
+    /// Those of registry.k8s.io, for the file's Kubernetes version. The node image stays keelson's
+    Upstream,
+    /// No system images: applications alone
+    None,
+}
+
+/// Where addons that are given by URL are read from.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Manifests {
+    /// Only what no bundle has is downloaded.
+    FromBundles,
+    Downloaded,
+}
+
+pub struct Needs {
+    pub cluster: Option<Cluster>,
+    pub bundles: Vec<Bundle>,
+    pub system: Option<SystemImages>,
+    /// An image, and what needs it.
+    pub others: Vec<(String, String)>,
+    /// By URL.
+    pub manifests: BTreeMap<String, Vec<u8>>,
+}
+
+impl Args {
+    pub async fn gather(&self, session: &Session, from: Manifests) -> Result<Needs, Failure> {
+        let mut bundles = self.bundles.iter().map(|path| open(path)).collect::<Result<Vec<_>, _>>()?;
+        bundles.extend(Bundle::own()?);
+        let cluster = optional_cluster(session)?;
+        let system = self.choose_system(&bundles, cluster.as_ref(), session).map_err(Failure::bad_input)?;
+        let mut needs = Needs { cluster, bundles, system, others: Vec::new(), manifests: BTreeMap::new() };
+        let Some(cluster) = &needs.cluster else { return Ok(needs) };
+
+        needs.system = needs.system.map(|system| system.overridden(&cluster.system_images));
+        if needs.system.is_none() && self.system_images != Some(Whose::None) {
+            needs
+                .others
+                .extend(cluster.system_images.iter().map(|(role, name)| (name.clone(), role.clone())));
+        }
+        for url in keelson_addons::urls(cluster) {
+            let bundled = needs.bundles.iter().find_map(|bundle| bundle.manifests().remove(url));
+            let bytes = match bundled.filter(|_| from == Manifests::FromBundles) {
+                Some(bytes) => bytes,
+                None => keelson_addons::download(url).await?,
+            };
+            needs.manifests.insert(url.to_owned(), bytes);
+        }
+        let addons = keelson_addons::load(cluster, session.directory(), &needs.manifests).await;
+        for addon in addons.map_err(Failure::bad_input)? {
+            needs
+                .others
+                .extend(addon.images().into_iter().map(|image| (image, format!("addon {}", addon.name()))));
+        }
+        Ok(needs)
+    }
+
+    fn choose_system(
+        &self,
+        bundles: &[Bundle],
+        cluster: Option<&Cluster>,
+        session: &Session,
+    ) -> Result<Option<SystemImages>, Finding> {
+        let at_hand: Vec<_> = bundles.iter().filter_map(Bundle::system_images).collect();
+        let version = cluster.and_then(|cluster| cluster.kubernetes_version.as_deref());
+        let whose = self.system_images.unwrap_or(Whose::Own);
+        if whose == Whose::None {
+            return Ok(None);
+        }
+        if let Some(chosen) = at_hand.iter().find_map(|system| fitted(system, version, whose)) {
+            return Ok(Some(chosen));
+        }
+        let versions: Vec<_> = at_hand.iter().map(|system| system.kubernetes.as_str()).collect();
+        let finding = match version.filter(|_| !at_hand.is_empty()) {
+            Some(version) => Finding::error(
+                "system-images-absent",
+                format!("there are no system images of Kubernetes {version}"),
+            )
+            .evidence(format!("at hand: {}", versions.join(", ")))
+            .line(cluster.and_then(|cluster| cluster.lines.of("kubernetes_version"))),
+            None => Finding::error("system-images-absent", "there are no system images at hand")
+                .evidence("this is not the appliance, and no --bundle has them"),
+        };
+        let finding = finding.remedy(
+            "Run the appliance of that version, give its bundle to --bundle, or use `--system-images none`.",
+        );
+        // The plain binary is still of use for applications.
+        if at_hand.is_empty() && self.system_images.is_none() {
+            session.events().warn(finding);
+            return Ok(None);
+        }
+        Err(finding)
+    }
+}
+
+/// `version` is `1.34.3`, or `1.34` for any patch.
+fn fitted(system: &SystemImages, version: Option<&str>, whose: Whose) -> Option<SystemImages> {
+    let fits =
+        version.is_none_or(|version| format!("{}.", system.kubernetes).starts_with(&format!("{version}.")));
+    match whose {
+        Whose::Upstream => system.clone().upstream(version.filter(|_| !fits).unwrap_or(&system.kubernetes)),
+        _ => fits.then(|| system.clone()),
+    }
+}
+
+impl Needs {
+    /// What needs each image, by its full name.
+    pub fn by_image(&self) -> BTreeMap<String, Vec<String>> {
+        let system = self.system.iter().flat_map(|system| &system.names);
+        let mut images: BTreeMap<String, Vec<String>> = BTreeMap::new();
+        for (name, user) in
+            system.map(|(role, name)| (name.clone(), role.to_string())).chain(self.others.clone())
+        {
+            images
+                .entry(name.parse::<Reference>().map_or(name, |name| name.to_string()))
+                .or_default()
+                .push(user);
+        }
+        images
+    }
+}
+
+pub fn open(path: &Path) -> Result<Bundle, Failure> {
+    mounts::check_input(path).map_err(Failure::bad_input)?;
+    Bundle::open(path)
+        .map_err(|finding| if path.exists() { finding.into() } else { Failure::bad_input(finding) })
+}
+
+/// `None` if no cluster file was named and there is none here.
+pub fn optional_cluster(session: &Session) -> Result<Option<Cluster>, Failure> {
+    if session.config_path() == Path::new("cluster.yml") && !session.config_path().exists() {
+        return Ok(None);
+    }
+    let reading = keelson_spec::read(&session.read_config()?, &[]);
+    let errors: Vec<_> = reading.findings.into_iter().filter(Finding::is_error).collect();
+    reading.cluster.map(Some).ok_or_else(|| Failure::bad_input(errors))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn upstream_serves_any_patch_of_the_minor_version_at_hand() {
+        let system = SystemImages { kubernetes: "1.34.3".into(), names: BTreeMap::new() };
+        for (version, own, upstream) in [
+            (None, Some("1.34.3"), Some("1.34.3")),
+            (Some("1.34"), Some("1.34.3"), Some("1.34.3")),
+            (Some("1.34.5"), None, Some("1.34.5")),
+            (Some("1.3"), None, None),
+            (Some("1.33.4"), None, None),
+        ] {
+            let chosen = |whose| fitted(&system, version, whose).map(|system| system.kubernetes);
+            assert_eq!((chosen(Whose::Own).as_deref(), chosen(Whose::Upstream).as_deref()), (own, upstream));
+        }
+    }
+}
