@@ -1,6 +1,7 @@
 //! One module for each command. A module parses flags, calls a library and shows the result.
 
 mod bundle;
+mod config;
 mod images;
 pub mod node;
 mod wrapper;
@@ -17,6 +18,9 @@ pub enum Command {
     /// One file that carries images to a site with no network
     #[command(subcommand)]
     Bundle(bundle::Command),
+    /// Check, migrate or describe the cluster file
+    #[command(subcommand)]
+    Config(config::Command),
     /// Print a shell script that runs the image like a local command
     Wrapper(wrapper::Args),
     /// What keelson's containers run on a node
@@ -28,6 +32,7 @@ pub async fn run(command: Command, session: &Session) -> Result<(), Failure> {
     match command {
         Command::Images(command) => images::run(command, session).await,
         Command::Bundle(command) => bundle::run(command, session).await,
+        Command::Config(command) => config::run(command, session).await,
         Command::Wrapper(args) => wrapper::run(&args, session),
         Command::Node(command) => node::run(command),
     }

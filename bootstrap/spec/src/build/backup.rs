@@ -104,15 +104,13 @@ fn keep(at: &At) -> Option<Retention> {
     })
 }
 
-#[expect(deprecated, reason = "most people's age keys are X25519")]
+#[expect(deprecated, reason = "the recovery key is X25519, and age does not mix that with post-quantum keys")]
 fn recipients(at: &At, report: &mut Report) -> Vec<String> {
-    let is_key = |text: &str| {
-        text.parse::<age::x25519::Recipient>().is_ok() || text.parse::<age::pq::Recipient>().is_ok()
-    };
+    let is_key = |text: &str| text.parse::<age::x25519::Recipient>().is_ok();
     for recipient in at.items().iter().filter(|at| at.text().is_some_and(|text| !is_key(text))) {
         // Not quoted: a likely mistake is to give the secret key.
         let evidence = "it is another kind of key, or was not copied whole";
-        report.invalid_because(recipient, "an age public key, which starts with `age1`", evidence);
+        report.invalid_because(recipient, "an X25519 age public key, which starts with `age1`", evidence);
     }
     at.strings()
 }

@@ -71,7 +71,7 @@ fn node(at: &At, root: &At, report: &mut Report) -> Node {
     let name = name(at);
     let named_by = at.get("hostname_override").or(at.get("address"));
     let is_judged =
-        if named_by.path.ends_with("address") { address.is_some() } else { !named_by.is_faulty() };
+        if at.get("hostname_override").is_set() { !named_by.is_faulty() } else { address.is_some() };
     // The name is also the value of the Node's hostname label.
     if is_judged && !(names::is_subdomain(&name) && name.len() <= 63) {
         let expected = "a Node's name: up to 63 letters, digits, `-` and `.`";

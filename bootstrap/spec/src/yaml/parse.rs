@@ -12,7 +12,7 @@ use crate::report::{Edit, Fix, Report, shown_key};
 const MAX_DEPTH: usize = 64;
 /// With every alias written out. A thousand nodes as RKE's wizard writes them have 40,000.
 const MAX_VALUES: usize = 1_000_000;
-const MAX_TEXT_BYTES: usize = 64 << 20;
+const MAX_TEXT_BYTES: usize = 2 * crate::MAX_FILE_BYTES;
 /// Paths are built from keys, once for every value below them. YAML's own limit for a plain key.
 const MAX_KEY_BYTES: usize = 1024;
 
@@ -49,6 +49,10 @@ pub(crate) fn parse(bytes: &[u8], report: &mut Report) -> Result<Item, Item> {
     match decode(bytes).and_then(|text| builder.run(&text)) {
         Ok(()) => Ok(builder.root.unwrap_or(Value::Null.at(1))),
         Err(finding) => {
+            if finding.code == "config-too-large" {
+                // Walking even the part that was read would take long.
+                builder.open.clear();
+            }
             builder.report.add(finding);
             let mut part = None;
             while let Some(mut open) = builder.open.pop() {

@@ -91,7 +91,10 @@ pub(super) fn explain(text: &str, error: &ScanError) -> Finding {
         | ErrorKind::TabInBlockIndentation
         | ErrorKind::TabAtBlockScalarStart
         | ErrorKind::TabInIndentation
-        | ErrorKind::TabInPlainScalar => return tab().line(number),
+        | ErrorKind::TabInPlainScalar => {
+            let next = content().skip_while(|(at, _)| *at < number).find(|(_, line)| line.contains('\t'));
+            return tab().line(next.map_or(number, |(at, _)| at));
+        }
         ErrorKind::UnknownAnchor => syntax(
             "an alias names no anchor",
             "Put `&name` before its first use as `*name`. A value that starts with `*` needs quotes.",

@@ -1,0 +1,59 @@
+//! `config`: work on the cluster file that touches no host.
+
+mod migrate;
+mod validate;
+
+use std::path::PathBuf;
+
+use keelson_airgap::Bundle;
+use keelson_core::Failure;
+
+use crate::mounts;
+use crate::session::Session;
+
+#[derive(clap::Subcommand)]
+pub enum Command {
+    /// Check the cluster file offline, and list its nodes
+    Validate(Bundles),
+    /// Print the shortest file that means the same and runs here, and say what changed
+    Migrate(Bundles),
+    /// Print a JSON Schema of the cluster file, for editors
+    Schema,
+}
+
+#[derive(clap::Args)]
+pub struct Bundles {
+    /// A bundle whose Kubernetes version is at hand too
+    #[arg(long, value_name = "FILE")]
+    bundle: Vec<PathBuf>,
+}
+
+impl Bundles {
+    /// A plain binary that is given no bundle goes by the version that it was released with.
+    fn versions(&self) -> Result<Vec<String>, Failure> {
+        let mut bundles = Vec::from_iter(Bundle::own()?);
+        for path in &self.bundle {
+            bundles.push(
+                mounts::check_input(path).and_then(|()| Bundle::open(path)).map_err(Failure::bad_input)?,
+            );
+        }
+        let mut versions: Vec<_> =
+            bundles.iter().filter_map(Bundle::system_images).map(|set| set.kubernetes).collect();
+        if versions.is_empty() {
+            versions.push(keelson_images::KUBERNETES_VERSION.to_owned());
+        }
+        Ok(versions)
+    }
+}
+
+pub async fn run(command: Command, session: &Session) -> Result<(), Failure> {
+    match command {
+        Command::Validate(bundles) => validate::run(&bundles.versions()?, session),
+        Command::Migrate(bundles) => migrate::run(&bundles.versions()?, session),
+        Command::Schema => {
+            let schema = keelson_spec::schema();
+            session.show(&schema, || format!("{schema:#}"));
+            Ok(())
+        }
+    }
+}
