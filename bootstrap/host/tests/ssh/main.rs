@@ -1,0 +1,8 @@
+//! Connecting to hosts, against real OpenSSH.
+
+#![allow(clippy::unwrap_used, reason = "the rig is test code too")]
+
+mod host_keys;
+mod logins;
+mod rig;
+mod ways;
