@@ -8,4 +8,6 @@ RUN apt-get update -q \
       curl iproute2 iptables iputils-ping nftables procps zstd \
  && apt-get clean && rm -rf /var/lib/apt/lists/* /etc/ssh/ssh_host_* /etc/machine-id /etc/builder-ca.crt \
  && useradd --create-home --groups docker --password '*' --shell /bin/sh deploy
+# kube-proxy mounts this, and /usr will be read-only.
+RUN mkdir -p /usr/lib/modules
 WORKDIR /root/cluster
