@@ -1,4 +1,5 @@
 use std::collections::BTreeSet;
+use std::ops::Range;
 
 use keelson_core::Secret;
 use rcgen::{
@@ -66,22 +67,31 @@ impl Authority {
     pub fn generate(name: &str, now: i64) -> Result<Self, PkiError> {
         // An old and a new authority are trusted side by side during a rotation, so their names differ.
         let name = format!("{name}-{}", crate::random_hex(4)?);
-        let mut params = CertificateParams::default();
-        params.is_ca = IsCa::Ca(BasicConstraints::Unconstrained);
-        params.key_usages = vec![KeyUsagePurpose::DigitalSignature, KeyUsagePurpose::KeyCertSign];
-        params.distinguished_name = subject(&name, None);
-        sign(&name, params, now, now + AUTHORITY_LIFETIME, |params, key| params.self_signed(key)).map(Self)
+        let key = KeyPair::generate().map_err(PkiError::Key)?;
+        sign(&name, authority_params(&name), &key, now..now + AUTHORITY_LIFETIME, None).map(Self)
+    }
+
+    /// `successor`'s name and key, signed by this authority. A server that sends it along is
+    /// accepted by clients that still trust only this one.
+    pub fn vouch_for(&self, successor: &Authority, now: i64) -> Result<String, PkiError> {
+        let name = successor.name().ok_or(PkiError::Key(rcgen::Error::CouldNotParseCertificate))?;
+        let key = KeyPair::from_pem(successor.0.key.expose()).map_err(PkiError::Key)?;
+        Ok(sign(&name, authority_params(&name), &key, now..self.0.not_after, Some(self))?.pem)
+    }
+
+    fn name(&self) -> Option<String> {
+        let (_, pem) = x509_parser::pem::parse_x509_pem(self.0.pem.as_bytes()).ok()?;
+        let certificate = pem.parse_x509().ok()?;
+        let name = certificate.subject().iter_common_name().next()?;
+        name.as_str().ok().map(str::to_owned)
     }
 
     /// The certificate ends after `lifetime` seconds, or with the authority.
     pub fn issue(&self, request: &Request, now: i64, lifetime: i64) -> Result<Certificate, PkiError> {
         let failed = |source| PkiError::Certificate { name: request.name.clone(), source };
-        let issuer_key = KeyPair::from_pem(self.0.key.expose()).map_err(failed)?;
-        let issuer = Issuer::from_ca_cert_pem(&self.0.pem, issuer_key).map_err(failed)?;
         let mut params =
             CertificateParams::new(Vec::from_iter(request.hosts.iter().cloned())).map_err(failed)?;
         params.is_ca = IsCa::ExplicitNoCa;
-        params.use_authority_key_identifier_extension = true;
         params.key_usages = vec![KeyUsagePurpose::DigitalSignature];
         params.extended_key_usages = match request.usage {
             Usage::Client => vec![ExtendedKeyUsagePurpose::ClientAuth],
@@ -90,8 +100,17 @@ impl Authority {
         };
         params.distinguished_name = subject(&request.name, request.group.as_deref());
         let not_after = now.saturating_add(lifetime).min(self.0.not_after);
-        sign(&request.name, params, now, not_after, |params, key| params.signed_by(key, &issuer))
+        let key = KeyPair::generate().map_err(PkiError::Key)?;
+        sign(&request.name, params, &key, now..not_after, Some(self))
     }
+}
+
+fn authority_params(name: &str) -> CertificateParams {
+    let mut params = CertificateParams::default();
+    params.is_ca = IsCa::Ca(BasicConstraints::Unconstrained);
+    params.key_usages = vec![KeyUsagePurpose::DigitalSignature, KeyUsagePurpose::KeyCertSign];
+    params.distinguished_name = subject(name, None);
+    params
 }
 
 fn subject(name: &str, group: Option<&str>) -> DistinguishedName {
@@ -106,26 +125,30 @@ fn subject(name: &str, group: Option<&str>) -> DistinguishedName {
 fn sign(
     name: &str,
     mut params: CertificateParams,
-    now: i64,
-    not_after: i64,
-    signer: impl FnOnce(&CertificateParams, &KeyPair) -> Result<rcgen::Certificate, rcgen::Error>,
+    key: &KeyPair,
+    validity: Range<i64>,
+    issuer: Option<&Authority>,
 ) -> Result<Certificate, PkiError> {
     let time = |seconds| OffsetDateTime::from_unix_timestamp(seconds).map_err(|_| PkiError::Time(seconds));
     let mut serial = random(16)?;
     // Positive and of full length, so that it reads the same in DER.
     serial[0] = serial[0] & 0x7f | 0x40;
     params.serial_number = Some(SerialNumber::from_slice(&serial));
-    params.not_before = time(now - BACKDATE)?;
-    params.not_after = time(not_after)?;
-    let key = KeyPair::generate().map_err(PkiError::Key)?;
-    let signed =
-        signer(&params, &key).map_err(|source| PkiError::Certificate { name: name.into(), source })?;
+    params.not_before = time(validity.start - BACKDATE)?;
+    params.not_after = time(validity.end)?;
+    params.use_authority_key_identifier_extension = issuer.is_some();
+    let signed = match issuer {
+        None => params.self_signed(key),
+        Some(Authority(issuer)) => KeyPair::from_pem(issuer.key.expose())
+            .and_then(|issuer_key| Issuer::from_ca_cert_pem(&issuer.pem, issuer_key))
+            .and_then(|issuer| params.signed_by(key, &issuer)),
+    };
     Ok(Certificate {
-        pem: signed.pem(),
+        pem: signed.map_err(|source| PkiError::Certificate { name: name.into(), source })?.pem(),
         key: Secret::new(key.serialize_pem()),
         serial: hex::encode(serial),
-        issued: now,
-        not_after,
+        issued: validity.start,
+        not_after: validity.end,
     })
 }
 

@@ -1,0 +1,51 @@
+//! Who may do what: the RBAC objects that keelson's own components need.
+
+use serde_json::{Value, json};
+
+use crate::state::Identity;
+
+pub const PROXIES: &str = "keelson:proxies";
+pub const AGENTS: &str = "keelson:agents";
+/// On each of [`objects`], with the digest of them all.
+pub const LABEL: &str = "keelson.io/access";
+
+/// A node's kubelet, kube-proxy and agent. Each node has its own, so that they can be shut out with it.
+pub fn users_of(node: &str) -> [String; 3] {
+    [format!("system:node:{node}"), format!("keelson:proxy:{node}"), format!("keelson:agent:{node}")]
+}
+
+/// The objects, and the value of their [`LABEL`].
+pub fn objects() -> (Vec<Value>, String) {
+    const GROUP: &str = "rbac.authorization.k8s.io";
+    let binding = |name: &str, role: &str, kind: &str, subject: &str| {
+        json!({
+            "apiVersion": format!("{GROUP}/v1"),
+            "kind": "ClusterRoleBinding",
+            "metadata": {"name": format!("keelson:{name}")},
+            "roleRef": {"apiGroup": GROUP, "kind": "ClusterRole", "name": role},
+            "subjects": [{"apiGroup": GROUP, "kind": kind, "name": subject}],
+        })
+    };
+    let read = ["get", "list", "watch"];
+    let renewal = "system:certificates.k8s.io:certificatesigningrequests:selfnodeclient";
+    let mut objects = vec![
+        json!({
+            "apiVersion": format!("{GROUP}/v1"),
+            "kind": "ClusterRole",
+            "metadata": {"name": "keelson:agent"},
+            "rules": [
+                {"apiGroups": [""], "resources": ["nodes", "pods", "namespaces"], "verbs": read},
+                {"apiGroups": ["networking.k8s.io"], "resources": ["networkpolicies"], "verbs": read},
+            ],
+        }),
+        binding("agent", "keelson:agent", "Group", AGENTS),
+        binding("proxy", "system:node-proxier", "Group", PROXIES),
+        binding("kubelet-api", "system:kubelet-api-admin", "User", Identity::ApiToKubelet.name()),
+        binding("kubelet-renewal", renewal, "Group", "system:nodes"),
+    ];
+    let digest = keelson_pki::sha256_hex(json!(objects).to_string().as_bytes())[..16].to_owned();
+    for object in &mut objects {
+        object["metadata"]["labels"] = json!({ LABEL: digest });
+    }
+    (objects, digest)
+}

@@ -1,0 +1,143 @@
+use keelson_core::Finding;
+use keelson_images::Role as Image;
+use keelson_spec::Audit;
+use serde_json::json;
+
+use super::builder::Builder;
+use super::{Setting, admission};
+use crate::state::Identity;
+use crate::{Component, Container, access};
+
+pub fn container(setting: &Setting) -> Result<Container, Finding> {
+    let Setting { cluster, state, .. } = setting;
+    let mut api = Builder::new(setting, Component::ApiServer, Image::ApiServer)?;
+    api.flag("advertise-address", setting.address);
+    api.flag("allow-privileged", true);
+    api.flag("profiling", false);
+    api.flag("service-cluster-ip-range", cluster.network.service_range);
+    api.flag(
+        "service-node-port-range",
+        format!("{}-{}", cluster.network.node_ports.0, cluster.network.node_ports.1),
+    );
+    // Without these, open watches hold a stopping server for a minute.
+    api.flag("shutdown-watch-termination-grace-period", "1s");
+    api.flag("shutdown-send-retry-after", true);
+
+    let authority = &state.kubernetes_authority;
+    api.identity(Identity::ApiServer, "tls-cert-file", "tls-private-key-file")?;
+    let chain = authority
+        .bridges
+        .iter()
+        .rev()
+        .fold(setting.leaf(Identity::ApiServer)?.pem.clone(), |all, it| all + it);
+    api.file_flag("tls-cert-file", "kube-apiserver.crt", chain);
+    api.file_flag("client-ca-file", "ca.crt", authority.bundle());
+
+    let servers: Vec<_> =
+        setting.peers.etcd.iter().map(|address| format!("https://{address}:2379")).collect();
+    api.flag("etcd-servers", servers.join(","));
+    api.file_flag("etcd-cafile", "etcd-ca.crt", state.etcd_authority.bundle());
+    api.identity(Identity::ApiToEtcd, "etcd-certfile", "etcd-keyfile")?;
+    if state.tuning != crate::Tuning::Normal {
+        api.flag("etcd-healthcheck-timeout", "15s");
+        api.flag("etcd-readycheck-timeout", "15s");
+    }
+    api.file_flag("encryption-provider-config", "encryption.json", state.encryption_config().expose());
+
+    api.flag("kubelet-preferred-address-types", "InternalIP");
+    api.file_flag("kubelet-certificate-authority", "ca.crt", authority.bundle());
+    api.identity(Identity::ApiToKubelet, "kubelet-client-certificate", "kubelet-client-key")?;
+
+    api.flag("service-account-issuer", format!("https://kubernetes.default.svc.{}", cluster.dns.domain));
+    api.file_flag("service-account-key-file", "service-account.pub", &state.service_account.public);
+    api.file_flag(
+        "service-account-signing-key-file",
+        "service-account.key",
+        state.service_account.private.expose(),
+    );
+
+    aggregation(&mut api, setting)?;
+    authorization(&mut api, setting);
+    admission::configure(&mut api, &cluster.api_server);
+    if let Some(settings) = &cluster.api_server.audit {
+        audit(&mut api, settings, &cluster.prefix_path);
+    }
+    if let Some(webhook) = &cluster.api_server.webhook {
+        api.file_flag(
+            "authentication-token-webhook-config-file",
+            "webhook.kubeconfig",
+            webhook.kubeconfig.expose(),
+        );
+        api.flag(
+            "authentication-token-webhook-cache-ttl",
+            format!("{}ms", webhook.cache_timeout.as_millis()),
+        );
+    }
+    Ok(api.finish(&cluster.api_server.extras))
+}
+
+fn aggregation(api: &mut Builder, setting: &Setting) -> Result<(), Finding> {
+    api.file_flag(
+        "requestheader-client-ca-file",
+        "front-proxy-ca.crt",
+        setting.state.front_proxy_authority.bundle(),
+    );
+    api.flag("requestheader-allowed-names", Identity::FrontProxy.name());
+    api.flag("requestheader-username-headers", "X-Remote-User");
+    api.flag("requestheader-group-headers", "X-Remote-Group");
+    api.flag("requestheader-extra-headers-prefix", "X-Remote-Extra-");
+    api.identity(Identity::FrontProxy, "proxy-client-cert-file", "proxy-client-key-file")
+}
+
+/// Kubernetes cannot revoke a certificate. So removed nodes' users are sent to an authorizer that
+/// is never there, and whose failure denies.
+fn authorization(api: &mut Builder, setting: &Setting) {
+    let settings = &setting.cluster.api_server;
+    let modes: &[&str] = if settings.rbac { &["Node", "RBAC"] } else { &["AlwaysAllow"] };
+    // The API server refuses a configuration file together with any of these flags.
+    let set_by_user = settings.extras.args.keys().any(|flag| flag.starts_with("authorization-"));
+    if setting.state.revoked.is_empty() || set_by_user {
+        if !settings.extras.args.contains_key("authorization-config") {
+            api.flag("authorization-mode", modes.join(","));
+        }
+        return;
+    }
+    let nowhere = json!({
+        "apiVersion": "v1",
+        "kind": "Config",
+        "clusters": [{"name": "none", "cluster": {"server": "https://127.0.0.1:0/this-node-was-removed"}}],
+        "contexts": [{"name": "none", "context": {"cluster": "none"}}],
+        "current-context": "none",
+    });
+    let users: Vec<_> = setting.state.revoked.iter().flat_map(|node| access::users_of(node)).collect();
+    let mut authorizers = vec![json!({"type": "Webhook", "name": "removed-nodes", "webhook": {
+        "timeout": "1s",
+        "failurePolicy": "Deny",
+        "subjectAccessReviewVersion": "v1",
+        "matchConditionSubjectAccessReviewVersion": "v1",
+        "matchConditions": [{"expression": format!("request.user in {}", json!(users))}],
+        "connectionInfo": {"type": "KubeConfigFile", "kubeConfigFile": api.file("nowhere.kubeconfig", nowhere.to_string())},
+    }})];
+    authorizers.extend(modes.iter().map(|mode| json!({"type": mode, "name": mode.to_lowercase()})));
+    let config = json!({"apiVersion": "apiserver.config.k8s.io/v1", "kind": "AuthorizationConfiguration", "authorizers": authorizers});
+    api.file_flag("authorization-config", "authorization.json", config.to_string());
+}
+
+fn audit(api: &mut Builder, audit: &Audit, prefix_path: &str) {
+    // Leases and health checks are most of an idle cluster's requests, and tell nothing.
+    let default = json!({"omitStages": ["RequestReceived"], "rules": [
+        {"level": "None", "nonResourceURLs": ["/healthz*", "/livez*", "/readyz*"]},
+        {"level": "None", "verbs": ["get", "update"], "resources": [{"group": "coordination.k8s.io", "resources": ["leases"]}]},
+        {"level": "Metadata"},
+    ]});
+    let policy = admission::typed(audit.policy.clone().unwrap_or(default), "audit.k8s.io/v1", "Policy");
+    api.file_flag("audit-policy-file", "audit-policy.json", policy.to_string());
+    api.flag("audit-log-path", &audit.path);
+    api.flag("audit-log-format", &audit.format);
+    api.flag("audit-log-maxage", audit.max_age_days);
+    api.flag("audit-log-maxbackup", audit.max_backups);
+    api.flag("audit-log-maxsize", audit.max_size_mb);
+    if let Some((directory, _)) = audit.path.rsplit_once('/').filter(|(directory, _)| !directory.is_empty()) {
+        api.container.binds.push(format!("{prefix_path}{directory}:{directory}"));
+    }
+}

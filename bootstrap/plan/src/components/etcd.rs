@@ -1,0 +1,46 @@
+//! etcd. Membership is not part of the container: etcd reads it only while it has no data, so the
+//! step that founds or joins passes it, and a change of members restarts nobody.
+
+use keelson_core::Finding;
+use keelson_images::Role as Image;
+
+use super::Setting;
+use super::builder::Builder;
+use crate::state::Identity;
+use crate::{Component, Container, peer_url};
+
+pub fn container(setting: &Setting) -> Result<Container, Finding> {
+    let Setting { cluster, address, state, .. } = setting;
+    let mut etcd = Builder::new(setting, Component::Etcd, Image::Etcd)?;
+    etcd.container.binds.push(format!("{}/etcd:/var/lib/etcd", cluster.data_dir()));
+    etcd.flag("name", &setting.node.name);
+    etcd.flag("data-dir", "/var/lib/etcd");
+    etcd.flag("listen-client-urls", format!("https://127.0.0.1:2379,https://{address}:2379"));
+    etcd.flag("advertise-client-urls", format!("https://{address}:2379"));
+    etcd.flag("listen-peer-urls", peer_url(*address));
+    etcd.flag("initial-advertise-peer-urls", peer_url(*address));
+    etcd.flag("listen-metrics-urls", "http://127.0.0.1:2381");
+    for side in ["", "peer-"] {
+        etcd.identity(Identity::Etcd, &format!("{side}cert-file"), &format!("{side}key-file"))?;
+        etcd.file_flag(&format!("{side}trusted-ca-file"), "etcd-ca.crt", state.etcd_authority.bundle());
+        etcd.flag(&format!("{side}client-cert-auth"), true);
+    }
+    etcd.flag("snapshot-count", 10_000);
+    // The API server's watch cache needs these to stay current on quiet resources.
+    etcd.flag("experimental-watch-progress-notify-interval", "5s");
+    let (heartbeat, election) = raft_timeouts(setting);
+    etcd.flag("heartbeat-interval", heartbeat);
+    etcd.flag("election-timeout", election);
+    Ok(etcd.finish(&cluster.etcd))
+}
+
+/// etcd wants at least five heartbeats in an election timeout, so one that the user sets moves the other.
+fn raft_timeouts(setting: &Setting) -> (u32, u32) {
+    let set = |name| setting.cluster.etcd.args.get(name).and_then(|value| value.parse::<u32>().ok());
+    let (heartbeat, election) = setting.state.tuning.raft();
+    match (set("heartbeat-interval"), set("election-timeout")) {
+        (Some(heartbeat), _) => (heartbeat, election.max(heartbeat.saturating_mul(10)).min(50_000)),
+        (None, Some(election)) => (heartbeat.min(election / 5).max(1), election),
+        (None, None) => (heartbeat, election),
+    }
+}

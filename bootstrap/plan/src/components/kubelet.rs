@@ -1,0 +1,56 @@
+use keelson_core::Finding;
+use keelson_core::node::{CONTAINERD_SOCKET, KUBELET_DIR};
+use serde_json::json;
+
+use super::Setting;
+use super::builder::Builder;
+use crate::state::Identity;
+use crate::{Component, Container, Resolver};
+
+pub fn container(setting: &Setting) -> Result<Container, Finding> {
+    let Setting { cluster, traits, .. } = setting;
+    let mut kubelet = Builder::launched(setting, Component::Kubelet)?;
+    let resolv_conf = match &traits.resolver {
+        Resolver::Host => "/etc/resolv.conf".to_owned(),
+        Resolver::Resolved => "/run/systemd/resolve/resolv.conf".to_owned(),
+        Resolver::Only(servers) => {
+            let lines: Vec<_> = servers.iter().map(|server| format!("nameserver {server}\n")).collect();
+            kubelet.file("resolv.conf", lines.concat())
+        }
+    };
+    let mut config = json!({
+        "apiVersion": "kubelet.config.k8s.io/v1beta1",
+        "kind": "KubeletConfiguration",
+        "containerRuntimeEndpoint": format!("unix://{CONTAINERD_SOCKET}"),
+        "cgroupDriver": setting.cgroup_driver().as_str(),
+        "clusterDNS": [cluster.dns.address],
+        "clusterDomain": cluster.dns.domain,
+        "resolvConf": resolv_conf,
+        "failSwapOn": cluster.kubelet.fail_swap_on,
+        "rotateCertificates": true,
+        "authentication": {
+            "anonymous": {"enabled": false},
+            "x509": {"clientCAFile": kubelet.file("ca.crt", setting.state.kubernetes_authority.bundle())},
+        },
+        "authorization": {"mode": "Webhook"},
+        "volumePluginDir": format!("{KUBELET_DIR}/volumeplugins"),
+    });
+    if !traits.can_lower_oom_score {
+        config["oomScoreAdj"] = json!(0);
+    }
+    kubelet.file_flag("config", "kubelet.json", format!("{config:#}"));
+    let kubeconfig = kubelet.kubeconfig(Identity::Kubelet)?;
+    kubelet.flag("kubeconfig", kubeconfig);
+    kubelet.identity(Identity::KubeletServer, "tls-cert-file", "tls-private-key-file")?;
+    // The kubelet prefers a certificate that it renewed itself; each one we issue starts afresh.
+    kubelet.flag("cert-dir", format!("{KUBELET_DIR}/pki/{}", setting.leaf(Identity::Kubelet)?.serial));
+    kubelet.flag("hostname-override", &setting.node.name);
+    kubelet.flag("node-ip", setting.address);
+    if cluster.external_cloud_provider {
+        kubelet.flag("cloud-provider", "external");
+    }
+    let mut container = kubelet.finish(&cluster.kubelet.extras);
+    // It sees the whole host, so a bind has nothing to add.
+    container.binds.clear();
+    Ok(container)
+}

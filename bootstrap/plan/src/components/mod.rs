@@ -1,0 +1,113 @@
+//! Each component's container. One file for each; this one has what they share.
+
+mod admission;
+mod agent;
+mod api_server;
+mod builder;
+mod containerd;
+mod controllers;
+mod etcd;
+mod kubelet;
+mod proxy;
+
+use std::net::Ipv4Addr;
+
+use keelson_core::{Finding, Secret};
+use keelson_images::Role as Image;
+use keelson_pki::Certificate;
+use keelson_spec::{Cluster, Node, Role};
+
+use crate::state::Identity;
+use crate::{CgroupDriver, Container, HostTraits, State};
+
+/// The addresses of the nodes with each role, sorted, so that reordering the file restarts nothing.
+pub(crate) struct Peers {
+    etcd: Vec<Ipv4Addr>,
+    control_planes: Vec<Ipv4Addr>,
+    all: Vec<Ipv4Addr>,
+}
+
+impl Peers {
+    pub fn of(cluster: &Cluster, state: &State) -> Self {
+        let addresses = |role: Option<Role>| {
+            let nodes = cluster.nodes.iter().filter(|node| role.is_none_or(|role| node.has(role)));
+            let mut all: Vec<_> =
+                nodes.filter_map(|node| Some(state.nodes.get(&node.name)?.cluster_address)).collect();
+            all.sort_unstable();
+            all
+        };
+        Self {
+            etcd: addresses(Some(Role::Etcd)),
+            control_planes: addresses(Some(Role::ControlPlane)),
+            all: addresses(None),
+        }
+    }
+}
+
+/// One node in its cluster.
+pub(crate) struct Setting<'a> {
+    pub cluster: &'a Cluster,
+    pub state: &'a State,
+    pub node: &'a Node,
+    pub address: Ipv4Addr,
+    pub traits: &'a HostTraits,
+    pub peers: &'a Peers,
+}
+
+impl Setting<'_> {
+    pub fn containers(&self) -> Result<Vec<Container>, Finding> {
+        let mut all = vec![
+            containerd::container(self)?,
+            agent::container(self)?,
+            kubelet::container(self)?,
+            proxy::container(self)?,
+        ];
+        if self.node.has(Role::Etcd) {
+            all.push(etcd::container(self)?);
+        }
+        if self.node.has(Role::ControlPlane) {
+            all.extend([
+                api_server::container(self)?,
+                controllers::manager(self)?,
+                controllers::scheduler(self)?,
+            ]);
+        }
+        Ok(all)
+    }
+
+    fn image(&self, role: Image) -> Result<String, Finding> {
+        image(self.cluster, self.state, role)
+    }
+
+    fn leaf(&self, identity: Identity) -> Result<&Certificate, Finding> {
+        self.state.leaf(&self.node.name, identity).ok_or_else(|| {
+            Finding::error("internal", format!("the state has no {} certificate", identity.name()))
+                .host(&self.node.name)
+                .remedy("Run `keelson up`, which issues it.")
+        })
+    }
+
+    /// Every node reaches the API on loopback: its own server, or the agent's proxy.
+    fn kubeconfig(&self, identity: Identity) -> Result<Secret, Finding> {
+        let server = [("local".to_owned(), format!("https://127.0.0.1:{}", keelson_core::node::API_PORT))];
+        let trusted = self.state.kubernetes_authority.bundle();
+        Ok(keelson_pki::kubeconfig(&server, &trusted, identity.name(), self.leaf(identity)?))
+    }
+
+    /// One value for the kubelet and containerd, even when the file forces it.
+    fn cgroup_driver(&self) -> CgroupDriver {
+        match self.cluster.kubelet.extras.args.get("cgroup-driver").map(String::as_str) {
+            Some("systemd") => CgroupDriver::Systemd,
+            Some("cgroupfs") => CgroupDriver::Cgroupfs,
+            _ => self.traits.cgroup_driver,
+        }
+    }
+}
+
+pub(crate) fn image(cluster: &Cluster, state: &State, role: Image) -> Result<String, Finding> {
+    cluster.system_images.get(role.as_str()).or(state.images.names.get(&role)).cloned().ok_or_else(|| {
+        Finding::error("system-image-unknown", format!("the bundle has no {} image", role.as_str()))
+            .evidence(format!("it is for Kubernetes {}", state.images.kubernetes))
+            .remedy("Use a bundle that `keelson bundle create` made, or name the image in `system_images`.")
+    })
+}

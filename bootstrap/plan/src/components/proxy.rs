@@ -1,0 +1,25 @@
+use keelson_core::Finding;
+use keelson_images::Role as Image;
+
+use super::Setting;
+use super::builder::Builder;
+use crate::state::Identity;
+use crate::{Component, Container};
+
+pub fn container(setting: &Setting) -> Result<Container, Finding> {
+    let mut proxy = Builder::new(setting, Component::Proxy, Image::Proxy)?;
+    let kubeconfig = proxy.kubeconfig(Identity::Proxy)?;
+    proxy.flag("kubeconfig", kubeconfig);
+    proxy.flag("hostname-override", &setting.node.name);
+    proxy.flag("cluster-cidr", setting.cluster.network.pod_range);
+    proxy.flag("proxy-mode", setting.traits.proxy_mode());
+    // In nftables mode the default is the node's own address alone.
+    proxy.flag("nodeport-addresses", "0.0.0.0/0");
+    if !setting.traits.can_size_conntrack {
+        proxy.flag("conntrack-max-per-core", 0);
+    }
+    if !setting.traits.can_lower_oom_score {
+        proxy.flag("oom-score-adj", 0);
+    }
+    Ok(proxy.finish(&setting.cluster.kube_proxy))
+}

@@ -1,0 +1,146 @@
+//! How the state follows the cluster file.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::net::Ipv4Addr;
+
+use keelson_core::{Finding, Secret};
+use keelson_images::SystemImages;
+use keelson_pki::{PkiError, SigningKey, random_hex};
+use keelson_spec::Cluster;
+use serde::{Deserialize, Serialize};
+
+use super::{EncryptionKey, FORMAT, Issuer, RecordedNode, State, Trust};
+use crate::Tuning;
+
+/// What the cluster knows of its recovery key: never the key.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Recovery {
+    pub recipient: String,
+    pub mac_key: Secret,
+    pub confirmed: bool,
+}
+
+/// What one run brings to the state.
+pub struct Inputs<'a> {
+    pub cluster: &'a Cluster,
+    pub applied_file: Secret,
+    /// Where each node's cluster traffic goes. A node that is missing here is left as recorded.
+    pub addresses: BTreeMap<String, Ipv4Addr>,
+    pub images: SystemImages,
+    pub tuning: Tuning,
+    pub host_keys: BTreeMap<String, String>,
+    pub now: i64,
+}
+
+impl State {
+    /// The state of a new cluster, before [`State::follow`] has given it nodes.
+    pub fn found(inputs: &Inputs, recovery: Recovery) -> Result<Self, PkiError> {
+        Ok(Self {
+            format: FORMAT,
+            generation: 0,
+            cluster_id: random_hex(8)?,
+            cluster_name: inputs.cluster.name.clone(),
+            established: false,
+            pod_range: inputs.cluster.network.pod_range,
+            service_range: inputs.cluster.network.service_range,
+            images: inputs.images.clone(),
+            upgrading_from: None,
+            tuning: inputs.tuning,
+            nodes: BTreeMap::new(),
+            revoked: BTreeSet::new(),
+            host_keys: BTreeMap::new(),
+            applied_file: Secret::default(),
+            backup_stores: BTreeSet::new(),
+            recovery,
+            kubernetes_authority: Trust::generate(Issuer::Kubernetes, inputs.now)?,
+            etcd_authority: Trust::generate(Issuer::Etcd, inputs.now)?,
+            front_proxy_authority: Trust::generate(Issuer::FrontProxy, inputs.now)?,
+            authority_rotation: None,
+            leaves: BTreeMap::new(),
+            service_account: SigningKey::generate()?,
+            encryption_keys: vec![EncryptionKey::generate()?],
+            custom_encryption: None,
+            key_rotation: None,
+        })
+    }
+
+    /// The state that the file asks for. It is this one, generation included, if nothing differs.
+    pub fn follow(&self, inputs: &Inputs) -> Result<Self, Finding> {
+        let cluster = inputs.cluster;
+        self.check_change(inputs)?;
+        self.changed(|next| {
+            for node in &cluster.nodes {
+                if let Some(address) = inputs.addresses.get(&node.name) {
+                    next.nodes.insert(node.name.clone(), RecordedNode::of(node, *address));
+                }
+                next.revoked.remove(&node.name);
+            }
+            if next.images.kubernetes != inputs.images.kubernetes {
+                next.upgrading_from = Some(next.images.clone());
+            }
+            next.images = inputs.images.clone();
+            next.tuning = next.tuning.max(inputs.tuning);
+            next.host_keys.extend(inputs.host_keys.clone());
+            next.applied_file = inputs.applied_file.clone();
+            next.backup_stores = backup_stores(cluster);
+            next.custom_encryption = cluster.api_server.custom_encryption.clone();
+            Ok(next.issue_leaves(cluster, inputs.now, true)?)
+        })
+    }
+
+    /// What going from this state to `next` would do that needs consent. Each completes "This will …".
+    pub fn consents_for(&self, next: &State) -> Vec<String> {
+        let (from, to) = (&self.images.kubernetes, &next.images.kubernetes);
+        let version = (from != to).then(|| format!("change Kubernetes from {from} to {to}"));
+        let stores = self.backup_stores.difference(&next.backup_stores);
+        version.into_iter().chain(stores.map(|store| format!("stop taking snapshots to {store}"))).collect()
+    }
+
+    fn check_change(&self, inputs: &Inputs) -> Result<(), Finding> {
+        let cluster = inputs.cluster;
+        let fixed = |what: &str, path: &str, was: String| {
+            Err(Finding::error("setting-is-fixed", format!("{what} of a standing cluster cannot change"))
+                .evidence(format!("the cluster has {was}"))
+                .remedy("Put it back, or `keelson remove` the cluster and make it again.")
+                .line(cluster.lines.of(path)))
+        };
+        if self.pod_range != cluster.network.pod_range {
+            return fixed(
+                "the pod range",
+                "services.kube-controller.cluster_cidr",
+                self.pod_range.to_string(),
+            );
+        }
+        if self.service_range != cluster.network.service_range {
+            let path = "services.kube-api.service_cluster_ip_range";
+            return fixed("the service range", path, self.service_range.to_string());
+        }
+        if self.established
+            && self.custom_encryption.is_some()
+            && cluster.api_server.custom_encryption.is_none()
+        {
+            let was = "a custom_config, without which its Secrets cannot be read".to_owned();
+            return fixed("the secrets encryption", "services.kube-api", was);
+        }
+        // Taken for one node leaving and another joining, a rename would wipe the host.
+        let names: BTreeMap<_, _> =
+            self.nodes.iter().map(|(name, node)| (node.cluster_address, name)).collect();
+        for (index, node) in cluster.nodes.iter().enumerate() {
+            let recorded = inputs.addresses.get(&node.name).and_then(|address| names.get(address));
+            if let Some(old) = recorded.filter(|old| ***old != node.name) {
+                return Err(Finding::error("node-renamed", format!("this host is in the cluster as {old}"))
+                    .host(&node.name)
+                    .evidence(format!("{old} and {} have the same address", node.name))
+                    .remedy(format!("Set `hostname_override: {old}`; or take it out of the file, run `up`, and add it again."))
+                    .line(cluster.lines.of(&format!("nodes.{index}.address"))));
+            }
+        }
+        Ok(())
+    }
+}
+
+fn backup_stores(cluster: &Cluster) -> BTreeSet<String> {
+    let Some(backup) = &cluster.backup else { return BTreeSet::new() };
+    let local = backup.directory.clone().unwrap_or_else(|| format!("{}/snapshots", cluster.data_dir()));
+    backup.s3.iter().map(|s3| format!("s3://{}/{}", s3.bucket, s3.folder)).chain([local]).collect()
+}

@@ -1,0 +1,180 @@
+//! The cluster's state: what was generated once and must never be generated again.
+//!
+//! It is one JSON document on every etcd and control-plane host. It is written to a majority before
+//! anything uses it, and the highest generation wins. A format newer than ours is refused.
+
+mod certificates;
+mod evolve;
+mod rotation;
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::net::Ipv4Addr;
+
+pub use certificates::{Identity, Issuer, Leaf, Trust};
+pub use evolve::{Inputs, Recovery};
+use ipnet::Ipv4Net;
+use keelson_core::{Finding, Secret};
+use keelson_images::SystemImages;
+use keelson_pki::SigningKey;
+use keelson_spec::{Credential, Login, Node, Role};
+pub use rotation::{AuthorityRotation, EncryptionKey, KeyRotation};
+use serde::{Deserialize, Serialize};
+use serde_json::json;
+
+use crate::Tuning;
+
+pub const FORMAT: u32 = 1;
+
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub struct State {
+    pub format: u32,
+    pub generation: u64,
+    pub cluster_id: String,
+    pub cluster_name: String,
+    /// etcd has had quorum. From then on, an empty data directory never founds a cluster.
+    pub established: bool,
+    pub pod_range: Ipv4Net,
+    pub service_range: Ipv4Net,
+    pub images: SystemImages,
+    /// What ran before a change of version that has not reached every host.
+    pub upgrading_from: Option<SystemImages>,
+    pub tuning: Tuning,
+    /// A node stays here until its removal is finished.
+    pub nodes: BTreeMap<String, RecordedNode>,
+    /// Removed nodes, whose certificates are still valid and so are refused by name.
+    pub revoked: BTreeSet<String>,
+    pub host_keys: BTreeMap<String, String>,
+    /// The cluster file without its credentials. Inline addons may still hold Secrets.
+    pub applied_file: Secret,
+    /// The backup stores of the applied file.
+    pub backup_stores: BTreeSet<String>,
+    pub recovery: Recovery,
+    pub kubernetes_authority: Trust,
+    pub etcd_authority: Trust,
+    pub front_proxy_authority: Trust,
+    pub authority_rotation: Option<AuthorityRotation>,
+    /// By `<node>/<identity>`.
+    pub leaves: BTreeMap<String, Leaf>,
+    pub service_account: SigningKey,
+    /// The first encrypts; all decrypt.
+    pub encryption_keys: Vec<EncryptionKey>,
+    pub custom_encryption: Option<Secret>,
+    pub key_rotation: Option<KeyRotation>,
+}
+
+/// Enough of a node to reach it once it has left the file.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct RecordedNode {
+    pub address: String,
+    pub cluster_address: Ipv4Addr,
+    pub roles: BTreeSet<String>,
+    pub user: Option<String>,
+    pub port: u16,
+    pub key_path: Option<String>,
+    pub certificate_path: Option<String>,
+    pub docker_socket: String,
+}
+
+impl RecordedNode {
+    fn of(node: &Node, cluster_address: Ipv4Addr) -> Self {
+        let path = |credential: &Option<Credential>| match credential {
+            Some(Credential::Path(path)) => Some(path.clone()),
+            _ => None,
+        };
+        Self {
+            address: node.address.clone(),
+            cluster_address,
+            roles: node.roles.iter().map(|role| role.as_str().to_owned()).collect(),
+            user: node.login.user.clone(),
+            port: node.login.port,
+            key_path: path(&node.login.key),
+            certificate_path: path(&node.login.certificate),
+            docker_socket: node.docker_socket.clone(),
+        }
+    }
+
+    pub fn to_node(&self, name: &str) -> Node {
+        Node {
+            name: name.to_owned(),
+            address: self.address.clone(),
+            internal_address: Some(self.cluster_address.to_string()),
+            roles: Role::ALL.into_iter().filter(|role| self.roles.contains(role.as_str())).collect(),
+            login: Login {
+                user: self.user.clone(),
+                port: self.port,
+                key: self.key_path.clone().map(Credential::Path),
+                certificate: self.certificate_path.clone().map(Credential::Path),
+                agent: false,
+            },
+            docker_socket: self.docker_socket.clone(),
+            labels: BTreeMap::new(),
+            taints: Vec::new(),
+        }
+    }
+}
+
+/// Whether a node with these roles keeps the state, and with it the authorities' keys.
+pub fn holds_state(roles: &BTreeSet<Role>) -> bool {
+    roles.contains(&Role::Etcd) || roles.contains(&Role::ControlPlane)
+}
+
+impl State {
+    pub fn parse(bytes: &[u8]) -> Result<Self, Finding> {
+        #[derive(Deserialize)]
+        struct Header {
+            format: u32,
+        }
+        // serde's own text can quote a value, which may be a key.
+        let damaged = |error: serde_json::Error| {
+            Finding::error("state-damaged", "the cluster state cannot be read")
+                .evidence(format!(
+                    "{:?} error at line {}, column {}",
+                    error.classify(),
+                    error.line(),
+                    error.column()
+                ))
+                .remedy(
+                    "Copy state/state.json from another etcd or control-plane host, or restore a snapshot.",
+                )
+        };
+        match serde_json::from_slice::<Header>(bytes).map_err(damaged)?.format {
+            FORMAT => serde_json::from_slice(bytes).map_err(damaged),
+            format => Err(Finding::error("state-too-new", "a later keelson wrote the cluster state")
+                .evidence(format!("it has format {format}; this release reads {FORMAT}"))
+                .remedy("Use that release of keelson, or a later one.")),
+        }
+    }
+
+    pub fn to_bytes(&self) -> Vec<u8> {
+        format!("{:#}\n", json!(self)).into_bytes()
+    }
+
+    /// What the snapshot sidecar exports as metrics. It holds no secret.
+    pub fn facts(&self) -> Vec<u8> {
+        let certificates =
+            self.certificates().map(|(name, cert)| json!({"name": name, "not_after": cert.not_after}));
+        let facts = json!({
+            "cluster_id": self.cluster_id,
+            "kubernetes_version": self.images.kubernetes,
+            "recovery_key_confirmed": self.recovery.confirmed,
+            "certificates": certificates.collect::<Vec<_>>(),
+        });
+        format!("{facts:#}\n").into_bytes()
+    }
+
+    /// The nodes that are recorded as keeping the state.
+    pub fn holders(&self) -> impl Iterator<Item = &str> {
+        let holds = |name: &str, node: &RecordedNode| holds_state(&node.to_node(name).roles);
+        self.nodes.iter().filter(move |(name, node)| holds(name, node)).map(|(name, _)| name.as_str())
+    }
+
+    /// The next generation, if `change` changes anything.
+    pub fn changed<E>(&self, change: impl FnOnce(&mut Self) -> Result<(), E>) -> Result<Self, E> {
+        let mut next = self.clone();
+        change(&mut next)?;
+        if next != *self {
+            next.generation = self.generation + 1;
+        }
+        Ok(next)
+    }
+}

@@ -1,0 +1,155 @@
+//! etcd's members. They change one at a time: dead ones leave first, since etcd admits nobody while a
+//! member is down; then new ones join; healthy ones leave last, when no API server uses them.
+
+use keelson_core::Finding;
+use keelson_spec::Role;
+
+use super::{Gap, Id, Planner, Step};
+use crate::{Component, EtcdMember, peer_url, quorum};
+
+#[derive(Default)]
+pub(super) struct Formed {
+    /// One of these gives etcd its quorum. Empty when it has it already.
+    pub quorum: Vec<Id>,
+    /// Every task that starts, adds or removes a member.
+    pub changes: Vec<Id>,
+    /// The members as they will be after those.
+    pub members: Vec<EtcdMember>,
+}
+
+impl<'a> Planner<'a> {
+    pub(super) fn form_etcd(&mut self) -> Result<Formed, Finding> {
+        match &self.seen.etcd {
+            Some(members) => Ok(self.change_members(members.clone())),
+            None => self.reach_quorum(),
+        }
+    }
+
+    fn reach_quorum(&mut self) -> Result<Formed, Finding> {
+        let established = self.wanted.established;
+        let hosts: Vec<_> =
+            self.hosts_with(Role::Etcd).filter(|(.., host)| host.has_etcd_data || !established).collect();
+        if hosts.is_empty() {
+            return Err(Finding::error(
+                "etcd-quorum-lost",
+                "etcd has no quorum, and no host that answered has its data",
+            )
+            .evidence("this cluster has run before, so starting an empty etcd would lose all that it held")
+            .remedy("Bring back the etcd hosts, or run `keelson snapshot restore latest`."));
+        }
+        // Members that start far apart only wait for each other, so all get their images first.
+        let prepared: Vec<_> = hosts.iter().flat_map(|(name, ..)| self.prepared(name)).collect();
+        let mut formed = Formed::default();
+        for (name, _, host) in hosts {
+            let step = match host.has_etcd_data {
+                true => Step::Start { node: name.into(), component: Component::Etcd },
+                false => Step::FoundEtcd { node: name.into() },
+            };
+            let id = self.add(step, prepared.clone(), &[]);
+            self.started.insert((name, Component::Etcd), id);
+            formed.quorum.push(id);
+        }
+        formed.changes.clone_from(&formed.quorum);
+        Ok(formed)
+    }
+
+    fn change_members(&mut self, members: Vec<EtcdMember>) -> Formed {
+        let mut formed = Formed { members, ..Formed::default() };
+        let mut joining = Vec::new();
+        for (name, node, host) in self.hosts_with(Role::Etcd) {
+            let url = peer_url(node.address);
+            match formed.members.iter_mut().find(|member| member.peer_url == url) {
+                Some(member) if !member.learner && host.has_etcd_data => {
+                    if self.gap(name, Component::Etcd) == Gap::Start {
+                        let start = Step::Start { node: name.into(), component: Component::Etcd };
+                        let id = self.add(start, self.prepared(name), &[]);
+                        self.started.insert((name, Component::Etcd), id);
+                        formed.changes.push(id);
+                        member.healthy = true;
+                    }
+                }
+                // A voter that never ran, or the one learner that etcd allows, goes first.
+                member => joining.push((
+                    member.is_none_or(|it| it.started && !it.learner),
+                    name,
+                    url,
+                    host.has_etcd_data,
+                )),
+            }
+        }
+        joining.sort();
+        for member in formed.members.clone() {
+            let lost_its_data =
+                member.started && joining.iter().any(|(.., url, data)| *url == member.peer_url && !data);
+            if lost_its_data || (!self.is_wanted(&member) && (member.learner || !member.healthy)) {
+                let after = formed.changes.clone();
+                formed.changes.extend(self.remove_member(&mut formed.members, &member, after));
+            }
+        }
+        for (_, name, url, _) in joining {
+            let unhealthy = formed
+                .members
+                .iter()
+                .find(|member| !member.healthy && member.started && member.peer_url != url);
+            if let Some(member) = unhealthy.filter(|member| !member.learner) {
+                let finding = Finding::error("etcd-join-held", "etcd admits no new member while one is down")
+                    .host(name)
+                    .evidence(format!("{} ({}) does not answer", member.name, member.peer_url))
+                    .remedy("Bring that member back, or take its host out of the file.");
+                self.plan.held_back.push(finding);
+                continue;
+            }
+            let after = [self.prepared(name), formed.changes.clone()].concat();
+            let id = self.add(Step::JoinEtcd { node: name.into() }, after, &[]);
+            self.started.insert((name, Component::Etcd), id);
+            formed.changes.push(id);
+            formed.members.retain(|member| member.peer_url != url);
+            let name = name.to_owned();
+            formed.members.push(EtcdMember {
+                id: 0,
+                name,
+                peer_url: url,
+                learner: false,
+                started: true,
+                healthy: true,
+            });
+        }
+        formed
+    }
+
+    /// Removes the healthy members that are no longer wanted. Gives the task that ends that.
+    pub(super) fn remove_members(&mut self, etcd: &Formed, mut last: Id) -> Id {
+        let mut members = etcd.members.clone();
+        for member in etcd.members.iter().filter(|member| member.healthy) {
+            if !self.is_wanted(member) {
+                last = self.remove_member(&mut members, member, vec![last]).unwrap_or(last);
+            }
+        }
+        last
+    }
+
+    fn is_wanted(&self, member: &EtcdMember) -> bool {
+        self.wanted.with_role(Role::Etcd).any(|(_, node)| peer_url(node.address) == member.peer_url)
+    }
+
+    fn remove_member(
+        &mut self,
+        members: &mut Vec<EtcdMember>,
+        member: &EtcdMember,
+        after: Vec<Id>,
+    ) -> Option<Id> {
+        if let Err(risk) = quorum::may_remove(members, &member.peer_url) {
+            self.plan.held_back.push(risk);
+            return None;
+        }
+        if !member.learner && !self.is_wanted(member) && !self.wanted.leaving.contains(&member.name) {
+            self.plan.consents.push(format!("remove etcd member {} ({})", member.name, member.peer_url));
+        }
+        members.retain(|other| other.peer_url != member.peer_url);
+        Some(self.add(
+            Step::RemoveMember { member: member.name.clone(), peer_url: member.peer_url.clone() },
+            after,
+            &[],
+        ))
+    }
+}

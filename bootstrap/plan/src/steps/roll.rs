@@ -1,0 +1,147 @@
+//! Replaces and removes what works, a few hosts at a time. A failure stops all that comes after it.
+
+use keelson_spec::Role;
+
+use super::membership::Formed;
+use super::{Gap, Id, Planner, Step};
+use crate::state::holds_state;
+use crate::{Component, peer_url, quorum};
+
+impl<'a> Planner<'a> {
+    /// etcd, the control plane, its nodes, and then the other nodes. Gives the task that ends the roll,
+    /// or `None` if a part of it is not safe.
+    pub(super) fn roll(&mut self, etcd: &Formed, serving: &[Id]) -> Option<Id> {
+        // What starts on the control plane can then take over from what is replaced.
+        let mut before: Vec<_> = self
+            .hosts_with(Role::ControlPlane)
+            .filter_map(|(name, ..)| self.started.get(&(name, Component::ApiServer)))
+            .copied()
+            .collect();
+        before.extend(&etcd.changes);
+        let stale = |(name, ..): &(&str, _, _)| Component::ALL.iter().any(|it| self.is_stale(name, *it));
+        let stale: Vec<_> = self.hosts().filter(stale).collect();
+        before.extend(stale.iter().flat_map(|(name, ..)| self.prepared(name)));
+        let mut last = self.gather(before);
+        if self.wanted.upgrading && !stale.is_empty() {
+            last = self.add(Step::Snapshot, [last], &[]);
+        }
+        for (name, node, _) in self.hosts_with(Role::Etcd) {
+            if self.is_stale(name, Component::Etcd) {
+                if let Err(risk) = quorum::may_restart(&etcd.members, &peer_url(node.address)) {
+                    self.plan.held_back.push(risk.host(name));
+                    return None;
+                }
+                last = self.replace(&[name], &[Component::Etcd], 1, last);
+            }
+        }
+        let (control, others): (Vec<_>, Vec<_>) =
+            self.hosts().partition(|(_, node, _)| node.roles.contains(&Role::ControlPlane));
+        let [control, others] =
+            [control, others].map(|hosts| hosts.into_iter().map(|(name, ..)| name).collect::<Vec<_>>());
+        // However the strategy counts, one API server stays.
+        let at_once =
+            self.wanted.upgrade.control_planes.of(control.len()).min(control.len().saturating_sub(1).max(1));
+        last = self.replace(&control, &Component::CONTROL_PLANE, at_once, last);
+        last = self.demote(last);
+        last = self.replace(&control, &Component::NODE, at_once, last);
+        last = self.replace(&others, &Component::NODE, self.wanted.upgrade.workers.of(others.len()), last);
+        let all = [control, others].concat();
+        last = self.replace(&all, &[Component::Snapshots], all.len().max(1), last);
+        for name in all {
+            if self.seen.api.as_ref().is_some_and(|api| api.cordoned.contains(name)) {
+                self.add(Step::Uncordon { node: name.into() }, [last], serving);
+            }
+        }
+        self.plan.held_back.is_empty().then_some(last)
+    }
+
+    fn is_stale(&self, node: &'a str, component: Component) -> bool {
+        !self.started.contains_key(&(node, component)) && self.gap(node, component) == Gap::Replace
+    }
+
+    fn replace(&mut self, nodes: &[&'a str], among: &[Component], at_once: usize, mut last: Id) -> Id {
+        let stale =
+            |node: &'a str| Vec::from_iter(among.iter().copied().filter(|it| self.is_stale(node, *it)));
+        let work: Vec<_> =
+            nodes.iter().map(|node| (*node, stale(node))).filter(|(_, all)| !all.is_empty()).collect();
+        for batch in work.chunks(at_once) {
+            let mut ids = Vec::new();
+            for (node, components) in batch {
+                let drain = self.wanted.upgrade.drain && components.contains(&Component::Kubelet);
+                ids.push(self.add(
+                    Step::Replace { node: node.to_string(), components: components.clone(), drain },
+                    [last],
+                    &[],
+                ));
+            }
+            last = self.gather(ids);
+        }
+        last
+    }
+
+    /// Stops the control plane on hosts that stay as workers, and at once has their agents take over
+    /// the API's port: those hosts' other components could not come back without it.
+    fn demote(&mut self, mut last: Id) -> Id {
+        for (name, node, host) in
+            self.hosts().filter(|(_, node, _)| !node.roles.contains(&Role::ControlPlane))
+        {
+            let components = Vec::from_iter(
+                Component::CONTROL_PLANE.into_iter().filter(|it| host.containers.contains_key(it)),
+            );
+            if !components.is_empty() && !node.containers.is_empty() {
+                last = self.add(Step::Stop { node: name.into(), components }, [last], &[]);
+                last = self.add(Step::Start { node: name.into(), component: Component::Agent }, [last], &[]);
+                self.started.insert((name, Component::Agent), last);
+            }
+        }
+        last
+    }
+
+    /// Takes away what is no longer wanted, once etcd has let its members go.
+    pub(super) fn retire(&mut self, mut last: Id, serving: &[Id]) {
+        if !self.plan.held_back.is_empty() {
+            return;
+        }
+        for (name, node, host) in self.hosts() {
+            let unwanted = |it: &Component| {
+                let present =
+                    host.containers.contains_key(it) || (*it == Component::Etcd && host.has_etcd_data);
+                present && !node.containers.contains_key(it)
+            };
+            let components =
+                Vec::from_iter([Component::Snapshots, Component::Etcd].into_iter().filter(unwanted));
+            if !components.is_empty() {
+                last = self.add(Step::Stop { node: name.into(), components }, [last], &[]);
+            }
+            if host.state_generation.is_some() && !holds_state(&node.roles) {
+                last = self.add(Step::RemoveState { node: name.into() }, [last], &[]);
+            }
+        }
+        let Some(api) = &self.seen.api else { return };
+        let strays = api
+            .nodes
+            .iter()
+            .filter(|(name, marks)| marks.owned.is_some() && !self.wanted.nodes.contains_key(*name));
+        let leaving: std::collections::BTreeSet<_> =
+            strays.map(|(name, _)| name).chain(&self.wanted.leaving).collect();
+        for name in leaving {
+            let node = || name.clone();
+            let registered = api.nodes.contains_key(name);
+            let host = self.seen.hosts.get(name);
+            if host.is_some_and(|host| !host.containers.is_empty() || host.state_generation.is_some()) {
+                // Pods on a host whose kubelet is gone cannot be stopped, so a drain would never end.
+                let kubelet = host.and_then(|host| host.containers.get(&Component::Kubelet));
+                if registered && kubelet.is_some_and(|kubelet| kubelet.works) {
+                    last = self.add(Step::Drain { node: node() }, [last], serving);
+                }
+                last = self.add(Step::CleanHost { node: node() }, [last], &[]);
+            }
+            if registered {
+                last = self.add(Step::DeleteNode { node: node() }, [last], serving);
+            }
+            if !self.wanted.leaving.contains(name) {
+                self.plan.consents.push(format!("delete Node {name}, which is not in the file"));
+            }
+        }
+    }
+}

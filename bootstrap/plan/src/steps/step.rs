@@ -1,0 +1,127 @@
+use std::fmt;
+
+use serde::Serialize;
+
+use crate::Component;
+
+/// One change. Each can run twice, and ends only once what it did is seen to work.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize)]
+#[serde(tag = "action", rename_all = "kebab-case")]
+pub enum Step {
+    WriteState {
+        nodes: Vec<String>,
+    },
+    SendImages {
+        node: String,
+        images: Vec<String>,
+    },
+    /// Starts an etcd member of a new cluster.
+    FoundEtcd {
+        node: String,
+    },
+    /// Adds a learner, starts it, and promotes it once it has caught up.
+    JoinEtcd {
+        node: String,
+    },
+    RemoveMember {
+        member: String,
+        peer_url: String,
+    },
+    Start {
+        node: String,
+        component: Component,
+    },
+    GrantAccess,
+    /// Makes the Node if need be, and gives it the file's labels and taints.
+    MarkNode {
+        node: String,
+    },
+    Snapshot,
+    /// Replaces working containers one by one, and puts them all back if one does not come up.
+    Replace {
+        node: String,
+        components: Vec<Component>,
+        drain: bool,
+    },
+    /// Removes what a node's roles no longer call for.
+    Stop {
+        node: String,
+        components: Vec<Component>,
+    },
+    /// Takes the state, and with it the authorities' keys, off a host that is now a worker.
+    RemoveState {
+        node: String,
+    },
+    Drain {
+        node: String,
+    },
+    Uncordon {
+        node: String,
+    },
+    CleanHost {
+        node: String,
+    },
+    DeleteNode {
+        node: String,
+    },
+    ApplyAddons {
+        changes: Vec<String>,
+    },
+}
+
+impl Step {
+    pub fn node(&self) -> Option<&str> {
+        match self {
+            Self::SendImages { node, .. }
+            | Self::FoundEtcd { node }
+            | Self::JoinEtcd { node }
+            | Self::Start { node, .. }
+            | Self::MarkNode { node }
+            | Self::Replace { node, .. }
+            | Self::Stop { node, .. }
+            | Self::RemoveState { node }
+            | Self::Drain { node }
+            | Self::Uncordon { node }
+            | Self::CleanHost { node }
+            | Self::DeleteNode { node } => Some(node),
+            Self::WriteState { .. }
+            | Self::RemoveMember { .. }
+            | Self::GrantAccess
+            | Self::Snapshot
+            | Self::ApplyAddons { .. } => None,
+        }
+    }
+}
+
+impl fmt::Display for Step {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let list =
+            |components: &[Component]| components.iter().map(|it| it.as_str()).collect::<Vec<_>>().join(", ");
+        if let Some(node) = self.node() {
+            write!(f, "{node}: ")?;
+        }
+        match self {
+            Self::WriteState { nodes } => write!(f, "write the cluster state to {}", nodes.join(", ")),
+            Self::SendImages { images, .. } => write!(f, "send {} of its images", images.len()),
+            Self::FoundEtcd { .. } => write!(f, "start etcd as a founding member"),
+            Self::JoinEtcd { .. } => write!(f, "join etcd"),
+            Self::RemoveMember { member, peer_url } => write!(f, "remove etcd member {member} ({peer_url})"),
+            Self::Start { component, .. } => write!(f, "start {component}"),
+            Self::GrantAccess => write!(f, "grant the components their rights"),
+            Self::MarkNode { .. } => write!(f, "set the Node's labels and taints"),
+            Self::Snapshot => write!(f, "take a snapshot"),
+            Self::Replace { components, drain: true, .. } => {
+                write!(f, "drain, then replace {}", list(components))
+            }
+            Self::Replace { components, .. } => write!(f, "replace {}", list(components)),
+            Self::Stop { components, .. } => write!(f, "remove {}", list(components)),
+            Self::RemoveState { .. } => write!(f, "remove the cluster state"),
+            Self::Drain { .. } => write!(f, "drain"),
+            Self::Uncordon { .. } => write!(f, "uncordon"),
+            Self::CleanHost { .. } => write!(f, "remove keelson's containers and data"),
+            Self::DeleteNode { .. } => write!(f, "delete the Node"),
+            Self::ApplyAddons { changes } if changes.is_empty() => write!(f, "apply the addons"),
+            Self::ApplyAddons { changes } => write!(f, "apply the addons: {}", changes.join("; ")),
+        }
+    }
+}

@@ -1,0 +1,122 @@
+//! What differs between hosts, decided from what their engines and probes report.
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum CgroupDriver {
+    Cgroupfs,
+    Systemd,
+}
+
+impl CgroupDriver {
+    pub fn as_str(self) -> &'static str {
+        match self {
+            Self::Cgroupfs => "cgroupfs",
+            Self::Systemd => "systemd",
+        }
+    }
+
+    /// On cgroup v2 systemd must be the only writer. On v1, do as the engine does.
+    pub fn choose(engine_driver: &str, cgroup_v2: bool, systemd_runs: bool) -> Self {
+        if systemd_runs && (cgroup_v2 || engine_driver == "systemd") { Self::Systemd } else { Self::Cgroupfs }
+    }
+}
+
+/// The `resolv.conf` that pods inherit. A loopback server in it would be the pod itself.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub enum Resolver {
+    Host,
+    /// The servers behind systemd-resolved's stub.
+    Resolved,
+    /// A file of our own, with these servers: maybe none.
+    Only(Vec<String>),
+}
+
+impl Resolver {
+    pub fn choose(host_servers: &[String], resolved_servers: &[String]) -> Self {
+        let usable = |server: &String| {
+            server.parse::<std::net::IpAddr>().is_ok_and(|ip| !ip.is_loopback() && !ip.is_unspecified())
+        };
+        let all_usable = |servers: &[String]| !servers.is_empty() && servers.iter().all(usable);
+        if all_usable(host_servers) {
+            Self::Host
+        } else if all_usable(resolved_servers) {
+            Self::Resolved
+        } else {
+            Self::Only(host_servers.iter().filter(|server| usable(server)).cloned().collect())
+        }
+    }
+
+    pub fn has_upstream(&self) -> bool {
+        !matches!(self, Self::Only(servers) if servers.is_empty())
+    }
+}
+
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct HostTraits {
+    pub cgroup_driver: CgroupDriver,
+    /// Without `CAP_SYS_RESOURCE`, nothing can lower its OOM score.
+    pub can_lower_oom_score: bool,
+    /// False where the host is itself a container.
+    pub can_size_conntrack: bool,
+    pub kernel: String,
+    pub selinux: bool,
+    pub resolver: Resolver,
+    /// The engine's `HTTP_PROXY`, `HTTPS_PROXY` and `NO_PROXY`, as `NAME=value`, for pulling images.
+    pub proxy_env: Vec<String>,
+}
+
+impl HostTraits {
+    /// kube-proxy's nftables mode needs Linux 5.13.
+    pub fn proxy_mode(&self) -> &'static str {
+        let mut parts =
+            self.kernel.split(|c: char| !c.is_ascii_digit()).map(|part| part.parse().unwrap_or(0u32));
+        if (parts.next(), parts.next()) >= (Some(5), Some(13)) { "nftables" } else { "iptables" }
+    }
+}
+
+/// A current distribution: cgroup v2 under systemd.
+impl Default for HostTraits {
+    fn default() -> Self {
+        Self {
+            cgroup_driver: CgroupDriver::Systemd,
+            can_lower_oom_score: true,
+            can_size_conntrack: true,
+            kernel: "6.1.0".to_owned(),
+            selinux: false,
+            resolver: Resolver::Host,
+            proxy_env: Vec::new(),
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn systemd_drives_cgroups_only_where_it_runs() {
+        assert_eq!(CgroupDriver::choose("systemd", true, true), CgroupDriver::Systemd);
+        assert_eq!(CgroupDriver::choose("cgroupfs", true, true), CgroupDriver::Systemd);
+        assert_eq!(CgroupDriver::choose("systemd", false, true), CgroupDriver::Systemd);
+        assert_eq!(CgroupDriver::choose("cgroupfs", false, true), CgroupDriver::Cgroupfs);
+        assert_eq!(CgroupDriver::choose("cgroupfs", true, false), CgroupDriver::Cgroupfs);
+    }
+
+    #[test]
+    fn pods_never_inherit_a_loopback_resolver() {
+        let list = |servers: &[&str]| servers.iter().map(|server| server.to_string()).collect::<Vec<_>>();
+        let choose = |host, resolved| Resolver::choose(&list(host), &list(resolved));
+        assert_eq!(choose(&["192.0.2.1"], &[]), Resolver::Host);
+        assert_eq!(choose(&["127.0.0.53"], &["192.0.2.1"]), Resolver::Resolved);
+        assert_eq!(choose(&["::1", "192.0.2.1"], &[]), Resolver::Only(list(&["192.0.2.1"])));
+        assert!(!choose(&["127.0.0.11"], &[]).has_upstream() && !choose(&[], &[]).has_upstream());
+    }
+
+    #[test]
+    fn old_kernels_get_iptables() {
+        let mode = |kernel: &str| HostTraits { kernel: kernel.into(), ..HostTraits::default() }.proxy_mode();
+        assert_eq!(mode("4.18.0-553.el8_10.x86_64"), "iptables");
+        assert_eq!(mode("5.4.0-200-generic"), "iptables");
+        assert_eq!(mode("5.14.0-427.el9"), "nftables");
+        assert_eq!(mode("6.1.0"), "nftables");
+    }
+}

@@ -1,0 +1,96 @@
+//! The cluster file, the state and the hosts' traits, rendered into containers.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::net::Ipv4Addr;
+
+use keelson_core::Finding;
+use keelson_images::Role as Image;
+use keelson_spec::{Cluster, Role, UpgradeStrategy};
+
+use crate::components::{self, Peers, Setting};
+use crate::labels::Marks;
+use crate::{Component, Container, HostTraits, State};
+
+pub fn peer_url(address: Ipv4Addr) -> String {
+    format!("https://{address}:2380")
+}
+
+#[derive(Debug, Clone)]
+pub struct Wanted {
+    pub nodes: BTreeMap<String, WantedNode>,
+    /// Recorded nodes that are no longer in the file.
+    pub leaving: BTreeSet<String>,
+    pub state_generation: u64,
+    pub established: bool,
+    pub upgrading: bool,
+    pub upgrade: UpgradeStrategy,
+    /// The image that CoreDNS runs.
+    pub dns_image: String,
+}
+
+#[derive(Debug, Clone)]
+pub struct WantedNode {
+    pub address: Ipv4Addr,
+    pub roles: BTreeSet<Role>,
+    /// Empty for a host whose traits are unknown.
+    pub containers: BTreeMap<Component, Container>,
+    pub pod_images: Vec<String>,
+    pub marks: Marks,
+}
+
+impl Wanted {
+    /// `state` must have followed `cluster`.
+    pub fn render(
+        cluster: &Cluster,
+        state: &State,
+        traits: &BTreeMap<String, HostTraits>,
+    ) -> Result<Self, Finding> {
+        let peers = Peers::of(cluster, state);
+        let image = |role| components::image(cluster, state, role);
+        let mut pod_images = vec![image(Image::Pause)?];
+        pod_images.extend(cluster.dns.built_in.then_some(image(Image::CoreDns)?));
+        let mut nodes = BTreeMap::new();
+        for node in &cluster.nodes {
+            let Some(address) = state.nodes.get(&node.name).map(|recorded| recorded.cluster_address) else {
+                continue;
+            };
+            let containers = match traits.get(&node.name) {
+                Some(traits) => {
+                    Setting { cluster, state, node, address, traits, peers: &peers }.containers()?
+                }
+                None => Vec::new(),
+            };
+            let wanted = WantedNode {
+                address,
+                roles: node.roles.clone(),
+                containers: containers
+                    .into_iter()
+                    .map(|container| (container.component, container))
+                    .collect(),
+                pod_images: pod_images.clone(),
+                marks: Marks::wanted(node),
+            };
+            nodes.insert(node.name.clone(), wanted);
+        }
+        Ok(Self {
+            leaving: state.nodes.keys().filter(|name| !nodes.contains_key(*name)).cloned().collect(),
+            nodes,
+            state_generation: state.generation,
+            established: state.established,
+            upgrading: state.upgrading_from.is_some(),
+            upgrade: cluster.upgrade.clone(),
+            dns_image: image(Image::CoreDns)?,
+        })
+    }
+
+    pub fn with_role(&self, role: Role) -> impl Iterator<Item = (&String, &WantedNode)> {
+        self.nodes.iter().filter(move |(_, node)| node.roles.contains(&role))
+    }
+}
+
+impl WantedNode {
+    pub fn docker_images(&self) -> Vec<String> {
+        let images: BTreeSet<_> = self.containers.values().map(|container| container.image.clone()).collect();
+        images.into_iter().collect()
+    }
+}
