@@ -88,7 +88,7 @@ impl Api {
 
     pub async fn get(&self, path: &str) -> Result<Option<Value>, ApiError> {
         match self.text(path).await {
-            Ok(text) => serde_json::from_str(&text).map_err(|error| ApiError::NoAnswer(error.to_string())),
+            Ok(text) => decode(&text).map(Some),
             Err(error) if error.is_not_found() => Ok(None),
             Err(error) => Err(error),
         }
@@ -101,9 +101,10 @@ impl Api {
         }
     }
 
-    pub async fn apply(&self, path: &str, body: &Value) -> Result<(), ApiError> {
+    /// Gives the object as it now is.
+    pub async fn apply(&self, path: &str, body: &Value) -> Result<Value, ApiError> {
         let path = format!("{path}?fieldManager=keelson&force=true");
-        self.send(Method::PATCH, &path, Some(body)).await.map(drop)
+        decode(&self.send(Method::PATCH, &path, Some(body)).await?)
     }
 
     /// Deletes the object that was seen, and no later one of its name.
@@ -171,6 +172,10 @@ impl Api {
         events.sort_by_key(|event| event.text("/metadata/resourceVersion").parse::<u64>().unwrap_or(0));
         Ok(events)
     }
+}
+
+fn decode(text: &str) -> Result<Value, ApiError> {
+    serde_json::from_str(text).map_err(|error| ApiError::NoAnswer(error.to_string()))
 }
 
 /// JSON that is also YAML, which is how an apply is read: YAML allows no raw DEL or C1 control.

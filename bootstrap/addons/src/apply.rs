@@ -224,7 +224,7 @@ async fn narrate(install: &Install<'_>, addon: &Addon, longest: &mut Deadline) -
 async fn store(scope: Scope<'_>, record: &Record) -> Result<(), Finding> {
     let (id, secret) = (record::id_of(&record.name), record.to_secret()?);
     let path = record::path_of(&record.name);
-    scope.insist(&id, || scope.run.api.apply(&path, &secret)).await
+    scope.insist(&id, || scope.run.api.apply(&path, &secret)).await.map(drop)
 }
 
 /// Addons that left the file go together: one may hold the operator that another's objects need to go.

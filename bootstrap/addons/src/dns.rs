@@ -249,6 +249,24 @@ mod tests {
     }
 
     #[test]
+    fn a_second_replica_needs_a_second_node_that_takes_it() {
+        let tainted = "role: [worker], taints: [{key: gpu, value: x, effect: NoSchedule}]";
+        for (second, more, replicas) in [
+            ("role: [worker]", "", 2),
+            ("role: [etcd]", "", 1),
+            (tainted, "", 1),
+            (tainted, "dns: {tolerations: [{key: gpu, operator: Exists}]}", 2),
+            ("role: [worker], labels: {dns: here}", "dns: {node_selector: {dns: here}}", 1),
+        ] {
+            let first = "{address: 192.0.2.1, user: u, role: [controlplane, etcd, worker]}";
+            let file = format!("nodes: [{first}, {{address: 192.0.2.2, user: u, {second}}}]\n{more}");
+            let addon = coredns(&keelson_spec::read(file.as_bytes(), &[]).cluster.unwrap(), "image", false);
+            let deployment = addon.objects.iter().find(|object| object.id.is("Deployment")).unwrap();
+            assert_eq!(deployment.body["spec"]["replicas"], replicas, "{file}");
+        }
+    }
+
+    #[test]
     fn tolerations_match_as_the_schedulers_do() {
         let taint = Taint { key: "gpu".into(), value: "yes".into(), effect: "NoSchedule".into() };
         assert!(tolerates(&json!({"operator": "Exists"}), &taint));

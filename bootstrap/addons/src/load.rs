@@ -243,6 +243,24 @@ mod tests {
         assert!(!finding.to_string().contains("hunter2"));
     }
 
+    #[tokio::test]
+    async fn every_fault_is_told_at_its_line_of_the_cluster_file() {
+        let file = "nodes: [{address: 192.0.2.1, user: u, role: [controlplane, etcd, worker]}]
+addons: |
+  ---
+  {apiVersion: batch/v1beta1, kind: CronJob, metadata: {name: a}}
+addons_include:
+  - absent.yaml
+  - dns.yaml
+";
+        let dir = tempfile::tempdir().unwrap();
+        fs::write(dir.path().join("dns.yaml"), map("coredns", "x")).unwrap();
+        let cluster = keelson_spec::read(file.as_bytes(), &[]).cluster.unwrap();
+        let findings = load(&cluster, dir.path(), &BTreeMap::new()).await.unwrap_err();
+        let told: Vec<_> = findings.iter().map(|finding| (finding.code, finding.line.unwrap())).collect();
+        assert_eq!(told, [("addon-removed-api", 4), ("addon-unreadable", 6), ("addon-object-twice", 1)]);
+    }
+
     #[test]
     fn one_object_may_be_repeated_but_not_contradicted() {
         let addon =

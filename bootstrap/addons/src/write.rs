@@ -16,21 +16,47 @@ use crate::run::{Scope, Streak};
 /// Shared by all that wait: hundreds of objects may be early for the same webhook.
 const RETRY_PAUSE: Duration = Duration::from_millis(10);
 
-impl Scope<'_> {
-    async fn attempt(&self, object: &Object, body: &Value) -> Result<String, ApiError> {
-        let api = &self.run.api;
-        let path = api.resource(object.api_version(), &object.id.kind).await?.path(&object.id);
-        api.apply(&path, body).await?;
-        Ok(path)
-    }
+struct Written {
+    path: String,
+    live: Value,
+}
 
+impl Scope<'_> {
     /// Writes an object and gives its path, or `None` if it is too early for it.
     pub async fn try_write(&self, object: &Object) -> Result<Option<String>, Finding> {
+        match self.offer(object).await? {
+            Some(written) => self.make_lasting(object, &object.stamped(), written).await.map(Some),
+            None => Ok(None),
+        }
+    }
+
+    /// Writes an object, waiting for whatever it needs, and gives its path.
+    pub async fn write(&self, object: &Object, body: &Value) -> Result<String, Finding> {
+        let written = self.persist(object, body).await?;
+        self.make_lasting(object, body, written).await
+    }
+
+    /// A write to an object that is being deleted succeeds, and is then lost with it.
+    async fn make_lasting(&self, object: &Object, body: &Value, written: Written) -> Result<String, Finding> {
+        if written.live.is_deleting() {
+            self.await_deletion(&object.id, &written.path, &written.live).await?;
+            self.persist(object, body).await?;
+        }
+        Ok(written.path)
+    }
+
+    async fn attempt(&self, object: &Object, body: &Value) -> Result<Written, ApiError> {
+        let api = &self.run.api;
+        let path = api.resource(object.api_version(), &object.id.kind).await?.path(&object.id);
+        Ok(Written { live: api.apply(&path, body).await?, path })
+    }
+
+    async fn offer(&self, object: &Object) -> Result<Option<Written>, Finding> {
         let _turn = self.run.writes.acquire().await;
         let body = object.stamped();
         let look = || async {
             match self.attempt(object, &body).await {
-                Ok(path) => Progress::Done(Some(path)),
+                Ok(written) => Progress::Done(Some(written)),
                 Err(error) => match refusal::classify(&error, &object.id) {
                     Refusal::Passing => Progress::Pending(passing(&object.redact(&error.to_string()))),
                     Refusal::Early(_) => Progress::Done(None),
@@ -41,13 +67,12 @@ impl Scope<'_> {
         self.wait(format!("{} to be written", object.id)).until(look).await
     }
 
-    /// Writes an object, waiting for whatever it needs, and gives its path.
-    pub async fn write(&self, object: &Object, body: &Value) -> Result<String, Finding> {
+    async fn persist(&self, object: &Object, body: &Value) -> Result<Written, Finding> {
         let (task, streak) = (self.run.board.enter(Activity::Blocked), Streak::default());
         let look = || async {
             let turn = self.run.writes.acquire().await;
             let error = match self.attempt(object, body).await {
-                Ok(path) => return Progress::Done(path),
+                Ok(written) => return Progress::Done(written),
                 Err(error) => error,
             };
             drop(turn);

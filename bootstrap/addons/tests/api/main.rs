@@ -192,7 +192,13 @@ async fn a_held_deletion_names_the_finalizer(server: &Server) {
     assert_eq!(finding.code, "addon-deletion-held");
     assert!(finding.evidence.contains("shop.example/hold"), "{finding}");
 
-    server.request("PATCH", &path, hold(Value::Null)).await;
-    assert_eq!(server.apply(&[base(vec![])], consent()).await, Ok(vec![]));
-    assert_eq!(server.pending(&[base(vec![])]).await, [""; 0]);
+    // Wanted again while it is still going, it must not go with the old one.
+    let release = async {
+        tokio::time::sleep(Duration::from_secs(1)).await;
+        server.request("PATCH", &path, hold(Value::Null)).await;
+    };
+    let addons = [base(vec![map("checked", "2")])];
+    assert_eq!(tokio::join!(server.apply(&addons, consent()), release).0, Ok(vec![]));
+    assert_eq!(server.get(&path).await["data"]["key"], "2");
+    assert_eq!(server.pending(&addons).await, [""; 0]);
 }
