@@ -1,9 +1,16 @@
 //! One module for each command. A module parses flags, calls a library and shows the result.
 
 mod bundle;
+mod cert;
 mod config;
 mod images;
+mod kubeconfig;
 pub mod node;
+mod recovery_key;
+mod remove;
+mod site;
+mod status;
+mod up;
 mod wrapper;
 
 use keelson_core::Failure;
@@ -12,6 +19,22 @@ use crate::session::Session;
 
 #[derive(clap::Subcommand)]
 pub enum Command {
+    /// Make the hosts match the cluster file
+    Up(up::Args),
+    /// Show the cluster's health at a glance
+    Status,
+    /// Write a fresh admin kubeconfig beside the cluster file
+    Kubeconfig(kubeconfig::Args),
+    /// Run kubectl on this cluster
+    Kubectl(kubeconfig::KubectlArgs),
+    /// Tear the cluster down, keeping its snapshots
+    Remove(remove::Args),
+    /// Certificates' ends, and their renewal
+    #[command(subcommand)]
+    Cert(cert::Command),
+    /// The key that opens the cluster's snapshots
+    #[command(subcommand)]
+    RecoveryKey(recovery_key::Command),
     /// What a cluster needs
     #[command(subcommand)]
     Images(images::Command),
@@ -30,6 +53,13 @@ pub enum Command {
 
 pub async fn run(command: Command, session: &Session) -> Result<(), Failure> {
     match command {
+        Command::Up(args) => up::run(&args, session).await,
+        Command::Status => status::run(session).await,
+        Command::Kubeconfig(args) => kubeconfig::run(&args, session).await,
+        Command::Kubectl(args) => kubeconfig::kubectl(&args, session).await,
+        Command::Remove(args) => remove::run(&args, session).await,
+        Command::Cert(command) => cert::run(command, session).await,
+        Command::RecoveryKey(command) => recovery_key::run(command, session).await,
         Command::Images(command) => images::run(command, session).await,
         Command::Bundle(command) => bundle::run(command, session).await,
         Command::Config(command) => config::run(command, session).await,

@@ -1,0 +1,86 @@
+use std::time::Duration;
+
+use keelson_cluster::Access;
+use keelson_cluster::certs::{self, Component, Listed, Rotation};
+use keelson_core::{Failure, units};
+use serde_json::json;
+
+use super::site;
+use crate::mounts;
+use crate::session::Session;
+use crate::table::table;
+
+#[derive(clap::Subcommand)]
+pub enum Command {
+    /// Show when each certificate ends
+    List,
+    /// Issue certificates anew and roll them out; works once they have expired
+    Rotate(Rotate),
+}
+
+#[derive(clap::Args)]
+pub struct Rotate {
+    /// Only this component's certificates; may be repeated
+    #[arg(long, alias = "service", value_parser = component)]
+    component: Vec<Component>,
+    /// How long the new certificates last [default: five years]
+    #[arg(long, value_name = "DURATION", value_parser = lifetime)]
+    valid_for: Option<Duration>,
+    /// Replace the authorities too, trusting old and new while it goes on
+    #[arg(long, alias = "rotate-ca", conflicts_with_all = ["component", "valid_for"])]
+    ca: bool,
+    /// Replace the key that encrypts Secrets instead, and store them all again
+    #[arg(long, conflicts_with_all = ["component", "valid_for", "ca"])]
+    encryption_key: bool,
+}
+
+fn component(name: &str) -> Result<Component, String> {
+    let known = || Component::ALL.into_iter().filter(|it| *it != Component::Containerd);
+    known()
+        .find(|it| it.as_str() == name)
+        .ok_or_else(|| format!("one of {}", Vec::from_iter(known().map(Component::as_str)).join(", ")))
+}
+
+fn lifetime(text: &str) -> Result<Duration, &'static str> {
+    units::parse_duration(text).filter(|span| span.as_secs() > 0).ok_or("a duration such as 90d")
+}
+
+pub async fn run(command: Command, session: &Session) -> Result<(), Failure> {
+    let access = match command {
+        Command::List => Access::Read,
+        Command::Rotate(_) => {
+            mounts::check_output(session.directory()).map_err(Failure::bad_input)?;
+            Access::Change("cert rotate")
+        }
+    };
+    let mut site = site::open(session, access).await?;
+    let listed = async {
+        if let Command::Rotate(rotate) = command {
+            Box::pin(certs::rotate(&mut site, &rotation(rotate), &|what| session.confirm(what))).await?;
+        }
+        site.standing().map(certs::list)
+    };
+    let listed = listed.await;
+    site.close().await;
+    let listed = listed?;
+    session.show(&json!({ "certificates": listed }), || {
+        table(["NODE", "CERTIFICATE", "ENDS", "DAYS LEFT"], listed.iter().map(row))
+    });
+    Ok(())
+}
+
+fn rotation(rotate: Rotate) -> Rotation {
+    match rotate {
+        Rotate { ca: true, .. } => Rotation::Authorities,
+        Rotate { encryption_key: true, .. } => Rotation::EncryptionKey,
+        Rotate { component, valid_for, .. } if component.is_empty() => {
+            Rotation::Leaves(Component::ALL.to_vec(), valid_for)
+        }
+        Rotate { component, valid_for, .. } => Rotation::Leaves(component, valid_for),
+    }
+}
+
+fn row(listed: &Listed) -> [String; 4] {
+    let node = listed.node.clone().unwrap_or_else(|| "(authority)".to_owned());
+    [node, listed.name.clone(), listed.not_after.to_string(), listed.days_left.to_string()]
+}

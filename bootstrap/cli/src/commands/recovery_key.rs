@@ -1,0 +1,68 @@
+use std::io::Read;
+use std::path::PathBuf;
+
+use keelson_backup::RecoveryKey;
+use keelson_cluster::{Access, files};
+use keelson_core::{Failure, Finding};
+use serde_json::json;
+
+use super::site;
+use crate::mounts;
+use crate::session::Session;
+
+#[derive(clap::Subcommand)]
+pub enum Command {
+    /// Print the key that opens this cluster's snapshots
+    Export,
+    /// Show that a copy exists, by giving it back
+    Confirm {
+        /// The copy [default: standard input]
+        file: Option<PathBuf>,
+    },
+}
+
+pub async fn run(command: Command, session: &Session) -> Result<(), Failure> {
+    match command {
+        Command::Export => export(session),
+        Command::Confirm { file } => {
+            let copy = read_copy(file).map_err(Failure::bad_input)?;
+            let mut site = site::open(session, Access::Change("recovery-key confirm")).await?;
+            let outcome = site.confirm_recovery_key(&copy).await;
+            site.close().await;
+            outcome?;
+            session.show(&json!({"confirmed": true}), || "That is this cluster's recovery key.".to_owned());
+            Ok(())
+        }
+    }
+}
+
+fn export(session: &Session) -> Result<(), Failure> {
+    let path = files::recovery_key_path(session.config_path());
+    mounts::check_input(&path).map_err(Failure::bad_input)?;
+    let key = files::read_recovery_key(session.config_path())?.ok_or_else(|| {
+        Finding::error("recovery-key-missing", format!("there is no {}", path.display()))
+            .evidence("the hosts never hold the key")
+            .remedy("Run this in the directory of the cluster's first `up`, or use your copy.")
+    })?;
+    session.show(&json!({"key": key.expose(), "recipient": key.recipient()}), || {
+        key.expose().expose().to_owned()
+    });
+    Ok(())
+}
+
+fn read_copy(file: Option<PathBuf>) -> Result<RecoveryKey, Finding> {
+    let mut text = String::new();
+    let read = match file.filter(|path| path.as_os_str() != "-") {
+        Some(path) => {
+            mounts::check_input(&path)?;
+            std::fs::File::open(path).and_then(|file| file.take(1 << 16).read_to_string(&mut text))
+        }
+        None => std::io::stdin().take(1 << 16).read_to_string(&mut text),
+    };
+    read.map_err(|error| {
+        Finding::error("recovery-key-missing", "cannot read the copy")
+            .caused_by(&error)
+            .remedy("Name its file, or pipe it in with `docker run -i`.")
+    })?;
+    RecoveryKey::parse(&text)
+}

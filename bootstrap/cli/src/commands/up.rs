@@ -1,0 +1,116 @@
+use std::path::PathBuf;
+
+use keelson_airgap::{Bundle, PublicKey};
+use keelson_cluster::{Access, Site, files, up};
+use keelson_core::{Failure, Finding, Secret};
+use serde_json::json;
+
+use super::site;
+use crate::mounts;
+use crate::session::Session;
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// Print the plan, and change nothing
+    #[arg(long)]
+    dry_run: bool,
+    /// First write a cluster file for this host alone
+    #[arg(long)]
+    single_node: bool,
+    #[command(flatten)]
+    bundles: Bundles,
+}
+
+#[derive(clap::Args)]
+pub struct Bundles {
+    /// A bundle of images, preferred to the appliance's own
+    #[arg(long, value_name = "FILE")]
+    bundle: Vec<PathBuf>,
+    /// The minisign key, or its file, that every --bundle must be signed with
+    #[arg(long, value_name = "KEY", requires = "bundle")]
+    public_key: Option<String>,
+}
+
+impl Bundles {
+    /// Every byte is checked before any host is touched.
+    pub fn verified(&self) -> Result<Vec<Bundle>, Failure> {
+        let key = self.public_key.as_deref().map(PublicKey::read).transpose().map_err(Failure::bad_input)?;
+        let open = |path: &PathBuf| {
+            mounts::check_input(path).map_err(Failure::bad_input)?;
+            let bundle = Bundle::open(path)?;
+            bundle.verify(key.as_ref())?;
+            Ok(bundle)
+        };
+        self.bundle.iter().map(open).collect()
+    }
+}
+
+pub async fn run(args: &Args, session: &Session) -> Result<(), Failure> {
+    if !args.dry_run || args.single_node {
+        mounts::check_output(session.directory()).map_err(Failure::bad_input)?;
+    }
+    if args.single_node {
+        write_single_node_file(session)?;
+    }
+    let access = if args.dry_run { Access::Read } else { Access::Change("up") };
+    let mut site = site::open_with(session, access, args.bundles.verified()?).await?;
+    let outcome =
+        if args.dry_run { dry_run(&mut site, session).await } else { change(&mut site, session).await };
+    site.close().await;
+    outcome
+}
+
+async fn dry_run(site: &mut Site, session: &Session) -> Result<(), Failure> {
+    let plan = Box::pin(up::dry_run(site)).await?;
+    let steps = plan.steps().map(|step| {
+        let mut fields = json!(step);
+        fields["description"] = step.to_string().into();
+        fields
+    });
+    session.show(&json!({"steps": steps.collect::<Vec<_>>(), "needs_consent": plan.consents}), || {
+        let consents = plan.consents.iter().map(|what| format!("Needs consent to {what}."));
+        let lines: Vec<_> = plan.steps().map(ToString::to_string).chain(consents).collect();
+        if lines.is_empty() { "Nothing would change.".to_owned() } else { lines.join("\n") }
+    });
+    let findings = [site.missing_hosts(), plan.held_back].concat();
+    if findings.is_empty() { Ok(()) } else { Err(findings.into()) }
+}
+
+async fn change(site: &mut Site, session: &Session) -> Result<(), Failure> {
+    Box::pin(up::up(site, &|what| session.confirm(what))).await?;
+    let (state, kubeconfig) = (site.standing()?, files::kubeconfig_path(session.config_path()));
+    let (name, version, nodes) = (&state.cluster_name, &state.images.kubernetes, site.cluster.nodes.len());
+    let result = json!({"name": name, "kubernetes_version": version, "nodes": nodes, "kubeconfig": kubeconfig.to_string_lossy()});
+    session.show(&result, || {
+        let plural = if nodes == 1 { "" } else { "s" };
+        format!(
+            "Cluster {name} is up: Kubernetes {version} on {nodes} node{plural}. Its kubeconfig is {}.",
+            kubeconfig.display()
+        )
+    });
+    Ok(())
+}
+
+/// A file that is there is kept, so that the same command can be run again.
+fn write_single_node_file(session: &Session) -> Result<(), Failure> {
+    let path = session.config_path();
+    if path.exists() {
+        return match site::read_cluster(session)?.1.nodes.len() {
+            1 => Ok(()),
+            count => Err(Failure::bad_input(
+                Finding::error("usage", format!("--single-node would overwrite {}", path.display()))
+                    .evidence(format!("it lists {count} nodes"))
+                    .remedy("Leave out --single-node, or use another directory."),
+            )),
+        };
+    }
+    let hostname =
+        std::fs::read_to_string("/proc/sys/kernel/hostname").unwrap_or_default().trim().to_lowercase();
+    let name = hostname.replace(|c: char| !c.is_ascii_alphanumeric() && c != '.', "-");
+    let name = Some(name.trim_matches(['-', '.'])).filter(|name| !name.is_empty()).unwrap_or("node");
+    let text = format!(
+        "nodes:\n  - address: 127.0.0.1 # this host; give its own address before you add others\n    \
+         hostname_override: \"{name}\"\n    role: [controlplane, etcd, worker]\n"
+    );
+    Ok(files::write_private(path, &Secret::new(text))?)
+}

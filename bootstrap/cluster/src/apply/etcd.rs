@@ -1,0 +1,169 @@
+//! Founds etcd, and changes its members.
+
+use keelson_core::{Finding, Progress};
+use keelson_etcd::Member;
+use keelson_plan::{Component, EtcdMember, peer_url, quorum};
+use keelson_spec::Role;
+
+use super::Run;
+use super::health::Before;
+use crate::{Machine, diagnose, now, observe};
+
+impl Run<'_> {
+    pub(super) async fn found_etcd(&self, node: &str) -> Result<(), Finding> {
+        let founders =
+            self.wanted.with_role(Role::Etcd).map(|(name, it)| format!("{name}={}", peer_url(it.address)));
+        let machine = self.site.machine(node)?;
+        self.run_etcd(machine, founders.collect(), "new").await?;
+        self.await_health(machine, self.container(node, Component::Etcd)?, &Before::default()).await
+    }
+
+    /// A learner has no vote, so one that never comes up costs no quorum, and is taken out again.
+    pub(super) async fn join_etcd(&self, node: &str) -> Result<(), Finding> {
+        let machine = self.site.machine(node)?;
+        let url = self.wanted.nodes.get(node).map(|wanted| peer_url(wanted.address)).unwrap_or_default();
+        if !self.members(node).await?.iter().any(|member| member.peer_url == url) {
+            self.set_etcd_data_aside(machine).await?;
+        }
+        let admit =
+            async |via: &Member, members: &[EtcdMember]| match members.iter().find(|it| it.peer_url == url) {
+                Some(member) => Ok(member.id),
+                None => via.add_learner(&url).await,
+            };
+        let id = self.change_members(node, "etcd to admit a learner", &url, admit).await?;
+        let joined = self.bring_up_learner(machine, id, &url).await;
+        if joined.is_err() && self.members(node).await?.iter().any(|member| member.id == id && member.learner)
+        {
+            self.remove_member(&url).await?;
+            machine.remove_container(&Component::Etcd.container_name()).await?;
+            machine.probe.remove(&machine.path("etcd")).await?;
+            self.events(node).step("the learner was taken out of etcd again");
+        }
+        joined
+    }
+
+    async fn bring_up_learner(&self, machine: &Machine, id: u64, url: &str) -> Result<(), Finding> {
+        let node = machine.name();
+        let members = self.members(node).await?;
+        let entry = |member: &EtcdMember| match member.name.as_str() {
+            _ if member.id == id => format!("{node}={url}"),
+            "" => format!("{:x}={}", member.id, member.peer_url),
+            name => format!("{name}={}", member.peer_url),
+        };
+        self.run_etcd(machine, members.iter().map(entry).collect(), "existing").await?;
+        let container = self.container(node, Component::Etcd)?;
+        let started = std::time::Instant::now();
+        let promote = async |via: &Member, members: &[EtcdMember]| match members
+            .iter()
+            .any(|it| it.id == id && it.learner)
+        {
+            true => via.promote(id).await,
+            false => Ok(()),
+        };
+        let look = async || {
+            if let Ok(Some(crash)) = diagnose::crash(self.site, machine, Component::Etcd, 0).await {
+                return Progress::Failed(crash);
+            }
+            // etcd would promote a learner that has not started while the log is short.
+            let applied = match self.site.etcd_on(node) {
+                Some(learner) => learner.status().await.map(|status| status.applied_index).ok(),
+                None => None,
+            };
+            if applied.is_none() {
+                let blocked = diagnose::blocked(self.site, machine, container, started.elapsed()).await;
+                let received =
+                    machine.probe.list(&machine.path("etcd/member/snap")).await.unwrap_or_default();
+                let received: u64 = received.iter().map(|file| file.size).sum();
+                return blocked.map_or(
+                    Progress::Pending(format!("it has received {received} bytes")),
+                    Progress::Failed,
+                );
+            }
+            self.try_change(url, &promote).await
+        };
+        self.wait(node, "the etcd learner to catch up").until(&look).await?;
+        self.await_health(machine, container, &Before::default()).await
+    }
+
+    pub(super) async fn remove_member(&self, url: &str) -> Result<(), Finding> {
+        let node = self.state.nodes.iter().find(|(_, node)| peer_url(node.cluster_address) == url);
+        let node = node.map_or("etcd", |(name, _)| name);
+        let view = observe::etcd(self.site).await;
+        let members = self.members(node).await?;
+        quorum::may_remove(&members, url)?;
+        let leads = members.iter().any(|member| member.peer_url == url && Some(member.id) == view.leader);
+        let successor = members.iter().find(|member| member.healthy && member.peer_url != url);
+        if let Some((leader, successor)) = self.site.etcd_on(node).zip(successor).filter(|_| leads) {
+            // It only spares the others an election, so a failure does not matter.
+            let _ = leader.move_leader(successor.id).await;
+        }
+        let remove =
+            async |via: &Member, members: &[EtcdMember]| match members.iter().find(|it| it.peer_url == url) {
+                Some(member) => via.remove(member.id).await,
+                None => Ok(()),
+            };
+        self.change_members(node, "etcd to let a member go", url, remove).await
+    }
+
+    async fn run_etcd(&self, machine: &Machine, members: Vec<String>, state: &str) -> Result<(), Finding> {
+        let container = self.container(machine.name(), Component::Etcd)?;
+
+        let membership = [
+            format!("ETCD_INITIAL_CLUSTER={}", members.join(",")),
+            format!("ETCD_INITIAL_CLUSTER_STATE={state}"),
+            format!("ETCD_INITIAL_CLUSTER_TOKEN={}", self.state.cluster_id),
+        ];
+        machine.run(container, &self.state.cluster_id, &membership).await
+    }
+
+    /// etcd refuses a change until all members have been connected for five seconds, so this asks until it is made.
+    async fn change_members<T>(
+        &self,
+        node: &str,
+        name: &str,
+        url: &str,
+        change: impl AsyncFn(&Member, &[EtcdMember]) -> Result<T, keelson_etcd::Error>,
+    ) -> Result<T, Finding> {
+        self.wait(node, name).until(|| self.try_change(url, &change)).await
+    }
+
+    /// Through a member that has quorum and is not the one at `url`.
+    async fn try_change<T>(
+        &self,
+        url: &str,
+        change: &impl AsyncFn(&Member, &[EtcdMember]) -> Result<T, keelson_etcd::Error>,
+    ) -> Progress<T> {
+        let view = observe::etcd(self.site).await;
+        let is_other =
+            |name: &&String| self.site.addresses.get(*name).is_none_or(|address| peer_url(*address) != url);
+        let via = view.answering.iter().find(is_other).and_then(|name| self.site.etcd_on(name));
+        let Some((via, members)) = via.zip(view.members) else {
+            return Progress::Pending("no other member has quorum".to_owned());
+        };
+        match change(via, &members).await {
+            Ok(value) => Progress::Done(value),
+            Err(error) if error.is_transient() => Progress::Pending(error.detail),
+            Err(error) => Progress::Failed(error.into()),
+        }
+    }
+
+    /// Data of a member that etcd no longer knows cannot be used, and is kept all the same.
+    async fn set_etcd_data_aside(&self, machine: &Machine) -> Result<(), Finding> {
+        machine.remove_container(&Component::Etcd.container_name()).await?;
+        if machine.has_etcd_data().await? {
+            let aside = machine.path(&format!("etcd-removed-{}", now()));
+            machine.probe.rename(&machine.path("etcd"), &aside).await?;
+            self.events(machine.name()).step(format!("the data of a removed etcd member is now in {aside}"));
+        }
+        Ok(())
+    }
+
+    /// etcd's members, once one has quorum.
+    pub(super) async fn members(&self, node: &str) -> Result<Vec<EtcdMember>, Finding> {
+        let look = async || match observe::etcd(self.site).await.members {
+            Some(members) => Progress::Done(members),
+            None => Progress::Pending("no member has quorum".to_owned()),
+        };
+        self.wait(node, "etcd's members").until(&look).await
+    }
+}

@@ -1,0 +1,149 @@
+//! Starts a component and waits until it works, watching for the causes that would keep it from working.
+
+use std::net::{Ipv4Addr, SocketAddrV4};
+use std::time::{Duration, Instant};
+
+use keelson_core::node::{AGENT_PORT, CONTAINERD_SOCKET};
+use keelson_core::{Finding, Progress};
+use keelson_host::protocol::{Outcome, Target};
+use keelson_plan::{Component, Container};
+
+use super::Run;
+use crate::api::text;
+use crate::{Machine, diagnose};
+
+/// What a component's start is compared with.
+#[derive(Default)]
+pub(super) struct Before {
+    restarts: i64,
+    /// When the kubelet's lease was last renewed. `None` if any renewal will do.
+    lease: Option<String>,
+}
+
+/// How often a component that is not up yet has its log and its peers searched for a cause.
+const SEARCH_EVERY: Duration = Duration::from_secs(5);
+
+impl Run<'_> {
+    pub(super) async fn start(&self, node: &str, component: Component) -> Result<(), Finding> {
+        let (machine, container) = (self.site.machine(node)?, self.container(node, component)?);
+        let before = self.ensure(machine, container).await?;
+        self.await_health(machine, container, &before).await?;
+        machine.tidy(component, Some(&container.hash())).await
+    }
+
+    /// Leaves alone a container that is the wanted one and runs.
+    pub(super) async fn ensure(&self, machine: &Machine, container: &Container) -> Result<Before, Finding> {
+        let name = container.component.container_name();
+        if let Some(life) =
+            machine.life(&name).await?.filter(|life| life.running && life.hash == container.hash())
+        {
+            return Ok(Before { restarts: life.restarts, lease: None });
+        }
+
+        self.events(machine.name()).status(format!("starting {}", container.component));
+        let mut before = Before::default();
+        if container.component == Component::Kubelet {
+            machine.stop_container(&name).await?;
+            before.lease = self.lease(machine.name()).await.ok().flatten();
+        }
+        machine.run(container, &self.state.cluster_id, &[]).await?;
+        Ok(before)
+    }
+
+    pub(super) async fn await_health(
+        &self,
+        machine: &Machine,
+        container: &Container,
+        before: &Before,
+    ) -> Result<(), Finding> {
+        let component = container.component;
+        let started = Instant::now();
+        let searches = std::cell::Cell::new(1);
+        let look = async || {
+            let problem = self.problem(machine, container, before).await;
+            match diagnose::crash(self.site, machine, component, before.restarts).await {
+                Ok(None) => {}
+                Ok(Some(finding)) | Err(finding) => return Progress::Failed(finding),
+            }
+            let Some(problem) = problem else { return Progress::Done(()) };
+            if started.elapsed() > SEARCH_EVERY * searches.get() {
+                searches.set(searches.get() + 1);
+                if let Some(finding) =
+                    diagnose::blocked(self.site, machine, container, started.elapsed()).await
+                {
+                    return Progress::Failed(finding);
+                }
+            }
+            Progress::Pending(problem)
+        };
+        // A new API server writes some two hundred objects before it is ready.
+        let objects = if component == Component::ApiServer { 200 } else { 5 };
+        match self.wait(machine.name(), component.as_str()).objects(objects).until(&look).await {
+            Err(finding) if finding.component.is_none() => {
+                Err(diagnose::with_log(finding, machine, component).await)
+            }
+            outcome => outcome,
+        }
+    }
+
+    /// Why the component does not work yet, if it does not.
+    async fn problem(&self, machine: &Machine, container: &Container, before: &Before) -> Option<String> {
+        let node = machine.name();
+        let port = |flag, default| container.flag(flag).and_then(|port| port.parse().ok()).unwrap_or(default);
+        match container.component {
+            Component::Etcd => {
+                let member = self.site.etcd_on(node)?;
+                // A read that arrives before the first leader waits out etcd's retry of half a second.
+                match member.status().await {
+                    Ok(status) if status.leader.is_none() => Some("it has no leader".to_owned()),
+                    Ok(_) => member.revision().await.err().map(|error| error.detail),
+                    Err(error) => Some(error.detail),
+                }
+            }
+            Component::ApiServer => self.site.api_on(node)?.ready().await.err(),
+            Component::ControllerManager => listening(machine, container, port("secure-port", 10257)).await,
+            Component::Scheduler => listening(machine, container, port("secure-port", 10259)).await,
+            Component::Containerd => match machine.probe.exists(CONTAINERD_SOCKET).await {
+                Ok(true) => None,
+                _ => Some("its socket is not there".to_owned()),
+            },
+            Component::Agent => answering(machine, AGENT_PORT, "/healthz").await,
+            Component::Kubelet => match self.lease(node).await {
+                Ok(renewed) if renewed.is_some() && renewed != before.lease => None,
+                Ok(_) => Some("it has not reported to the API server".to_owned()),
+                Err(reason) => Some(reason),
+            },
+            Component::Proxy => {
+                let port =
+                    container.flag("healthz-bind-address").and_then(|it| it.rsplit_once(':')?.1.parse().ok());
+                answering(machine, port.unwrap_or(10256), "/livez").await
+            }
+            Component::Snapshots => None,
+        }
+    }
+
+    async fn lease(&self, node: &str) -> Result<Option<String>, String> {
+        let path = format!("/apis/coordination.k8s.io/v1/namespaces/kube-node-lease/leases/{node}");
+        let lease = self.site.ready_api().await?.get(&path).await.map_err(|error| error.text)?;
+        Ok(lease.map(|lease| text(&lease["spec"]["renewTime"]).to_owned()))
+    }
+}
+
+async fn listening(machine: &Machine, container: &Container, port: u16) -> Option<String> {
+    let bound = container
+        .flag("bind-address")
+        .and_then(|it| it.parse::<Ipv4Addr>().ok())
+        .filter(|it| !it.is_unspecified());
+    let target = Target::Tcp(SocketAddrV4::new(bound.unwrap_or(Ipv4Addr::LOCALHOST), port));
+    let outcomes = machine.probe.reach(vec![target], Duration::from_secs(1)).await.unwrap_or_default();
+    (port != 0 && outcomes != [Outcome::Open]).then(|| format!("nothing listens on port {port}"))
+}
+
+async fn answering(machine: &Machine, port: u16, path: &str) -> Option<String> {
+    match machine.probe.http_get(port, path).await {
+        Ok(Ok((200, _))) => None,
+        Ok(Ok((status, _))) => Some(format!("{path} on port {port} says {status}")),
+        Ok(Err(reason)) => Some(reason),
+        Err(finding) => Some(finding.message),
+    }
+}

@@ -1,0 +1,175 @@
+//! Carries out a plan. Each step starts when what it waits for is done, and a failure stops only what follows it.
+
+mod drain;
+mod etcd;
+mod health;
+mod nodes;
+mod replace;
+
+use futures::StreamExt;
+use futures::stream::FuturesUnordered;
+use keelson_addons::{Addon, Gate};
+use keelson_core::{Events, Failure, Finding, Progress, Wait};
+use keelson_plan::{Component, Container, Plan, State, Step, Task, Wanted, access};
+pub(crate) use nodes::rewrite_secrets;
+
+use crate::api::{Api, ApiError};
+use crate::{HOSTS_AT_ONCE, Site};
+
+pub(crate) struct Run<'a> {
+    site: &'a Site,
+    state: &'a State,
+    wanted: &'a Wanted,
+    addons: &'a [Addon],
+    /// The operator agreed to the addons' removals.
+    addon_consent: bool,
+    /// Opens when no kubelet is still to start. Until then, a pod that no node can take may yet find one.
+    joined: Gate,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq)]
+enum Fate {
+    Waiting,
+    Running,
+    Done,
+    /// It failed, or something that it waits for did.
+    Lost,
+}
+
+/// What becomes of a waiting task, given the others.
+fn next_fate(task: &Task, fates: &[Fate]) -> Fate {
+    let is = |fate: Fate| move |id: &usize| fates[*id] == fate;
+    let (all, any) = (&task.after, &task.after_any);
+    if all.iter().any(is(Fate::Lost)) || (!any.is_empty() && any.iter().all(is(Fate::Lost))) {
+        Fate::Lost
+    } else if all.iter().all(is(Fate::Done)) && (any.is_empty() || any.iter().any(is(Fate::Done))) {
+        Fate::Running
+    } else {
+        Fate::Waiting
+    }
+}
+
+impl<'a> Run<'a> {
+    pub fn new(
+        site: &'a Site,
+        state: &'a State,
+        wanted: &'a Wanted,
+        addons: &'a [Addon],
+        addon_consent: bool,
+    ) -> Self {
+        Self { site, state, wanted, addons, addon_consent, joined: Gate::closed() }
+    }
+
+    /// Gives the steps that failed, in the order in which they did.
+    pub async fn apply<'p>(&self, plan: &'p Plan) -> Vec<(&'p Step, Failure)> {
+        let mut fates = vec![Fate::Waiting; plan.tasks.len()];
+        let mut running = FuturesUnordered::new();
+        let mut failed = Vec::new();
+        loop {
+            // Tasks wait only for earlier ones, so one pass settles all that can be.
+            for (id, task) in plan.tasks.iter().enumerate() {
+                if fates[id] == Fate::Waiting && running.len() < HOSTS_AT_ONCE {
+                    fates[id] = next_fate(task, &fates);
+                    match (&task.step, fates[id]) {
+                        (Some(step), Fate::Running) => {
+                            running.push(async move { (id, step, Box::pin(self.step(step)).await) })
+                        }
+                        (None, Fate::Running) => fates[id] = Fate::Done,
+                        _ => {}
+                    }
+                }
+            }
+            let is_to_join = |(task, fate): (&Task, &Fate)| {
+                matches!(task.step, Some(Step::Start { component: Component::Kubelet, .. }))
+                    && matches!(fate, Fate::Waiting | Fate::Running)
+            };
+            if !plan.tasks.iter().zip(&fates).any(is_to_join) {
+                self.joined.open();
+            }
+            let Some((id, step, outcome)) = running.next().await else { return failed };
+            fates[id] = if outcome.is_ok() { Fate::Done } else { Fate::Lost };
+            match outcome {
+                Ok(()) => self.site.events.step(format!("{step}: done")),
+                Err(failure) => {
+                    self.site.events.step(format!("{step}: failed"));
+                    failed.push((step, failure));
+                }
+            }
+        }
+    }
+
+    async fn step(&self, step: &Step) -> Result<(), Failure> {
+        let site = self.site;
+        match step {
+            Step::WriteState { .. } => site.write_state().await?,
+            Step::SendImages { node, .. } => site.images.deliver(site, node, self.wanted).await?,
+            Step::FoundEtcd { node } => self.found_etcd(node).await?,
+            Step::JoinEtcd { node } => self.join_etcd(node).await?,
+            Step::RemoveMember { peer_url, .. } => self.remove_member(peer_url).await?,
+            Step::Start { node, component } => self.start(node, *component).await?,
+            Step::GrantAccess => self.grant_access().await?,
+            Step::MarkNode { node } => self.mark_node(node).await?,
+            Step::Snapshot => crate::snapshots::before_upgrade(site).await?,
+            Step::Replace { node, components, drain } => self.replace(node, components, *drain).await?,
+            Step::Stop { node, components } => self.stop(node, components).await?,
+            Step::RemoveState { node } => {
+                let machine = site.machine(node)?;
+                machine.probe.remove(&machine.path("state")).await?;
+            }
+            Step::Drain { node } => self.drain(node).await?,
+            Step::Uncordon { node } => self.uncordon(node).await?,
+            Step::CleanHost { node } => crate::remove::clean(site, site.machine(node)?).await?,
+            Step::DeleteNode { node } => self.delete_node(node).await?,
+            Step::ApplyAddons { .. } => {
+                crate::addons::apply(site, self.addons, self.addon_consent, &self.joined).await?
+            }
+        }
+        Ok(())
+    }
+
+    async fn grant_access(&self) -> Result<(), Failure> {
+        let client = self.site.kube_client().await?;
+        keelson_addons::apply_objects(
+            &client,
+            &access::objects().0,
+            &crate::addons::options(self.site),
+            &self.site.events,
+        )
+        .await
+    }
+
+    fn container(&self, node: &str, component: Component) -> Result<&Container, Finding> {
+        self.wanted.nodes.get(node).and_then(|wanted| wanted.containers.get(&component)).ok_or_else(|| {
+            Finding::error("internal", format!("the plan names a {component} that is not wanted"))
+                .host(node)
+                .remedy("Run the command again.")
+        })
+    }
+
+    fn events(&self, node: &str) -> Events {
+        self.site.events.on(node)
+    }
+
+    fn wait(&self, node: &str, name: impl Into<String>) -> Wait {
+        Wait::new(name, &self.site.pace, &self.events(node))
+    }
+}
+
+/// Does something through whichever API server is ready, again and again through restarts and conflicts.
+/// `doing` completes "cannot …".
+async fn through_api<T>(
+    site: &Site,
+    events: &Events,
+    doing: &str,
+    act: impl AsyncFn(&Api) -> Result<T, ApiError>,
+) -> Result<T, Finding> {
+    let attempt = async || match site.ready_api().await {
+        Err(reason) => Progress::Pending(reason),
+        Ok(api) => match act(api).await {
+            Ok(value) => Progress::Done(value),
+            Err(error) if error.is_final() => Progress::Failed(error.finding(doing)),
+            Err(error) => Progress::Pending(error.text),
+        },
+    };
+    Wait::new(format!("the API, to {doing}"), &site.pace, events).until(&attempt).await
+}

@@ -1,0 +1,118 @@
+//! Objects in the API: Nodes, and Secrets during a key rotation.
+
+use http::Method;
+use keelson_core::Finding;
+use keelson_plan::WantedNode;
+use keelson_plan::labels::{CORDONED, OWNED};
+use keelson_spec::Taint;
+use serde_json::{Value, json};
+
+use super::{Run, through_api};
+use crate::api::{Api, absent_as_none, items, node_path, text};
+use crate::observe::{marks, taint};
+use crate::{Site, all_ok, each};
+
+impl Run<'_> {
+    /// A Node is made before its kubelet starts, so that no pod lands on it before its taints do.
+    pub(super) async fn mark_node(&self, node: &str) -> Result<(), Finding> {
+        let Some(wanted) = self.wanted.nodes.get(node) else { return Ok(()) };
+        let mark = async |api: &Api| match api.get(&node_path(node)).await? {
+            Some(found) => api.send(Method::PATCH, &node_path(node), Some(&patch(&found, wanted))).await,
+            None => api.send(Method::POST, "/api/v1/nodes", Some(&self.new_node(node, wanted))).await,
+        };
+        through_api(self.site, &self.events(node), "set the Node's labels and taints", mark).await.map(drop)
+    }
+
+    fn new_node(&self, name: &str, wanted: &WantedNode) -> Value {
+        let mut taints: Vec<_> = wanted.marks.taints.iter().map(taint_json).collect();
+        if self.site.cluster.external_cloud_provider {
+            // The kubelet adds this only to a Node that it makes itself.
+            taints.push(json!({"key": "node.cloudprovider.kubernetes.io/uninitialized", "value": "true", "effect": "NoSchedule"}));
+        }
+        json!({
+            "apiVersion": "v1",
+            "kind": "Node",
+            "metadata": {"name": name, "labels": wanted.marks.labels, "annotations": {OWNED: wanted.marks.owned}},
+            "spec": {"taints": taints},
+            // kube-proxy and the agents need it, and need not wait for the kubelet.
+            "status": {"addresses": [{"type": "InternalIP", "address": wanted.address}]},
+        })
+    }
+
+    pub(super) async fn delete_node(&self, node: &str) -> Result<(), Finding> {
+        let delete = async |api: &Api| api.delete(&node_path(node)).await;
+        through_api(self.site, &self.events(node), "delete the Node", delete).await
+    }
+
+    /// A Node that someone else cordoned stays theirs to uncordon.
+    pub(super) async fn cordon(&self, node: &str) -> Result<(), Finding> {
+        self.set_cordon(node, |found| found["spec"]["unschedulable"] != true, json!(true), json!("true"))
+            .await
+    }
+
+    pub(super) async fn uncordon(&self, node: &str) -> Result<(), Finding> {
+        let ours = |found: &Value| found["metadata"]["annotations"][CORDONED].is_string();
+        self.set_cordon(node, ours, Value::Null, Value::Null).await
+    }
+
+    async fn set_cordon(
+        &self,
+        node: &str,
+        due: fn(&Value) -> bool,
+        cordon: Value,
+        mark: Value,
+    ) -> Result<(), Finding> {
+        let patch = json!({"metadata": {"annotations": {CORDONED: mark}}, "spec": {"unschedulable": cordon}});
+        let set = async |api: &Api| match api.get(&node_path(node)).await?.filter(due) {
+            Some(_) => api.send(Method::PATCH, &node_path(node), Some(&patch)).await.map(drop),
+            None => Ok(()),
+        };
+        through_api(self.site, &self.events(node), "cordon or uncordon the Node", set).await
+    }
+}
+
+/// It carries the Node's version, because it replaces the whole list of taints.
+fn patch(found: &Value, wanted: &WantedNode) -> Value {
+    let current = marks(found);
+    let next = current.following(&wanted.marks);
+    let mut labels = json!(next.labels);
+    for dropped in current.labels.keys().filter(|key| !next.labels.contains_key(*key)) {
+        labels[dropped] = Value::Null;
+    }
+    let kept = items(&found["spec"]["taints"]).filter(|it| next.taints.contains(&taint(it))).cloned();
+    let taints: Vec<_> = kept.chain(next.taints.difference(&current.taints).map(taint_json)).collect();
+    json!({
+        "metadata": {"resourceVersion": found["metadata"]["resourceVersion"], "labels": labels, "annotations": {OWNED: next.owned}},
+        "spec": {"taints": taints},
+    })
+}
+
+fn taint_json(taint: &Taint) -> Value {
+    json!({"key": taint.key, "value": taint.value, "effect": taint.effect})
+}
+
+/// Has the API server store every Secret again, and so under its newest key.
+pub(crate) async fn rewrite_secrets(site: &Site) -> Result<(), keelson_core::Failure> {
+    let (mut next, mut count) = (String::new(), 0);
+    loop {
+        let path = format!("/api/v1/secrets?limit=200&continue={next}");
+        let list = async |api: &Api| api.send(Method::GET, &path, None).await;
+        let page = through_api(site, &site.events, "list the Secrets", list).await?;
+        let rewrite = async |secret: &Value| {
+            let [namespace, name] = ["namespace", "name"].map(|field| text(&secret["metadata"][field]));
+            let path = format!("/api/v1/namespaces/{namespace}/secrets/{name}");
+            // An empty patch writes an object whose stored form is stale, and nothing else.
+            let touch =
+                async |api: &Api| absent_as_none(api.send(Method::PATCH, &path, Some(&json!({}))).await);
+            through_api(site, &site.events, &format!("store Secret {namespace}/{name} again"), touch)
+                .await
+                .map(drop)
+        };
+        count += all_ok(each(items(&page["items"]).map(rewrite)).await)?.len();
+        next = text(&page["metadata"]["continue"]).to_owned();
+        if next.is_empty() {
+            site.events.step(format!("{count} Secrets are stored under the new key"));
+            return Ok(());
+        }
+    }
+}

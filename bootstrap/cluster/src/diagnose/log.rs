@@ -1,0 +1,159 @@
+//! Reads components' logs, and traces what they say to the cluster file. Pure.
+
+use keelson_plan::Component;
+use keelson_spec::{Cluster, Extras};
+
+const LONGEST_LINE: usize = 600;
+
+/// How the components begin or mark the line with which they give up.
+const FATAL_MARKS: [&str; 9] = [
+    "\"command failed\"",
+    "\"level\":\"fatal\"",
+    "level=fatal",
+    "\"Failed to start ContainerManager\"",
+    "leaderelection lost",
+    "flag provided but not defined",
+    "invalid value ",
+    "error verifying flags",
+    "\"failed to verify flags\"",
+];
+
+/// The line that says why a component exited. The last one may be usage text, a stack trace, or
+/// the beginning of the next start.
+pub fn fatal_line(log: &str) -> String {
+    let lines = || log.lines().rev().map(str::trim_end).filter(|line| !line.is_empty());
+    let is_fatal = |line: &&str| {
+        ["Error: ", "panic: ", "error[", "containerd: "].iter().any(|start| line.starts_with(start))
+            || severity(line) == Some('F')
+            || FATAL_MARKS.iter().any(|mark| line.contains(mark))
+    };
+    let line =
+        lines().find(is_fatal).or_else(|| lines().find(|line| is_error(line))).or_else(|| lines().next());
+    let line = line.unwrap_or("its log is empty");
+    // keelson's own programs put the cause on the next line.
+    let cause = log.rsplit_once(line).and_then(|(_, rest)| rest.lines().nth(1)?.strip_prefix("  evidence: "));
+    shorten(&cause.map_or_else(|| line.to_owned(), |cause| format!("{line}: {cause}")))
+}
+
+/// The last line that holds one of these texts.
+pub fn last_with(log: &str, texts: &[&str]) -> Option<String> {
+    log.lines().rev().find(|line| texts.iter().any(|text| line.contains(text))).map(shorten)
+}
+
+pub fn last_errors(log: &str, count: usize) -> Vec<String> {
+    let mut lines: Vec<_> =
+        log.lines().rev().filter(|line| is_error(line)).take(count).map(shorten).collect();
+    lines.reverse();
+    lines
+}
+
+fn is_error(line: &str) -> bool {
+    matches!(severity(line), Some('E' | 'F'))
+        || ["\"level\":\"error\"", "\"level\":\"warn\"", "level=error", " ERROR ", " WARN "]
+            .iter()
+            .any(|mark| line.contains(mark))
+}
+
+/// Of a klog line, which begins like `E1225 `.
+fn severity(line: &str) -> Option<char> {
+    let head = line.get(..6)?.as_bytes();
+    (head[1..5].iter().all(u8::is_ascii_digit) && head[5] == b' ').then_some(head[0].into())
+}
+
+fn shorten(line: &str) -> String {
+    line.chars().filter(|c| !c.is_control()).take(LONGEST_LINE).collect()
+}
+
+pub fn extras(cluster: &Cluster, component: Component) -> Option<&Extras> {
+    match component {
+        Component::Etcd => Some(&cluster.etcd),
+        Component::ApiServer => Some(&cluster.api_server.extras),
+        Component::ControllerManager => Some(&cluster.controller_manager),
+        Component::Scheduler => Some(&cluster.scheduler),
+        Component::Kubelet => Some(&cluster.kubelet.extras),
+        Component::Proxy => Some(&cluster.kube_proxy),
+        Component::Containerd | Component::Agent | Component::Snapshots => None,
+    }
+}
+
+/// The key of the cluster file, as a dotted path, that a component's fatal line points to.
+pub fn blamed_key(cluster: &Cluster, component: Component, fatal: &str) -> Option<String> {
+    let (extras, service) = (extras(cluster, component)?, component.service_key()?);
+    let single = extras.args.iter().map(|(flag, value)| ("extra_args", flag, value));
+    let repeated = extras
+        .repeated_args
+        .iter()
+        .flat_map(|(flag, all)| all.iter().map(move |value| ("extra_args_array", flag, value)));
+    let flags: Vec<_> = single.chain(repeated).collect();
+    let words: Vec<_> = fatal
+        .split(|c: char| !c.is_alphanumeric() && c != '-')
+        .map(|word| word.trim_start_matches('-'))
+        .collect();
+    let by_name = flags.iter().find(|(_, flag, _)| flag.len() > 1 && words.contains(&flag.as_str()));
+    // Short values, such as `true` or `2`, are in many lines by chance.
+    let by_value = || {
+        flags
+            .iter()
+            .find(|(.., value)| value.split([',', '=']).any(|part| part.len() > 5 && fatal.contains(part)))
+    };
+    if let Some((key, flag, _)) = by_name.or_else(by_value) {
+        return Some(format!("services.{service}.{key}.{flag}"));
+    }
+    let files: [(&str, &[&str]); 4] = [
+        ("audit-policy.json", &["audit_log.configuration.policy"]),
+        ("admission", &["admission_configuration", "event_rate_limit"]),
+        ("encryption", &["secrets_encryption_config.custom_config"]),
+        ("webhook.kubeconfig", &[]),
+    ];
+    let (_, keys) =
+        files.into_iter().find(|(file, _)| component == Component::ApiServer && fatal.contains(file))?;
+    let mut keys = keys
+        .iter()
+        .map(|key| format!("services.kube-api.{key}"))
+        .chain(keys.is_empty().then(|| "authentication.webhook".to_owned()));
+    keys.find(|key| cluster.lines.of(key).is_some())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_fatal_line_is_found_among_false_leads() {
+        let api = "W1225 1 grpc: failed to connect to {Addr: \"127.0.0.1:2379\"}\n\
+                   E1225 1 run.go:72] \"command failed\" err=\"no such file\"\nI1225 1 options.go] starting again\n";
+        assert!(fatal_line(api).ends_with("err=\"no such file\""));
+        assert_eq!(
+            fatal_line("flag provided but not defined: -x\nUsage:\n  etcd [flags]\n"),
+            "flag provided but not defined: -x"
+        );
+        assert_eq!(
+            fatal_line("error[a]: no runtime\n  evidence: disk full\n  remedy: b\n"),
+            "error[a]: no runtime: disk full"
+        );
+        assert_eq!(fatal_line("é"), "é");
+        assert_eq!(fatal_line(""), "its log is empty");
+    }
+
+    #[test]
+    fn a_fatal_line_is_traced_to_its_key() {
+        let file = "nodes: [{address: 192.0.2.1, user: u, role: [controlplane, etcd, worker]}]\n\
+                    services:\n  kube-api:\n    extra_args: {v: 2, no-such-flag: true, tls-cert-file: /cfg/missing.crt}\n    \
+                    audit_log: {enabled: true, configuration: {policy: {rules: []}}}\n";
+        let cluster = keelson_spec::read(file.as_bytes(), &[]).cluster.unwrap();
+        let blamed = |fatal| blamed_key(&cluster, Component::ApiServer, fatal);
+        assert_eq!(
+            blamed("Error: unknown flag: --no-such-flag").unwrap(),
+            "services.kube-api.extra_args.no-such-flag"
+        );
+        assert_eq!(
+            blamed("open /cfg/missing.crt: no such file").unwrap(),
+            "services.kube-api.extra_args.tls-cert-file"
+        );
+        assert_eq!(
+            blamed("from file /etc/keelson/audit-policy.json").unwrap(),
+            "services.kube-api.audit_log.configuration.policy"
+        );
+        assert_eq!(blamed("v 2 true: out of memory"), None);
+    }
+}

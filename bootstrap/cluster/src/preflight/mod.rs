@@ -1,0 +1,123 @@
+//! What would keep these hosts from being this cluster, found in one pass and before anything changes.
+//!
+//! `survey` and `paths` look; every other module only judges what they saw.
+
+mod addresses;
+mod clocks;
+mod disks;
+mod flag_files;
+mod identity;
+mod paths;
+mod ports;
+mod proxy;
+mod survey;
+mod system;
+mod verdicts;
+
+use std::collections::BTreeSet;
+use std::net::Ipv4Addr;
+
+use futures::future::join_all;
+use keelson_core::{Events, Finding};
+use keelson_host::{Facts, Host, Probe};
+use keelson_plan::Component;
+use keelson_spec::{Cluster, Node};
+use survey::Survey;
+
+/// A host that answered.
+#[derive(Debug, Clone)]
+pub struct Subject {
+    pub node: Node,
+    /// Where cluster traffic goes.
+    pub address: Ipv4Addr,
+    pub host: Host,
+    pub probe: Probe,
+    pub facts: Facts,
+    /// The components that have a container there, running or not.
+    pub installed: BTreeSet<Component>,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Depth {
+    /// Nothing that could keep healthy hosts waiting.
+    Quick,
+    Thorough,
+}
+
+/// The checks that `up` starts with. Errors come first, and each names the host that is to blame, if one is.
+/// An error in `waived_checks` comes back as a warning.
+pub async fn preflight(cluster: &Cluster, hosts: &[Subject], events: &Events) -> Vec<Finding> {
+    run(cluster, hosts, Depth::Quick, events).await
+}
+
+/// The same, with the measurements that are too slow for every `up`.
+pub async fn thorough_preflight(cluster: &Cluster, hosts: &[Subject], events: &Events) -> Vec<Finding> {
+    run(cluster, hosts, Depth::Thorough, events).await
+}
+
+async fn run(cluster: &Cluster, hosts: &[Subject], depth: Depth, events: &Events) -> Vec<Finding> {
+    events.status("checking the hosts");
+    let mut surveys: Vec<_> = hosts.iter().map(Survey::of).collect();
+    let paths = paths::needed(cluster, &surveys, depth);
+    let measuring = surveys.iter_mut().zip(hosts);
+    let measuring = measuring.map(|(survey, subject)| survey.measure(cluster, subject, hosts, depth));
+    let (measured, (tried, lost)) = tokio::join!(join_all(measuring), paths::try_all(hosts, paths));
+    let mut findings: Vec<_> = measured.into_iter().filter_map(Result::err).chain(lost).collect();
+    findings.extend(judge(cluster, &surveys, &tried));
+    findings.extend(proxy::captures_cluster(cluster, &surveys, |name| std::env::var(name).ok()));
+    in_order(cluster, findings)
+}
+
+/// What explains other findings comes before them.
+fn judge(cluster: &Cluster, surveys: &[Survey], tried: &[paths::Tried]) -> Vec<Finding> {
+    let each = |check: fn(&Cluster, &Survey) -> Vec<Finding>| {
+        let of_host = move |survey: &Survey| {
+            check(cluster, survey)
+                .into_iter()
+                .map(|finding| finding.host(&survey.node.name))
+                .collect::<Vec<_>>()
+        };
+        surveys.iter().flat_map(of_host).collect::<Vec<_>>()
+    };
+    [
+        identity::duplicates(surveys),
+        each(addresses::check),
+        addresses::direct_routes(cluster, surveys),
+        verdicts::on_paths(cluster, surveys, tried),
+        clocks::check(surveys),
+        each(ports::in_use),
+        each(system::check),
+        each(flag_files::check),
+        each(disks::check),
+        each(identity::names),
+    ]
+    .concat()
+}
+
+/// Applies `waived_checks`, drops repeats, and puts errors first.
+pub(crate) fn in_order(cluster: &Cluster, findings: Vec<Finding>) -> Vec<Finding> {
+    let mut said = BTreeSet::new();
+    let mut findings: Vec<_> = findings
+        .into_iter()
+        .filter(|finding| said.insert((finding.code, finding.host.clone(), finding.message.clone())))
+        .filter_map(|finding| match (cluster.waived_checks.contains(finding.code), finding.is_error()) {
+            (false, _) => Some(finding),
+            (true, true) => {
+                Some(Finding { message: format!("{} (waived)", finding.message), ..finding.into_warning() })
+            }
+            (true, false) => None,
+        })
+        .collect();
+    findings.sort_by_key(|finding| finding.severity);
+    findings
+}
+
+/// "a, b, c and 12 more".
+pub(crate) fn some_of<T: std::fmt::Display>(items: impl IntoIterator<Item = T>) -> String {
+    const SHOWN: usize = 6;
+    let items: Vec<_> = items.into_iter().map(|item| item.to_string()).collect();
+    match items.split_at_checked(SHOWN) {
+        Some((shown, rest)) if !rest.is_empty() => format!("{} and {} more", shown.join(", "), rest.len()),
+        _ => items.join(", "),
+    }
+}

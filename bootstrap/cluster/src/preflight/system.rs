@@ -1,0 +1,132 @@
+//! What a node needs of its kernel, engine, memory and resolver.
+
+use keelson_core::{Finding, units};
+use keelson_plan::Resolver;
+use keelson_spec::{Cluster, Role};
+
+use super::survey::Survey;
+use super::{ports, some_of};
+
+/// A little under 1.5 GiB and 512 MiB, since the kernel keeps some for itself.
+const CONTROL_PLANE_MEMORY: u64 = 1400 << 20;
+const WORKER_MEMORY: u64 = 400 << 20;
+
+pub fn modules(cluster: &Cluster) -> Vec<&'static str> {
+    let mut names = vec!["overlay", "nf_conntrack"];
+    if cluster.network.built_in.is_some() {
+        names.extend(["bridge", "br_netfilter", "veth", "nf_tables"]);
+    }
+    names.extend(ports::overlay(cluster).map(|_| "vxlan"));
+    names
+}
+
+pub fn check(cluster: &Cluster, survey: &Survey) -> Vec<Finding> {
+    [rootless, cgroup_driver, cgroup_controllers, kernel_modules, swap, memory, selinux, resolver]
+        .into_iter()
+        .filter_map(|check| check(cluster, survey))
+        .collect()
+}
+
+fn rootless(_: &Cluster, survey: &Survey) -> Option<Finding> {
+    survey.engine.rootless.then(|| {
+        Finding::error(
+            "docker-rootless",
+            "Docker runs rootless, and a node needs the host's network and mounts",
+        )
+        .evidence("`docker info` lists `rootless` among its security options")
+        .remedy("Run Docker as root, and point `docker_socket` at that engine.")
+    })
+}
+
+fn cgroup_driver(cluster: &Cluster, survey: &Survey) -> Option<Finding> {
+    let forced = cluster.kubelet.extras.args.get("cgroup-driver")?;
+    (forced == "systemd" && !survey.facts.systemd).then(|| {
+        Finding::error(
+            "cgroup-driver",
+            "the kubelet is told to use the systemd cgroup driver, and systemd is not running",
+        )
+        .component("kubelet")
+        .evidence(format!("/run/systemd/system is absent; Docker uses {}", survey.engine.cgroup_driver))
+        .remedy(
+            "Remove `cgroup-driver` from `services.kubelet.extra_args`: keelson chooses one for each host.",
+        )
+        .line(cluster.lines.of("services.kubelet.extra_args.cgroup-driver"))
+    })
+}
+
+fn cgroup_controllers(_: &Cluster, survey: &Survey) -> Option<Finding> {
+    let present = &survey.facts.cgroup_controllers;
+    let missing: Vec<_> =
+        ["cpu", "cpuset", "memory", "pids"].into_iter().filter(|name| !present.contains(*name)).collect();
+    (!missing.is_empty()).then(|| {
+        Finding::error("cgroup-controller-missing", format!("the kubelet needs the cgroup controllers {}", some_of(missing)))
+            .evidence(format!("cgroup v{} has: {}", survey.engine.cgroup_version, Vec::from_iter(present.clone()).join(" ")))
+            .remedy("Enable them on the kernel's command line (`cgroup_enable=memory`), or delegate them to this container.")
+    })
+}
+
+fn kernel_modules(_: &Cluster, survey: &Survey) -> Option<Finding> {
+    let (missing, kernel) = (&survey.measured.missing_modules, &survey.engine.kernel);
+    (!missing.is_empty()).then(|| {
+        Finding::error("kernel-module-missing", format!("the kernel lacks {}", some_of(missing)))
+            .evidence(format!("neither loaded, nor built in, nor in /lib/modules/{kernel}"))
+            .remedy(
+                "Install the rest of this kernel's modules (`linux-modules-extra`, `kernel-modules-extra`).",
+            )
+    })
+}
+
+fn swap(cluster: &Cluster, survey: &Survey) -> Option<Finding> {
+    let flag = cluster.kubelet.extras.args.get("fail-swap-on");
+    (survey.facts.swap > 0 && flag.map_or(cluster.kubelet.fail_swap_on, |value| value == "true")).then(|| {
+        Finding::error("swap-on", "swap is on, and the kubelet is told to refuse that")
+            .component("kubelet")
+            .evidence(format!("/proc/swaps lists {}", units::bytes(survey.facts.swap)))
+            .remedy("Run `swapoff -a` and take it out of /etc/fstab, or set `services.kubelet.fail_swap_on: false`.")
+            .line(cluster.lines.of("services.kubelet.extra_args.fail-swap-on").or(cluster.lines.of("services.kubelet.fail_swap_on")))
+    })
+}
+
+fn memory(_: &Cluster, survey: &Survey) -> Option<Finding> {
+    let least = if survey.node.has(Role::ControlPlane) { CONTROL_PLANE_MEMORY } else { WORKER_MEMORY };
+    (1..least).contains(&survey.engine.memory).then(|| {
+        Finding::error("memory-low", "this host has too little memory for its roles")
+            .evidence(format!(
+                "it has {}, and needs {}",
+                units::bytes(survey.engine.memory),
+                units::bytes(least)
+            ))
+            .remedy("Give it more memory, or fewer roles.")
+    })
+}
+
+/// Said once, before the node is made: it is no fault, but it is the first suspect when a volume is denied.
+fn selinux(_: &Cluster, survey: &Survey) -> Option<Finding> {
+    let evidence = match (survey.facts.selinux_enforcing, survey.engine.selinux) {
+        (true, _) => "/sys/fs/selinux/enforce is 1",
+        (false, true) => "`docker info` lists `selinux` among its security options",
+        (false, false) => return None,
+    };
+    survey.is_fresh().then(|| {
+        Finding::warning("selinux-enabled", "SELinux is on: keelson's containers run without labels here")
+            .evidence(evidence)
+            .remedy("Leave it on. If a pod is denied its own volume, `ausearch -m avc -ts recent` shows whether SELinux did it.")
+    })
+}
+
+/// A host with no way out has no outside names to lose.
+fn resolver(cluster: &Cluster, survey: &Survey) -> Option<Finding> {
+    let facts = &survey.facts;
+    let has_way_out = facts.routes.iter().any(|route| route.destination.prefix_len() == 0);
+    let has_upstream = Resolver::choose(&facts.nameservers, &facts.resolved_nameservers).has_upstream();
+    (has_way_out && !has_upstream && !facts.nameservers.is_empty() && cluster.dns.upstreams.is_empty()).then(
+        || {
+            Finding::warning(
+                "resolver-loopback",
+                "this host's only name server is on its loopback, which pods cannot reach",
+            )
+            .evidence(format!("/etc/resolv.conf names {}", some_of(&facts.nameservers)))
+            .remedy("Set `dns.upstreamnameservers`, or pods will resolve only the cluster's own names.")
+        },
+    )
+}

@@ -1,0 +1,146 @@
+//! Clients of each host's etcd and API server, through tunnels that end on this machine's loopback.
+
+use std::collections::BTreeMap;
+use std::sync::atomic::{AtomicUsize, Ordering};
+use std::time::Duration;
+
+use futures::future::select_ok;
+use keelson_core::Finding;
+use keelson_core::node::API_PORT;
+use keelson_etcd::{Connection, Member, Meter, Tls};
+use keelson_host::Forward;
+use keelson_plan::state::Issuer;
+use keelson_plan::{Component, State};
+use keelson_spec::Role;
+
+use super::{Machine, Site};
+use crate::api::Api;
+use crate::{diagnose, now};
+
+const MEASURE_EVERY: Duration = Duration::from_secs(2);
+
+#[derive(Default)]
+pub(super) struct Clients {
+    etcd: BTreeMap<String, (Member, Forward)>,
+    api: BTreeMap<String, (Api, Forward)>,
+    etcd_tls: Option<Tls>,
+    /// The trust and signers that they were made with.
+    made_with: Vec<String>,
+    /// The API server that answered last.
+    preferred: AtomicUsize,
+}
+
+impl Clients {
+    pub async fn follow(
+        &mut self,
+        machines: &BTreeMap<String, Machine>,
+        state: &State,
+    ) -> Result<(), Finding> {
+        let trusts = [&state.kubernetes_authority, &state.etcd_authority];
+        let made_with: Vec<_> =
+            trusts.iter().flat_map(|trust| [trust.bundle(), trust.signer.0.serial.clone()]).collect();
+        if made_with == self.made_with {
+            return Ok(());
+        }
+        let (admin, etcd_admin) =
+            (state.admin(Issuer::Kubernetes, now())?, state.admin(Issuer::Etcd, now())?);
+        let tls = Tls { ca: state.etcd_authority.bundle(), cert: etcd_admin.pem, key: etcd_admin.key };
+        let connection = Connection { endpoints: Vec::new(), tls: Some(tls.clone()), user: None };
+        *self = Self { etcd_tls: Some(tls), made_with, ..Self::default() };
+        for (name, machine) in machines {
+            // A role that the file has taken away may still be at work.
+            let runs = async |role, component: Component| {
+                Ok::<_, Finding>(
+                    machine.node.has(role) || machine.life(&component.container_name()).await?.is_some(),
+                )
+            };
+            if runs(Role::Etcd, Component::Etcd).await? {
+                let forward = machine.probe.forward(2379).await?;
+                let member = Member::connect(&format!("https://{}", forward.address()), &connection).await?;
+                self.etcd.insert(name.clone(), (member, forward));
+            }
+            if runs(Role::ControlPlane, Component::ApiServer).await? {
+                let forward = machine.probe.forward(API_PORT).await?;
+                let api = Api::new(forward.address(), &state.kubernetes_authority.bundle(), &admin);
+                self.api.insert(
+                    name.clone(),
+                    (api.map_err(|error| error.finding("make an API client"))?, forward),
+                );
+            }
+        }
+        Ok(())
+    }
+
+    pub fn forget(&mut self, name: &str) {
+        self.etcd.remove(name);
+        self.api.remove(name);
+    }
+}
+
+impl Site {
+    /// The etcd member on each host that answered, by node.
+    pub fn etcd_members(&self) -> impl Iterator<Item = (&str, &Member)> {
+        self.clients.etcd.iter().map(|(name, (member, _))| (name.as_str(), member))
+    }
+
+    /// All of them as one connection, for as long as this site keeps its authorities.
+    pub fn etcd_connection(&self) -> Connection {
+        let endpoints = self.etcd_members().map(|(_, member)| member.endpoint().to_owned()).collect();
+        Connection { endpoints, tls: self.clients.etcd_tls.clone(), user: None }
+    }
+
+    pub(crate) fn etcd_on(&self, node: &str) -> Option<&Member> {
+        self.clients.etcd.get(node).map(|(member, _)| member)
+    }
+
+    pub(crate) fn api_on(&self, node: &str) -> Option<&Api> {
+        self.clients.api.get(node).map(|(api, _)| api)
+    }
+
+    /// An API server that is ready now. The error is the last one's reason.
+    pub(crate) async fn ready_api(&self) -> Result<&Api, String> {
+        let all: Vec<_> = self.clients.api.values().map(|(api, _)| api).collect();
+        let Some(preferred) = all.get(self.clients.preferred.load(Ordering::Relaxed)).or(all.first()) else {
+            return Err("no control-plane host answered".to_owned());
+        };
+        if let Ok(Ok(())) = tokio::time::timeout(Duration::from_secs(1), preferred.ready()).await {
+            return Ok(preferred);
+        }
+        let tries = all
+            .iter()
+            .enumerate()
+            .map(|(index, api)| Box::pin(async move { api.ready().await.map(|()| index) }));
+        let (index, _) = select_ok(tries).await?;
+        self.clients.preferred.store(index, Ordering::Relaxed);
+        Ok(all[index])
+    }
+
+    /// A ready API server, or the root cause of there being none.
+    pub(crate) async fn api(&self) -> Result<&Api, Finding> {
+        match self.ready_api().await {
+            Ok(api) => Ok(api),
+            Err(reason) => Err(diagnose::why_no_api(self, &reason).await),
+        }
+    }
+
+    pub async fn kube_client(&self) -> Result<kube::Client, Finding> {
+        Ok(self.api().await?.client.clone())
+    }
+
+    /// Does `work` while etcd's latency is measured into [`Site::pace`].
+    pub async fn measuring<T>(&self, work: impl Future<Output = T>) -> T {
+        let measure = async {
+            let mut meter = Meter::new(self.etcd_members().map(|(_, member)| member.clone()));
+            loop {
+                if let Some(latency) = meter.sample().await {
+                    self.pace.set(latency);
+                }
+                tokio::time::sleep(MEASURE_EVERY).await;
+            }
+        };
+        tokio::select! {
+            done = work => done,
+            never = measure => never,
+        }
+    }
+}

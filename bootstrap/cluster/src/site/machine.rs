@@ -1,0 +1,104 @@
+//! One host that answered, with its probe running.
+
+use std::net::{IpAddr, Ipv4Addr};
+
+use keelson_core::Finding;
+use keelson_host::{Facts, Host, Probe};
+use keelson_plan::{CgroupDriver, HostTraits, Resolver};
+use keelson_spec::Node;
+
+pub struct Machine {
+    pub node: Node,
+    pub host: Host,
+    pub probe: Probe,
+    pub facts: Facts,
+    /// The image that its probe runs.
+    pub seed: String,
+    pub data_dir: String,
+}
+
+impl Machine {
+    pub fn name(&self) -> &str {
+        &self.node.name
+    }
+
+    /// A path in the host's data directory.
+    pub fn path(&self, relative: &str) -> String {
+        format!("{}/{relative}", self.data_dir)
+    }
+
+    pub(crate) fn traits(&self) -> HostTraits {
+        let (engine, facts) = (self.host.engine(), &self.facts);
+        let proxies = [
+            ("HTTP_PROXY", &engine.http_proxy),
+            ("HTTPS_PROXY", &engine.https_proxy),
+            ("NO_PROXY", &engine.no_proxy),
+        ];
+        // The engine masks a proxy's password, so such a setting cannot be handed on.
+        let proxies = proxies
+            .into_iter()
+            .filter_map(|(name, value)| Some((name, value.as_ref()?)))
+            .filter(|(_, value)| !value.contains('@'));
+        HostTraits {
+            cgroup_driver: CgroupDriver::choose(
+                &engine.cgroup_driver,
+                engine.cgroup_version == 2,
+                facts.systemd,
+            ),
+            can_lower_oom_score: facts.cap_sys_resource,
+            can_size_conntrack: facts.initial_network_namespace,
+            kernel: engine.kernel.clone(),
+            selinux: engine.selinux || facts.selinux_enforcing,
+            resolver: Resolver::choose(&facts.nameservers, &facts.resolved_nameservers),
+            proxy_env: proxies.map(|(name, value)| format!("{name}={value}")).collect(),
+        }
+    }
+
+    /// Where this node's cluster traffic goes.
+    pub(super) async fn cluster_address(&self) -> Result<Ipv4Addr, Finding> {
+        let named = self.node.internal_address.as_ref().unwrap_or(&self.node.address);
+        let mut candidates = match named.parse() {
+            Ok(address) => vec![address],
+            Err(_) => self.probe.resolve(named).await.unwrap_or_default(),
+        };
+        let only_loopback = !candidates.is_empty() && candidates.iter().all(Ipv4Addr::is_loopback);
+        candidates.retain(|address| !address.is_loopback());
+        if candidates.is_empty() {
+            // Distributions give a host's own name a loopback address, so ask from here.
+            let found = tokio::net::lookup_host((named.as_str(), 0)).await.into_iter().flatten();
+            candidates.extend(found.filter_map(|found| match found.ip() {
+                IpAddr::V4(address) if !address.is_loopback() => Some(address),
+                _ => None,
+            }));
+        }
+        candidates.sort_unstable();
+        let own = candidates.iter().find(|address| self.facts.interface_with(**address).is_some());
+        let chosen = own.or(candidates.first()).copied();
+        chosen.or_else(|| only_loopback.then(|| primary_address(&self.facts)).flatten()).ok_or_else(|| {
+            Finding::error("address-unknown", format!("{named} gives no IPv4 address for cluster traffic"))
+                .host(self.name())
+                .evidence("neither the host nor this machine resolves it to one outside 127.0.0.0/8")
+                .remedy("Set the node's `internal_address`.")
+        })
+    }
+}
+
+/// The address on the default route's interface; without one, on the first that is not a container's.
+fn primary_address(facts: &Facts) -> Option<Ipv4Addr> {
+    let default = facts
+        .routes
+        .iter()
+        .filter(|route| route.destination.prefix_len() == 0)
+        .min_by_key(|route| route.metric);
+    let is_virtual = |name: &str| {
+        ["docker", "br-", "veth", "cni", "keelson", "flannel", "virbr"].iter().any(|it| name.starts_with(it))
+    };
+    let interfaces = facts.interfaces.iter().filter(|interface| match default {
+        Some(route) => route.interface == interface.name,
+        None => !is_virtual(&interface.name),
+    });
+    interfaces
+        .flat_map(|interface| &interface.addresses)
+        .map(|net| net.addr())
+        .find(|address| !address.is_loopback())
+}

@@ -1,0 +1,189 @@
+//! The hosts are the record: reading, locking and writing the state on them.
+
+use keelson_core::{Events, Failure, Finding};
+use keelson_host::{Host, Lock, Probe};
+use keelson_plan::State;
+use keelson_plan::state::holds_state;
+
+use super::ownership::{self, Claim, FOREIGN_FILES, Holding};
+use super::{Access, Machine, Site};
+use crate::{all_ok, containers, each, files};
+
+const STATE: &str = "state/state.json";
+const FACTS: &str = "state/facts.json";
+
+impl Machine {
+    /// This host's copy of the state. The outer error is the host's, the inner the copy's.
+    pub(crate) async fn read_state(&self) -> Result<Option<Result<State, Finding>>, Finding> {
+        let bytes = self.probe.read(&self.path(STATE)).await?;
+        Ok(bytes.map(|bytes| State::parse(&bytes).map_err(|finding| finding.host(self.name()))))
+    }
+
+    async fn holding(&self) -> Result<(Holding, Option<Finding>), Finding> {
+        let exists =
+            async |path: &'static str| self.probe.exists(path).await.unwrap_or(false).then_some(path);
+        let files = async { Ok(each(FOREIGN_FILES.map(|(path, ..)| exists(path))).await) };
+        let (state, containers, files) =
+            tokio::try_join!(self.read_state(), containers::list(&self.host), files)?;
+        let (state, unreadable) = match state {
+            Some(Err(finding)) => (None, Some(finding)),
+            state => (state.and_then(Result::ok), None),
+        };
+        let foreign_files = files.into_iter().flatten().collect();
+        Ok((
+            Holding {
+                node: self.name().to_owned(),
+                is_local: self.host.is_local(),
+                state,
+                containers,
+                foreign_files,
+            },
+            unreadable,
+        ))
+    }
+}
+
+impl Site {
+    /// In the order of their names, so that of two runs one gets them all.
+    pub(super) async fn lock(&self, access: Access) -> Result<(), Finding> {
+        let command = match access {
+            Access::Read => return Ok(()),
+            Access::Change(command) => command,
+            Access::Remove => "remove",
+        };
+        let here = std::fs::read_to_string("/proc/sys/kernel/hostname").unwrap_or_default();
+        let holder = format!("`keelson {command}` on {}, started {:.0}", here.trim(), jiff::Timestamp::now());
+        for machine in self.machines.values().filter(|machine| holds_state(&machine.node.roles)) {
+            if let Lock::Busy { holder } = machine.probe.lock(&holder).await? {
+                return Err(Finding::error("cluster-locked", "another run is changing this cluster")
+                    .host(machine.name())
+                    .evidence(format!("the lock is held by {holder}"))
+                    .remedy("Wait for that run, or end it: its lock goes with its connection."));
+            }
+        }
+        Ok(())
+    }
+
+    pub(super) async fn read_state(&self, access: Access) -> Result<Option<State>, Failure> {
+        let found = all_ok(each(self.machines.values().map(Machine::holding)).await)?;
+        let (mut holdings, unreadable): (Vec<_>, Vec<_>) = found.into_iter().unzip();
+        holdings.sort_by(|a, b| a.node.cmp(&b.node));
+        let unreadable: Vec<_> = unreadable.into_iter().flatten().collect();
+        // A damaged copy is written again from a good one. A newer one must not be.
+        let has_copy = holdings.iter().any(|holding| holding.state.is_some());
+        if unreadable.iter().any(|finding| !has_copy || finding.code == "state-too-new") {
+            return Err(unreadable.into());
+        }
+        unreadable.into_iter().for_each(|finding| self.events.warn(finding));
+        let claim = Claim {
+            cluster_name: &self.cluster.name,
+            takes_orphans: matches!(access, Access::Remove),
+            recipient: files::read_recovery_key(&self.path).ok().flatten().map(|key| key.recipient()),
+            holders: self.machines.values().filter(|machine| holds_state(&machine.node.roles)).count(),
+        };
+        ownership::judge(&holdings, &claim).map_err(|refusals| match has_copy {
+            true => refusals.into(),
+            // The state may be on a host that did not answer.
+            false => [self.missing_hosts(), refusals].concat().into(),
+        })
+    }
+
+    /// Takes a newer state from a host that left the file, and leaves alone one that is now someone else's.
+    pub(super) async fn admit_departed(&mut self, state: &mut State) {
+        let departed = self.machines.values().filter(|machine| self.cluster.node(machine.name()).is_none());
+        for (name, found) in
+            each(departed.map(async |machine| (machine.name().to_owned(), machine.holding().await))).await
+        {
+            match found {
+                Ok((holding, _)) if holding.cluster_id().is_some_and(|id| id != state.cluster_id) => {
+                    let finding =
+                        Finding::warning("host-not-cleaned", "this host now belongs to another cluster");
+                    self.leave_out(
+                        &name,
+                        finding.host(&name).evidence("it is left as it is").remedy("Nothing."),
+                    );
+                }
+                Ok((Holding { state: Some(newer), .. }, _)) if newer.generation > state.generation => {
+                    *state = newer
+                }
+                Ok(_) => {}
+                Err(finding) => self.leave_out(&name, finding),
+            }
+        }
+    }
+
+    /// Refuses unless enough hosts answered for their state to be the newest, and for ours to be found again.
+    ///
+    /// That is a majority of the hosts that will hold it, and half of those that did: so one of two can be removed.
+    pub(crate) fn check_majority(&self) -> Result<(), Failure> {
+        let wanted: Vec<_> = self
+            .cluster
+            .nodes
+            .iter()
+            .filter(|node| holds_state(&node.roles))
+            .map(|node| node.name.clone())
+            .collect();
+        let answered =
+            |names: &[String]| names.iter().filter(|name| self.machines.contains_key(*name)).count();
+        let recorded = &self.recorded_holders;
+        let (enough, evidence) = match self.state() {
+            None => (
+                answered(&wanted) == wanted.len(),
+                "no host that answered holds a cluster, and one that did not answer may".to_owned(),
+            ),
+            Some(_) => (
+                answered(&wanted) * 2 > wanted.len() && answered(recorded) * 2 >= recorded.len(),
+                format!(
+                    "{} of the {} in the file answered, and {} of the {} on record",
+                    answered(&wanted),
+                    wanted.len(),
+                    answered(recorded),
+                    recorded.len()
+                ),
+            ),
+        };
+        if enough {
+            return Ok(());
+        }
+        let finding = Finding::error(
+            "too-few-hosts",
+            "too few etcd and control-plane hosts answered, so nothing was changed",
+        )
+        .evidence(evidence)
+        .remedy(
+            "Bring them back. If they are lost, see `keelson etcd recover` and `keelson snapshot restore`.",
+        );
+        Err(self.unreachable.values().cloned().chain([finding]).collect::<Vec<_>>().into())
+    }
+
+    /// Writes the adopted state to every host that holds it and answered.
+    pub async fn write_state(&self) -> Result<(), Failure> {
+        let state = self.standing()?;
+        let (bytes, facts) = (state.to_bytes(), state.facts());
+        let holds = |machine: &&Machine| {
+            self.cluster.node(machine.name()).is_some_and(|node| holds_state(&node.roles))
+        };
+        let write = async |machine: &Machine| {
+            machine.probe.write(&machine.path(FACTS), &facts).await?;
+            machine.probe.write(&machine.path(STATE), &bytes).await
+        };
+        all_ok(each(self.machines.values().filter(holds).map(write)).await).map(drop)
+    }
+}
+
+/// The state on the host that this runs on, found without a cluster file.
+pub async fn local_state(socket: &str, events: &Events) -> Result<State, Finding> {
+    let host = Host::local(socket).await?;
+    let absent = || {
+        Finding::error("no-cluster", "this host holds no cluster state")
+            .host(host.name())
+            .evidence("it runs neither keelson's etcd nor its API server")
+            .remedy("Run this on an etcd or control-plane host, or name a snapshot.")
+    };
+    let data_dir = containers::data_dir(&host).await?.ok_or_else(absent)?;
+    let seed = crate::images::Images::new(Vec::new(), &[])?.seed(&host, events).await?;
+    let probe = Probe::start(&host, &seed).await?;
+    let bytes = probe.read(&format!("{data_dir}/{STATE}")).await;
+    probe.close().await;
+    State::parse(&bytes?.ok_or_else(absent)?)
+}

@@ -1,0 +1,171 @@
+//! Health at a glance.
+
+use keelson_core::{Failure, Finding};
+use keelson_plan::{Component, Wanted};
+use serde::Serialize;
+use serde_json::Value;
+
+use crate::api::{self, condition, text};
+use crate::{Machine, Site, diagnose, each, now, observe};
+
+/// `status` warns this long before a certificate ends.
+const EXPIRY_NOTICE: i64 = 90 * 86_400;
+
+#[derive(Debug, Serialize)]
+pub struct Status {
+    pub name: String,
+    pub id: String,
+    pub kubernetes_version: String,
+    pub healthy: bool,
+    pub etcd_members: usize,
+    pub etcd_healthy: usize,
+    pub nodes: Vec<NodeStatus>,
+    pub findings: Vec<Finding>,
+}
+
+#[derive(Debug, Serialize)]
+pub struct NodeStatus {
+    pub name: String,
+    pub address: String,
+    pub roles: Vec<&'static str>,
+    pub reachable: bool,
+    /// `None` while no API server can say.
+    pub ready: Option<bool>,
+    pub version: Option<String>,
+    pub running: Vec<Component>,
+    pub down: Vec<Component>,
+}
+
+pub async fn status(site: &Site) -> Result<Status, Failure> {
+    let state = site.standing()?;
+    let mut findings = site.missing_hosts();
+    let listed = async {
+        site.api().await?.list("/api/v1/nodes").await.map_err(|error| error.finding("list the Nodes"))
+    };
+    let (etcd, listed) = tokio::join!(observe::etcd(site), listed);
+    findings.extend(listed.as_ref().err().cloned());
+    let traits = site.machines.iter().map(|(name, machine)| (name.clone(), machine.traits())).collect();
+    // The file may have nodes and roles that were never applied, and so have no containers to look for.
+    let wanted = Wanted::render(&site.cluster, state, &traits).ok();
+    let mut nodes = Vec::new();
+    let looks = site.cluster.nodes.iter().map(async |node| {
+        let expected = wanted
+            .iter()
+            .filter_map(|wanted| wanted.nodes.get(&node.name))
+            .flat_map(|it| it.containers.keys());
+        let expected: Vec<_> = expected.copied().collect();
+        match site.machines.get(&node.name) {
+            Some(machine) => {
+                components(site, machine, if expected.is_empty() { &Component::NODE } else { &expected })
+                    .await
+            }
+            None => Default::default(),
+        }
+    });
+    let looks = futures::future::join_all(looks).await;
+    for (node, (running, down)) in site.cluster.nodes.iter().zip(looks) {
+        let object = listed
+            .as_ref()
+            .ok()
+            .map(|all| all.iter().find(|it| it["metadata"]["name"] == node.name.as_str()));
+        let reachable = site.machines.contains_key(&node.name);
+        findings.extend(down.iter().map(|(_, finding)| finding.clone()));
+        if let Some(object) = object.filter(|_| reachable && down.is_empty()) {
+            findings.extend(node_finding(&node.name, object));
+        }
+        nodes.push(NodeStatus {
+            name: node.name.clone(),
+            address: node.address.clone(),
+            roles: node.roles.iter().map(|role| role.as_str()).collect(),
+            reachable,
+            ready: object.map(|object| object.is_some_and(api::is_ready)),
+            version: object
+                .flatten()
+                .map(|object| text(&object["status"]["nodeInfo"]["kubeletVersion"]).to_owned()),
+            running,
+            down: down.into_iter().map(|(component, _)| component).collect(),
+        });
+    }
+    let members = etcd.members.unwrap_or_default();
+    for member in members.iter().filter(|member| !member.healthy) {
+        if !findings.iter().any(|finding| finding.host.as_ref() == Some(&member.name)) {
+            let finding = Finding::error("etcd-member-down", "this etcd member does not answer with quorum")
+                .host(&member.name);
+            findings.push(finding.evidence(&member.peer_url).remedy("Run `keelson doctor`."));
+        }
+    }
+    findings.extend(expiry(site).into_iter().chain(site.recovery_reminder()));
+    let mut seen = Vec::new();
+    findings.retain(|finding| {
+        !seen.contains(finding) && {
+            seen.push(finding.clone());
+            true
+        }
+    });
+    Ok(Status {
+        name: state.cluster_name.clone(),
+        id: state.cluster_id.clone(),
+        kubernetes_version: state.images.kubernetes.clone(),
+        healthy: !findings.iter().any(Finding::is_error),
+        etcd_members: members.len(),
+        etcd_healthy: members.iter().filter(|member| member.healthy).count(),
+        nodes,
+        findings,
+    })
+}
+
+/// Those that run, and the others with the reason.
+async fn components(
+    site: &Site,
+    machine: &Machine,
+    expected: &[Component],
+) -> (Vec<Component>, Vec<(Component, Finding)>) {
+    let look = async |component: &Component| {
+        (*component, diagnose::crash(site, machine, *component, i64::MAX).await)
+    };
+    let mut looks = each(expected.iter().map(look)).await;
+    looks.sort_by_key(|(component, _)| *component);
+    let (mut running, mut down) = (Vec::new(), Vec::new());
+    for (component, look) in looks {
+        match look {
+            Ok(None) => running.push(component),
+            Ok(Some(finding)) | Err(finding) => down.push((component, finding)),
+        }
+    }
+    (running, down)
+}
+
+fn node_finding(name: &str, object: Option<&Value>) -> Option<Finding> {
+    let evidence = match object {
+        Some(object) if api::is_ready(object) => return diagnose::node_trouble(object),
+        Some(object) => {
+            condition(object, "Ready").map_or("it has no status", |ready| text(&ready["message"]))
+        }
+        None => "it is not registered",
+    };
+    Some(
+        Finding::error("node-not-ready", "this node is not Ready")
+            .host(name)
+            .evidence(evidence)
+            .remedy("Run `keelson doctor`."),
+    )
+}
+
+/// About the certificate that ends first, if that is soon.
+pub(crate) fn expiry(site: &Site) -> Option<Finding> {
+    let (name, first) = site.state()?.certificates().min_by_key(|(_, certificate)| certificate.not_after)?;
+    let finding = match first.not_after - now() {
+        ..=0 => Finding::error("certificate-expired", format!("certificate {name} has expired")),
+        left @ ..EXPIRY_NOTICE => Finding::warning(
+            "certificate-expiring",
+            format!("certificate {name} ends in {} days", left / 86_400),
+        ),
+        _ => return None,
+    };
+    let end = jiff::Timestamp::from_second(first.not_after).ok()?;
+    Some(
+        finding
+            .evidence(format!("it is valid until {end}"))
+            .remedy("Run `keelson up`; for an authority, `keelson cert rotate --ca`."),
+    )
+}
