@@ -71,8 +71,11 @@ impl Connection {
         let bad = |why: &str| Error::new(endpoint, Cause::Settings, why);
         let default_scheme = if self.tls.is_some() { "https" } else { "http" };
         let (scheme, rest) = endpoint.trim().split_once("://").unwrap_or((default_scheme, endpoint.trim()));
+        if scheme == "unix" && rest.starts_with('/') {
+            return Ok(endpoint.trim().to_owned());
+        }
         if !matches!(scheme, "http" | "https") {
-            return Err(bad("an endpoint starts with http:// or https://"));
+            return Err(bad("an endpoint starts with http://, https:// or unix:///"));
         }
         let authority = rest.trim_end_matches('/');
         let url = format!("{scheme}://{authority}");

@@ -5,12 +5,14 @@ use std::time::{Duration, Instant};
 
 use etcd_client::{Compare, CompareOp, Txn, TxnOp};
 use futures::future::join_all;
-use keelson_core::Latency;
+use keelson_core::{Finding, Latency, units};
 
 use crate::histogram::Histogram;
 use crate::{Cause, Error, Member};
 
 const PROBE_KEY: &str = "/keelson/latency";
+const WAL_GUIDANCE: Duration = Duration::from_millis(10);
+const BACKEND_GUIDANCE: Duration = Duration::from_millis(25);
 const WAL_FSYNC: &str = "etcd_disk_wal_fsync_duration_seconds";
 const BACKEND_COMMIT: &str = "etcd_disk_backend_commit_duration_seconds";
 
@@ -33,6 +35,23 @@ pub struct Reading {
 }
 
 impl Reading {
+    /// Whether the disk meets etcd's guidance. `None` if the member's metrics cannot be read.
+    pub fn within_guidance(&self) -> Option<bool> {
+        let backend = self.backend_commit.unwrap_or_default();
+        Some(self.wal_fsync?.p99 < WAL_GUIDANCE && backend.p99 < BACKEND_GUIDANCE)
+    }
+
+    /// A warning if the disk does not.
+    pub fn finding(&self) -> Option<Finding> {
+        let [wal, backend] =
+            [self.wal_fsync, self.backend_commit].map(|part| units::duration(part.unwrap_or_default().p99));
+        (!self.within_guidance()?).then(|| {
+            Finding::warning("etcd-disk-slow", format!("the disk of etcd at {} is slow", self.endpoint))
+                .evidence(format!("at p99, WAL fsync takes {wal} and backend commit {backend}"))
+                .remedy("Give etcd an SSD of its own. It wants under 10 ms and 25 ms.")
+        })
+    }
+
     /// The larger of the two views: a light probe under-reads a disk that is slow under load.
     pub fn latency(&self) -> Latency {
         let [commit, wal, backend] =

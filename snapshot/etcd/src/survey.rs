@@ -92,6 +92,16 @@ impl Survey {
         self.peers.iter().filter(|peer| !self.answering().any(|(_, status)| status.member_id == peer.id))
     }
 
+    /// `connection`, with an endpoint for each member that it lacked.
+    pub fn widen(&self, mut connection: Connection) -> Connection {
+        for url in self.unseen().filter_map(|peer| peer.client_urls.first()) {
+            if !connection.endpoints.contains(url) {
+                connection.endpoints.push(url.clone());
+            }
+        }
+        connection
+    }
+
     pub fn answering(&self) -> impl Iterator<Item = (&MemberReport, &Status)> {
         self.members.iter().filter_map(|report| Some((report, report.status.as_ref()?)))
     }

@@ -5,6 +5,7 @@ mod cert;
 mod config;
 mod images;
 mod kubeconfig;
+mod etcd;
 pub mod node;
 mod recovery_key;
 mod remove;
@@ -44,6 +45,9 @@ pub enum Command {
     /// Check, migrate or describe the cluster file
     #[command(subcommand)]
     Config(config::Command),
+    /// Look after the cluster's etcd, or any other
+    #[command(subcommand)]
+    Etcd(etcd::Command),
     /// Print a shell script that runs the image like a local command
     Wrapper(wrapper::Args),
     /// What keelson's containers run on a node
@@ -63,6 +67,7 @@ pub async fn run(command: Command, session: &Session) -> Result<(), Failure> {
         Command::Images(command) => images::run(command, session).await,
         Command::Bundle(command) => bundle::run(command, session).await,
         Command::Config(command) => config::run(command, session).await,
+        Command::Etcd(command) => etcd::run(command, session).await,
         Command::Wrapper(args) => wrapper::run(&args, session),
         Command::Node(command) => node::run(command),
     }
