@@ -1,18 +1,32 @@
 //! The addons that a cluster should have: its DNS, and the user's.
 
+use std::collections::BTreeMap;
 use std::path::Path;
+use std::time::Duration;
 
-use keelson_addons::{Addon, Gate, Options};
+use keelson_addons::{Addon, Options};
 use keelson_core::{Failure, Finding};
+use keelson_plan::Wanted;
+use tokio::time::{sleep, timeout};
 
 use crate::Site;
 use crate::api::is_ready;
+
+/// An etcd that needs longer is measured as the addons go.
+const FIRST_SAMPLE: Duration = Duration::from_secs(3);
 
 /// The user's addons, read and checked before anything changes.
 pub async fn load(site: &Site) -> Result<Vec<Addon>, Failure> {
     let directory =
         site.path.parent().filter(|parent| !parent.as_os_str().is_empty()).unwrap_or(Path::new("."));
     keelson_addons::load(&site.cluster, directory, &site.images.manifests()).await.map_err(Failure::bad_input)
+}
+
+/// Every addon of a standing cluster.
+pub async fn wanted(site: &Site) -> Result<Vec<Addon>, Failure> {
+    let own = load(site).await?;
+    let dns_image = Wanted::render(&site.cluster, site.standing()?, &BTreeMap::new())?.dns_image;
+    Ok(with_built_in(site, &dns_image, &own).await)
 }
 
 /// All of them. `dns_image` is what CoreDNS runs.
@@ -25,9 +39,14 @@ pub async fn with_built_in(site: &Site, dns_image: &str, own: &[Addon]) -> Vec<A
 
 /// False when the file leaves the pod network to the user, who has not brought one yet.
 pub(crate) async fn expects_network(site: &Site, own: &[Addon]) -> bool {
-    let some_node_is_ready =
-        async { Some(site.ready_api().await.ok()?.list("/api/v1/nodes").await.ok()?.iter().any(is_ready)) };
-    site.cluster.network.built_in.is_some() || !own.is_empty() || some_node_is_ready.await == Some(true)
+    let has_had_one = async {
+        let api = site.ready_api().await.ok()?;
+        // DNS that is installed stays, even while every node is down.
+        let recorded = keelson_addons::list(&api.client, &[]).await.ok()?;
+        let has_dns = recorded.iter().any(|addon| addon.name == "coredns" && addon.timing.is_some());
+        Some(has_dns || api.list("/api/v1/nodes").await.ok()?.iter().any(is_ready))
+    };
+    site.cluster.network.built_in.is_some() || !own.is_empty() || has_had_one.await == Some(true)
 }
 
 pub fn options(site: &Site) -> Options {
@@ -40,14 +59,16 @@ pub fn options(site: &Site) -> Options {
     }
 }
 
-pub(crate) async fn apply(
-    site: &Site,
-    addons: &[Addon],
-    consent: bool,
-    joined: &Gate,
-) -> Result<(), Failure> {
-    let options = Options { consent, joined: joined.clone(), ..options(site) };
-    keelson_addons::apply(&site.kube_client().await?, addons, &options, &site.events).await
+/// Call it while [`Site::measuring`].
+pub async fn apply(site: &Site, addons: &[Addon], options: Options) -> Result<(), Failure> {
+    // On a standing cluster this is the first step, and a deadline should say what it rests on.
+    let measured = async {
+        while site.pace.get().commit.is_zero() && options.joined.is_open() {
+            sleep(Duration::from_millis(10)).await;
+        }
+    };
+    let (client, _) = tokio::join!(site.kube_client(), timeout(FIRST_SAMPLE, measured));
+    keelson_addons::apply(&client?, addons, &options, &site.events).await
 }
 
 pub(crate) fn pending_note() -> Finding {

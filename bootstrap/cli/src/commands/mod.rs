@@ -1,11 +1,12 @@
 //! One module for each command. A module parses flags, calls a library and shows the result.
 
+mod addons;
 mod bundle;
 mod cert;
 mod config;
+mod etcd;
 mod images;
 mod kubeconfig;
-mod etcd;
 pub mod node;
 mod recovery_key;
 mod remove;
@@ -30,6 +31,9 @@ pub enum Command {
     Kubectl(kubeconfig::KubectlArgs),
     /// Tear the cluster down, keeping its snapshots
     Remove(remove::Args),
+    /// The manifests that `up` applies
+    #[command(subcommand)]
+    Addons(addons::Command),
     /// Certificates' ends, and their renewal
     #[command(subcommand)]
     Cert(cert::Command),
@@ -62,6 +66,7 @@ pub async fn run(command: Command, session: &Session) -> Result<(), Failure> {
         Command::Kubeconfig(args) => kubeconfig::run(&args, session).await,
         Command::Kubectl(args) => kubeconfig::kubectl(&args, session).await,
         Command::Remove(args) => remove::run(&args, session).await,
+        Command::Addons(command) => addons::run(&command, session).await,
         Command::Cert(command) => cert::run(command, session).await,
         Command::RecoveryKey(command) => recovery_key::run(command, session).await,
         Command::Images(command) => images::run(command, session).await,

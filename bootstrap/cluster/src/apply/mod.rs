@@ -8,7 +8,7 @@ mod replace;
 
 use futures::StreamExt;
 use futures::stream::FuturesUnordered;
-use keelson_addons::{Addon, Gate};
+use keelson_addons::{Addon, Gate, Options};
 use keelson_core::{Events, Failure, Finding, Progress, Wait};
 use keelson_plan::{Component, Container, Plan, State, Step, Task, Wanted, access};
 pub(crate) use nodes::rewrite_secrets;
@@ -121,7 +121,9 @@ impl<'a> Run<'a> {
             Step::CleanHost { node } => crate::remove::clean(site, site.machine(node)?).await?,
             Step::DeleteNode { node } => self.delete_node(node).await?,
             Step::ApplyAddons { .. } => {
-                crate::addons::apply(site, self.addons, self.addon_consent, &self.joined).await?
+                let (consent, joined) = (self.addon_consent, self.joined.clone());
+                let options = Options { consent, joined, ..crate::addons::options(site) };
+                crate::addons::apply(site, self.addons, options).await?
             }
         }
         Ok(())

@@ -1,0 +1,89 @@
+use keelson_addons::{Addon, Change, Options, Summary};
+use keelson_cluster::{Access, Site, addons};
+use keelson_core::Failure;
+use serde_json::json;
+
+use super::site;
+use crate::session::Session;
+use crate::table::table;
+
+#[derive(clap::Subcommand)]
+pub enum Command {
+    /// Show the state of each addon
+    List,
+    /// Run the addon stage of `up` alone
+    Apply {
+        /// Print what would change, and change nothing
+        #[arg(long)]
+        dry_run: bool,
+        /// Apply unchanged addons too, undoing edits and deletions made in the cluster
+        #[arg(long, conflicts_with = "dry_run")]
+        repair: bool,
+    },
+}
+
+pub async fn run(command: &Command, session: &Session) -> Result<(), Failure> {
+    let access = match command {
+        Command::Apply { dry_run: false, .. } => Access::Change("addons apply"),
+        _ => Access::Read,
+    };
+    let site = site::open(session, access).await?;
+    let outcome = Box::pin(run_on(&site, command, session)).await;
+    site.close().await;
+    outcome
+}
+
+async fn run_on(site: &Site, command: &Command, session: &Session) -> Result<(), Failure> {
+    let wanted = addons::wanted(site).await?;
+    let client = site.kube_client().await?;
+    let Command::Apply { dry_run, repair } = *command else {
+        show(&keelson_addons::list(&client, &wanted).await?, session);
+        return Ok(());
+    };
+    let changes = keelson_addons::pending(&client, &wanted).await?;
+    if dry_run {
+        session.show(&json!({ "changes": changes }), || describe(&changes));
+        return Ok(());
+    }
+    let outcome = apply(site, &wanted, &changes, repair, session).await;
+    // After a failure the list is a courtesy, and must not replace the cause.
+    match keelson_addons::list(&client, &wanted).await {
+        Ok(summaries) => show(&summaries, session),
+        Err(finding) => session.events().warn(finding),
+    }
+    outcome
+}
+
+/// Without consent, all that needs none is still applied.
+async fn apply(
+    site: &Site,
+    wanted: &[Addon],
+    changes: &[Change],
+    repair: bool,
+    session: &Session,
+) -> Result<(), Failure> {
+    let asked: Vec<_> =
+        changes.iter().filter(|change| change.needs_consent()).map(Change::to_string).collect();
+    let consent = !asked.is_empty() && session.confirm(&asked.join(", and ")).is_ok();
+    site.measuring(addons::apply(site, wanted, Options { consent, repair, ..addons::options(site) })).await
+}
+
+fn describe(changes: &[Change]) -> String {
+    let line =
+        |change: &Change| format!("{change}{}", if change.needs_consent() { " (needs consent)" } else { "" });
+    match changes {
+        [] => "Nothing would change.".to_owned(),
+        changes => changes.iter().map(line).collect::<Vec<_>>().join("\n"),
+    }
+}
+
+fn show(summaries: &[Summary], session: &Session) {
+    let row = |addon: &Summary| {
+        let to_prune = (!addon.to_prune.is_empty()).then(|| format!("{} to prune", addon.to_prune.len()));
+        let note = addon.failure.clone().or(to_prune).unwrap_or_default();
+        [addon.name.clone(), addon.state.to_owned(), addon.objects.to_string(), note]
+    };
+    session.show(&json!({ "addons": summaries }), || {
+        table(["NAME", "STATE", "OBJECTS", "NOTE"], summaries.iter().map(row))
+    });
+}
