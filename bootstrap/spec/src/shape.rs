@@ -181,7 +181,9 @@ fn object(at: &At, report: &mut Report) -> Option<Value> {
 fn scalar(at: &At, report: &mut Report) -> Option<Value> {
     match &at.item?.value {
         Value::Null => Some(Value::text("")),
-        scalar @ Value::Scalar { text, .. } if !text.contains('\0') => Some(scalar.clone()),
+        Value::Scalar { text, .. } if !text.contains('\0') => {
+            Some(Value::Scalar { text: text.clone(), typed: false })
+        }
         _ => wrong(at, "a single value, quoted if it holds brackets", report),
     }
 }

@@ -1,8 +1,10 @@
 //! The flags, mounts and variables that every service takes. Their values may be secrets, and are not quoted.
 
+use std::path::Path;
+
 use keelson_core::Finding;
 
-use super::{refuse_in_tree_provider, refuse_pod_security_policy, refuse_windows};
+use super::{names, refuse_in_tree_provider, refuse_pod_security_policy, refuse_windows};
 use crate::cursor::At;
 use crate::model::Extras;
 use crate::report::{Edit, Report};
@@ -11,16 +13,16 @@ use crate::yaml::Value;
 /// Flags that guides tell RKE's users to point at RKE's own certificates.
 const RKE_PKI_PREFIX: &str = "/etc/kubernetes/ssl/kube-";
 
+const RKE_DIRECTORY: &str = "/etc/kubernetes";
+const KUBELET_SEES_HOST: &str =
+    "The kubelet sees every path where the host has it. To move one, mount or link it on the host.";
+
 pub(super) fn extras(root: &At, service: &str, minor: u32, report: &mut Report) -> Extras {
     let at = root.get("services").get(service);
     for key in ["win_extra_args", "win_extra_args_array", "win_extra_binds", "win_extra_env"] {
         refuse_windows(&at.get(key), report);
     }
-    let mut extras = Extras {
-        binds: at.get("extra_binds").strings(),
-        env: at.get("extra_env").strings(),
-        ..Extras::default()
-    };
+    let mut extras = Extras { env: at.get("extra_env").strings(), ..Extras::default() };
     let flags = Flags { root, service, minor };
     for (name, value) in at.get("extra_args").entries() {
         if let (Some(name), Some(text)) = (flags.name(name, &value, report), value.text())
@@ -34,14 +36,9 @@ pub(super) fn extras(root: &At, service: &str, minor: u32, report: &mut Report) 
             extras.repeated_args.insert(name.to_owned(), values.strings());
         }
     }
-    for bind in at.get("extra_binds").items() {
-        let is_bind = |text: &str| match text.split(':').collect::<Vec<_>>()[..] {
-            [source, target] | [source, target, _] => !source.is_empty() && target.starts_with('/'),
-            _ => false,
-        };
-        if bind.text().is_some_and(|text| !is_bind(text)) {
-            report.invalid(&bind, "`source:target[:options]`, with an absolute target");
-        }
+    extras.binds = binds(&at.get("extra_binds"), service, report);
+    if service != "kubelet" {
+        mount_rkes_directory(root, &mut extras);
     }
     for variable in at.get("extra_env").items() {
         let is_named = |text: &str| {
@@ -52,6 +49,45 @@ pub(super) fn extras(root: &At, service: &str, minor: u32, report: &mut Report) 
         }
     }
     extras
+}
+
+fn binds(at: &At, service: &str, report: &mut Report) -> Vec<String> {
+    let mut kept = Vec::new();
+    let mut unused_line = None;
+    for bind in at.items() {
+        let Some(text) = bind.text() else { continue };
+        let parts: Vec<_> = text.split(':').map(|part| part.trim_end_matches('/')).collect();
+        let is_absolute = text.split(':').nth(1).is_some_and(|target| target.starts_with('/'));
+        if text.starts_with(':') || !is_absolute || parts.len() > 3 {
+            report.invalid(&bind, "`source:target[:options]`, with an absolute target");
+        } else if service == "kubelet" && parts[0] != parts[1] {
+            report.warn_ignored(&bind, KUBELET_SEES_HOST);
+            unused_line.get_or_insert(bind.line);
+            continue;
+        }
+        kept.push(Value::text(text).at(bind.line));
+    }
+    let binds = kept.iter().filter_map(|item| item.text().map(str::to_owned)).collect();
+    if let Some(line) = unused_line {
+        let edit =
+            if kept.is_empty() { Edit::Remove } else { Edit::Set(Value::List(kept.into()).at(at.line)) };
+        let note = format!("Removed the mounts whose source and target differ. {KUBELET_SEES_HOST}");
+        report.fix(&At { line, ..at.clone() }, edit, note);
+    }
+    binds
+}
+
+/// RKE mounts this directory into every component, so its users' flags name files there with no bind.
+fn mount_rkes_directory(root: &At, extras: &mut Extras) {
+    let is_mounted = |path: &str| {
+        let mut targets = extras.binds.iter().filter_map(|bind| bind.split(':').nth(1));
+        targets.any(|target| Path::new(path).starts_with(target))
+    };
+    let mut values = extras.args.values().chain(extras.repeated_args.values().flatten());
+    if values.any(|value| Path::new(value).starts_with(RKE_DIRECTORY) && !is_mounted(value)) {
+        let prefix = names::host_path(&root.get("prefix_path"), &mut Report::default()).unwrap_or_default();
+        extras.binds.push(format!("{prefix}{RKE_DIRECTORY}:{RKE_DIRECTORY}"));
+    }
 }
 
 struct Flags<'a> {

@@ -110,8 +110,10 @@ fn address(at: &At, report: &mut Report) -> Option<String> {
 
 fn login(at: &At, root: &At, report: &mut Report) -> Login {
     let user = at.get("user");
-    if user.text().is_some_and(|name| is_placeholder(name) || name.contains(char::is_whitespace)) {
-        report.invalid(&user, "the name of an SSH user");
+    // Full-width letters come from an East Asian input method that was left on.
+    let is_odd = |c: char| c.is_whitespace() || ('\u{ff01}'..='\u{ff5e}').contains(&c);
+    if user.text().is_some_and(|name| is_placeholder(name) || name.contains(is_odd)) {
+        report.invalid(&user, "the name of an SSH user, without spaces or full-width letters");
     }
     let path = |at: At, report: &mut Report| {
         if at.text().is_some_and(|text| text.starts_with("-----BEGIN")) {

@@ -156,7 +156,13 @@ fn tab() -> Finding {
 fn cause_in(line: &str) -> Option<Finding> {
     let line = line.split(" #").next().unwrap_or(line);
     let indentation = &line[..line.len() - line.trim_start_matches([' ', '\t']).len()];
-    if indentation.contains('\t') {
+    if line.trim_start().starts_with("```") {
+        Some(
+            Finding::error("config-syntax", "a Markdown code fence was copied with the text")
+                .evidence("the line starts with ```")
+                .remedy("Remove the lines that start with ```."),
+        )
+    } else if indentation.contains('\t') {
         Some(tab())
     } else if let Some(odd) =
         line.chars().find(|c| ODD_SPACES.contains(c) || ['：', '–', '—', '•'].contains(c))

@@ -173,6 +173,27 @@ fn only_images_that_are_not_rkes_replace_the_bundles() {
 }
 
 #[test]
+fn a_file_that_a_flag_names_in_rkes_directory_is_mounted() {
+    let binds = |more: &str| {
+        let api = format!("{{extra_args: {{oidc-ca-file: /etc/kubernetes/ssl/oidc.pem}}, {more}}}");
+        cluster(with(&format!("prefix_path: /opt/rke\nservices: {{kube-api: {api}}}")))
+            .api_server
+            .extras
+            .binds
+    };
+    assert_eq!(binds(""), ["/opt/rke/etc/kubernetes:/etc/kubernetes"]);
+    assert_eq!(binds("extra_binds: ['/srv:/etc/kubernetes/ssl']"), ["/srv:/etc/kubernetes/ssl"]);
+}
+
+#[test]
+fn the_kubelet_keeps_only_mounts_that_move_nothing() {
+    let file = with("services:\n  kubelet:\n    extra_binds:\n      - /mnt/:/mnt:rshared\n      - /a:/b");
+    only(&file, "config-key-ignored", 7);
+    assert_eq!(cluster(&file).kubelet.extras.binds, ["/mnt/:/mnt:rshared"]);
+    assert_eq!(read(migrate(file.as_bytes(), &[]).unwrap().text.expose()).findings, []);
+}
+
+#[test]
 fn the_schema_has_the_keys_and_their_texts() {
     let schema = schema();
     let node = &schema["properties"]["nodes"]["items"];
@@ -180,4 +201,15 @@ fn the_schema_has_the_keys_and_their_texts() {
     assert_eq!(node["properties"]["port"]["maximum"], 65_535);
     assert_eq!(node["additionalProperties"], false);
     assert!(schema["properties"]["ingress"]["description"].as_str().unwrap().starts_with("Ignored. "));
+}
+
+#[test]
+fn the_manuals_examples_draw_no_finding() {
+    let page = include_str!("../../../../docs/cluster-file.md");
+    let examples: Vec<_> =
+        page.split("```yaml\n").skip(1).filter_map(|rest| rest.split("```").next()).collect();
+    assert!(!examples.is_empty());
+    for example in examples {
+        assert_eq!(read(example).findings, []);
+    }
 }

@@ -125,6 +125,8 @@ fn damage_from_pasting_is_named() {
     ] {
         only(file, code, line);
     }
+    assert!(only(format!("```yaml\n{ONE_NODE}```\n"), "config-syntax", 1).message.contains("Markdown"));
+    only(ONE_NODE.replace("admin", "ａｄｍｉｎ"), "config-invalid-value", 2);
     let spaces = read("nodes:\n\u{a0}\u{a0}- address: 192.0.2.1\n\u{a0}\u{a0}\u{a0}\u{a0}user: admin\n");
     assert_eq!(codes(&spaces.findings)[0], ("config-pasted-character", 2));
     only([ONE_NODE.as_bytes(), b"cluster_name: caf\xe9\n"].concat(), "config-encoding", 3);

@@ -2,11 +2,16 @@ use keelson_core::Failure;
 use keelson_spec::{Change, Migration};
 use serde_json::json;
 
+use super::validate::inline_addon_faults;
 use crate::session::{Session, print_line};
 
-pub fn run(versions: &[String], session: &Session) -> Result<(), Failure> {
-    let Migration { text, changes, findings } =
+pub async fn run(versions: &[String], session: &Session) -> Result<(), Failure> {
+    let Migration { text, changes, mut findings } =
         keelson_spec::migrate(&session.read_config()?, versions).map_err(Failure::bad_input)?;
+    if let Some(cluster) = keelson_spec::read(text.expose().as_bytes(), versions).cluster {
+        // Their lines would be the new file's, among lines of the old one.
+        findings.extend(inline_addon_faults(cluster).await.into_iter().map(|fault| fault.line(None)));
+    }
     print_line(std::io::stderr(), &describe(&changes));
     let events = session.events();
     findings.into_iter().for_each(|warning| events.warn(warning));

@@ -48,8 +48,8 @@ impl Bundles {
 
 pub async fn run(command: Command, session: &Session) -> Result<(), Failure> {
     match command {
-        Command::Validate(bundles) => validate::run(&bundles.versions()?, session),
-        Command::Migrate(bundles) => migrate::run(&bundles.versions()?, session),
+        Command::Validate(bundles) => validate::run(&bundles.versions()?, session).await,
+        Command::Migrate(bundles) => migrate::run(&bundles.versions()?, session).await,
         Command::Schema => {
             let schema = keelson_spec::schema();
             session.show(&schema, || format!("{schema:#}"));

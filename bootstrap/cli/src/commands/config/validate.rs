@@ -1,17 +1,21 @@
-use keelson_core::Failure;
-use keelson_spec::Reading;
+use std::collections::BTreeMap;
+use std::path::Path;
+
+use keelson_core::{Failure, Finding};
+use keelson_spec::{Cluster, Reading};
 use serde_json::json;
 
 use crate::session::Session;
 use crate::table::table;
 
-pub fn run(versions: &[String], session: &Session) -> Result<(), Failure> {
-    let Reading { cluster, nodes, findings } = match session.read_config() {
+pub async fn run(versions: &[String], session: &Session) -> Result<(), Failure> {
+    let Reading { cluster, nodes, mut findings } = match session.read_config() {
         Ok(bytes) => keelson_spec::read(&bytes, versions),
         Err(failure) => Reading { cluster: None, nodes: Vec::new(), findings: failure.findings },
     };
     let valid = cluster.is_some();
-    if valid {
+    if let Some(cluster) = cluster {
+        findings.extend(inline_addon_faults(cluster).await);
         let events = session.events();
         findings.iter().for_each(|warning| events.warn(warning.clone()));
     }
@@ -28,4 +32,14 @@ pub fn run(versions: &[String], session: &Session) -> Result<(), Failure> {
         )
     });
     if valid { Ok(()) } else { Err(Failure::bad_input(findings)) }
+}
+
+/// What `up` would refuse in `addons`. They are warnings here, as the file itself is understood.
+pub async fn inline_addon_faults(mut cluster: Cluster) -> Vec<Finding> {
+    // Without these, nothing is read or fetched.
+    cluster.addons.include.clear();
+    let faults = keelson_addons::load(&cluster, Path::new("."), &BTreeMap::new()).await.err();
+    let warn =
+        |fault: Finding| Finding { message: format!("{}; `up` will refuse it", fault.message), ..fault };
+    faults.into_iter().flatten().map(warn).map(Finding::into_warning).collect()
 }
