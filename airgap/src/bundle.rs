@@ -41,7 +41,9 @@ impl Bundle {
         check_format(path, &index)?;
         let read = |entry: &Descriptor| {
             let name = entry.annotation(key::NAME).unwrap_or("an image");
-            Image::read(&files, entry).map_err(|error| damaged(path, name, &error))
+            Image::read(&files, entry)
+                .and_then(|image| image.with_siblings(&files))
+                .map_err(|error| damaged(path, name, &error))
         };
         let images = index.manifests.iter().map(read).collect::<Result<_, _>>()?;
         let manifests = read_manifests(path, &files, &index)?;
@@ -101,7 +103,7 @@ impl Bundle {
         let mut checked: HashMap<&Digest, io::Result<()>> = HashMap::new();
         let mut findings = Vec::new();
         for image in self.images() {
-            let fault = image.blobs().find_map(|blob| {
+            let fault = image.family().flat_map(Image::blobs).find_map(|blob| {
                 let outcome =
                     files.blob(blob).err().map(|error| damaged(path, &image.name.to_string(), &error));
                 outcome.or_else(|| {
@@ -205,4 +207,44 @@ pub(crate) fn damaged(path: &Path, what: &str, error: &io::Error) -> Finding {
     Finding::error("bundle-damaged", format!("{what} is damaged in {}", path.display()))
         .caused_by(error)
         .remedy(CARRY_AGAIN)
+}
+
+#[cfg(test)]
+mod tests {
+    use keelson_images::Role;
+
+    use super::*;
+
+    #[test]
+    fn a_signed_bundle_of_format_1_is_read_for_ever() {
+        let directory = tempfile::tempdir().unwrap();
+        let path = directory.path().join("a.tar");
+        std::fs::write(&path, include_bytes!("fixtures/format-1.tar")).unwrap();
+        std::fs::write(path.with_added_extension("minisig"), include_bytes!("fixtures/format-1.tar.minisig"))
+            .unwrap();
+        let key = PublicKey::read(include_str!("fixtures/format-1.pub").lines().nth(1).unwrap()).unwrap();
+
+        let bundle = Bundle::open(&path).unwrap();
+        assert_eq!(bundle.verify(Some(&key)), Ok(()));
+        let system = bundle.system_images().unwrap();
+        assert_eq!(
+            (&*system.kubernetes, &*system.names[&Role::Pause]),
+            ("1.34.3", "localhost/keelson/pause:1")
+        );
+        assert!(
+            matches!(&bundle.other_images()[..], [name] if name.starts_with("site.invalid/app@sha256:c5dfefa2"))
+        );
+        assert_eq!(bundle.architecture(), "amd64");
+        assert!(bundle.manifests()["http://127.0.0.1:18473/addon.yml"].starts_with(b"{apiVersion: v1"));
+        let stored: serde_json::Value =
+            serde_json::from_slice(&bundle.files().document("inventory.json").unwrap()).unwrap();
+        assert_eq!(serde_json::to_value(bundle.inventory()).unwrap(), stored);
+    }
+
+    #[test]
+    fn a_newer_format_is_refused_by_name() {
+        let mut index = Index::new(Vec::new());
+        index.annotations.insert(key::FORMAT.to_owned(), "2".to_owned());
+        assert_eq!(check_format(Path::new("a.tar"), &index).unwrap_err().code, "bundle-format");
+    }
 }

@@ -12,12 +12,13 @@ use crate::oci::{self, Config, Descriptor, Index, Manifest, key};
 #[derive(Debug, Clone)]
 pub struct Image {
     pub name: Reference,
-    /// Its line in a layout's index. For a name pinned by the digest of an index, this is that index,
-    /// whose other platforms are left out.
+    /// Its line in a layout's index. For a name pinned by the digest of an index, this is that index.
     pub entry: Descriptor,
     pub manifest: Descriptor,
     pub config: Descriptor,
     pub layers: Vec<Descriptor>,
+    /// That index's other platforms, as far as they are at hand. Hosts never get them; a registry asks for them.
+    pub siblings: Vec<Image>,
 }
 
 impl Image {
@@ -44,7 +45,31 @@ impl Image {
             return Err(invalid(format!("its name is pinned to another digest than {}", entry.digest)));
         }
         let Manifest { config, layers, .. } = oci::parse("its manifest", bytes)?;
-        Ok(Self { name, entry: entry.clone(), manifest, config, layers })
+        Ok(Self { name, entry: entry.clone(), manifest, config, layers, siblings: Vec::new() })
+    }
+
+    /// With those of its siblings whose manifests are among the files.
+    pub fn with_siblings(mut self, files: &Files) -> io::Result<Self> {
+        for manifest in
+            self.sibling_manifests(files)?.into_iter().filter(|manifest| files.has(&manifest.digest.path()))
+        {
+            let bytes = files.read(&manifest)?;
+            self.siblings.push(Self::new(&self.entry, manifest, &bytes)?);
+        }
+        Ok(self)
+    }
+
+    pub fn sibling_manifests(&self, files: &Files) -> io::Result<Vec<Descriptor>> {
+        if !self.entry.is_index() {
+            return Ok(Vec::new());
+        }
+        let index: Index = oci::parse("its index", &files.read(&self.entry)?)?;
+        Ok(index.manifests.into_iter().filter(|manifest| manifest.digest != self.manifest.digest).collect())
+    }
+
+    /// Itself and its siblings.
+    pub fn family(&self) -> impl Iterator<Item = &Image> {
+        std::iter::once(self).chain(&self.siblings)
     }
 
     pub fn platform(&self) -> Platform {

@@ -53,7 +53,7 @@ impl Inventory {
             format: oci::FORMAT,
             kubernetes: index.annotations.get(key::KUBERNETES).cloned(),
             platform: images.first().map(|image| image.platform().to_string()),
-            bytes: total_size(images.iter().flat_map(Image::blobs)),
+            bytes: total_size(images.iter().flat_map(Image::family).flat_map(Image::blobs)),
             images: images.iter().map(record).collect(),
             manifests: manifests.iter().map(|(url, bytes)| (url.clone(), Digest::of(bytes))).collect(),
         }

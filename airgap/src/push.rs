@@ -84,7 +84,7 @@ async fn push_image(
     retrying(|| async { Ok(connection.client.auth(name, &connection.auth, RegistryOperation::Push).await?) })
         .await?;
     let mut uploads = Vec::new();
-    for blob in distinct(image.layers.iter().chain([&image.config])) {
+    for blob in distinct(image.family().flat_map(|image| image.layers.iter().chain([&image.config]))) {
         let holder = holders.get(&blob.digest).copied();
         uploads.push(retrying(move || push_blob(bundle, connection, name, blob, holder)));
     }
@@ -100,14 +100,17 @@ async fn push_image(
         oci_client::Reference::with_tag(place.registry().to_owned(), place.repository().to_owned(), tag);
     push_document(bundle, connection, &by_tag, &image.manifest).await?;
     let mut pushed_as = place.canonical();
+    for sibling in &image.siblings {
+        push_document(bundle, connection, &by_digest(&sibling.manifest), &sibling.manifest).await?;
+    }
     if image.entry.is_index() {
-        match push_document(bundle, connection, &by_digest(&image.entry), &image.entry).await {
+        match push_document(bundle, connection, &by_tag, &image.entry).await {
             Err(fault) if fault.status() == Some(400) => {
                 pushed_as = format!("{}/{}@{}", place.registry(), place.repository(), image.manifest.digest);
                 events.warn(
                     Finding::warning("push-index-refused", format!("{} cannot be pulled from the registry by that digest", image.name))
                         .evidence(format!("the digest is an index's, and the registry wants its other platforms than {} too", image.platform()))
-                        .remedy(format!("Give it to the nodes with `keelson bundle load`, which keeps the digest, or use {pushed_as}.")),
+                        .remedy(format!("Make the bundle with --all-platforms, or give it to the nodes with `keelson bundle load`, or use {pushed_as}.")),
                 );
             }
             outcome => outcome?,

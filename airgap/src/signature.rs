@@ -99,3 +99,18 @@ fn read_text(path: &Path) -> Result<String, String> {
     let read = File::open(path).and_then(|file| file.take(LONGEST).read_to_string(&mut text));
     read.map(|_| text).map_err(|error| format!("{}: {error}", path.display()))
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn an_encrypted_key_needs_its_password() {
+        // Made with scrypt's least cost: minisign's own takes a gigabyte.
+        let text = include_str!("fixtures/encrypted.key");
+        let open = |password: Option<&str>| decode_secret(text, password.map(Secret::new).as_ref()).map(drop);
+        assert_eq!(open(Some("open sesame")), Ok(()));
+        assert!(open(Some("wrong")).unwrap_err().contains("password"));
+        assert!(open(None).unwrap_err().contains("no password"));
+    }
+}

@@ -275,6 +275,13 @@ mod tests {
     }
 
     #[test]
+    fn a_store_of_format_1_is_read_for_ever_with_the_pause_image_first() {
+        let images = pod_images(&parse_index(include_bytes!("fixtures/store-index-1.json")).unwrap());
+        assert_eq!(images[0].name, "localhost/keelson/pause:1");
+        assert_eq!(images[1].name, format!("site.invalid/app@{}", images[1].digest));
+    }
+
+    #[test]
     fn an_interrupted_blob_goes_on_and_has_no_name_until_it_is_whole() {
         let (_directory, store, blob) = store();
         assert_eq!(write(&store, &blob, b"0123"), Err(io::ErrorKind::UnexpectedEof));

@@ -7,6 +7,7 @@
 #![allow(clippy::print_stderr)]
 
 mod host;
+pub mod images;
 mod lab;
 mod process;
 

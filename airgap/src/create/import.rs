@@ -91,7 +91,7 @@ impl Packing {
                 let mut image = Image::read(files, &entry.named(&name.to_string()))?;
                 self.check_platform(&image.read_config(files)?)?;
                 if name.digest().is_some() {
-                    return Ok(Part::in_layout(image, files));
+                    return Ok(Part::in_layout(image.with_siblings(files)?, files));
                 }
                 let mut compressed = true;
                 for layer in &image.layers {

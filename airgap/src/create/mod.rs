@@ -30,6 +30,8 @@ use crate::{blocking, parse_name};
 #[derive(Default)]
 pub struct Recipe {
     pub platform: Platform,
+    /// Carry every platform of an image that is pinned by its index, so that a registry takes that index.
+    pub all_platforms: bool,
     /// `None` makes a bundle of applications alone.
     pub system: Option<SystemImages>,
     pub images: Vec<String>,
@@ -74,8 +76,11 @@ struct Part {
 
 impl Part {
     fn in_layout(image: Image, files: &Arc<Files>) -> Self {
-        let blobs =
-            image.blobs().map(|blob| (blob.digest.clone(), (files.clone(), blob.digest.path()))).collect();
+        let blobs = image
+            .family()
+            .flat_map(Image::blobs)
+            .map(|blob| (blob.digest.clone(), (files.clone(), blob.digest.path())))
+            .collect();
         Self { image, blobs }
     }
 }
@@ -127,8 +132,7 @@ pub async fn create(
     {
         add(&mut parts, import(Archive::Saved(saved), &packing, &appliance).await?);
     }
-    let (fetched, bytes_fetched) =
-        fetch(&still_wanted(&parts), sources, &recipe.platform, &store, events).await?;
+    let (fetched, bytes_fetched) = fetch(&still_wanted(&parts), sources, &recipe, &store, events).await?;
     add(&mut parts, fetched);
 
     let (out, events) = (out.to_owned(), events.clone());
@@ -183,10 +187,11 @@ fn check_own_images(wanted: &[Reference], sources: &Sources, platform: &Platform
 async fn fetch(
     names: &[Reference],
     sources: &Sources,
-    platform: &Platform,
+    recipe: &Recipe,
     store: &Store,
     events: &Events,
 ) -> Result<(Vec<Part>, u64), Failure> {
+    let platform = &recipe.platform;
     if names.is_empty() {
         return Ok((Vec::new(), 0));
     }
@@ -203,7 +208,11 @@ async fn fetch(
     for name in names {
         let from = registries.location(name).map_err(Failure::bad_input)?;
         requests.push(async move {
-            registries.resolve(name, &from, platform, store).await.map(|image| (image, from))
+            let mut image = registries.resolve(name, &from, platform, store).await?;
+            if recipe.all_platforms {
+                image.siblings = registries.resolve_siblings(&image, &from, store).await?;
+            }
+            Ok((image, from))
         });
     }
     let (mut images, mut findings) = (Vec::new(), Vec::new());
@@ -234,6 +243,9 @@ fn label(
     for (name, part) in parts {
         if appliance.is_some_and(|appliance| appliance.canonical() == *name) {
             packing.make_loadable(part)?;
+        }
+        if !recipe.all_platforms {
+            part.image.siblings.clear();
         }
         let annotations = &mut part.image.entry.annotations;
         annotations.retain(|key, _| [key::NAME, key::REF_NAME, key::COMPONENTS].contains(&key.as_str()));

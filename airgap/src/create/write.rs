@@ -97,8 +97,9 @@ fn write_members(tar: &mut TarWriter<impl Write>, parts: &[Part], recipe: &Recip
             tar.bytes(&blob.digest.path(), bytes)?;
         }
     }
-    let documents = parts.iter().flat_map(|part| part.image.documents().map(move |blob| (part, blob)));
-    let layers = parts.iter().flat_map(|part| part.image.layers.iter().map(move |blob| (part, blob)));
+    let all = || parts.iter().flat_map(|part| part.image.family().map(move |image| (part, image)));
+    let documents = all().flat_map(|(part, image)| image.documents().map(move |blob| (part, blob)));
+    let layers = all().flat_map(|(part, image)| image.layers.iter().map(move |blob| (part, blob)));
     for (part, blob) in documents.chain(layers).filter(|(_, blob)| written.insert(&blob.digest)) {
         copy_blob(tar, part, blob).map_err(|error| match error.kind() {
             io::ErrorKind::InvalidData | io::ErrorKind::NotFound => {

@@ -53,6 +53,28 @@ impl Registries {
         resolve.await.map_err(|fault: Fault| fault.finding(&format!("fetch {name}"), from))
     }
 
+    /// The same for the other platforms of an image that is pinned by its index.
+    pub(crate) async fn resolve_siblings(
+        &self,
+        image: &Image,
+        from: &Reference,
+        store: &Store,
+    ) -> Result<Vec<Image>, Finding> {
+        let resolve = async {
+            let mut siblings = Vec::new();
+            for listed in image.sibling_manifests(store.files()).map_err(Fault::Unusable)? {
+                let (manifest, bytes) = self.document(from, Some(listed.digest.as_str()), store).await?;
+                let sibling = Image::new(&image.entry, manifest, &bytes).map_err(Fault::Unusable)?;
+                retrying(|| self.blob(from, &sibling.config, store, &|_| {})).await?;
+                siblings.push(sibling);
+            }
+            Ok(siblings)
+        };
+        resolve.await.map_err(|fault: Fault| {
+            fault.finding(&format!("fetch the other platforms of {}", image.name), from)
+        })
+    }
+
     /// A manifest or an index. One that is asked for by digest may come from the store.
     async fn document(
         &self,
@@ -89,7 +111,7 @@ impl Registries {
         store: &Store,
         events: &Events,
     ) -> Result<u64, Finding> {
-        let total = units::bytes(total_size(images.iter().flat_map(|(image, _)| &image.layers)));
+        let total = units::bytes(total_size(images.iter().flat_map(|(image, _)| layers(image))));
         let fetched = AtomicU64::new(0);
         let count = |bytes: u64| {
             let before = fetched.fetch_add(bytes, Ordering::Relaxed);
@@ -99,7 +121,7 @@ impl Registries {
         };
         let (mut seen, mut downloads) = (HashSet::new(), Vec::new());
         for (image, from) in images {
-            for layer in &image.layers {
+            for layer in layers(image) {
                 let count = &count;
                 if seen.insert(&layer.digest) {
                     downloads.push(async move {
@@ -146,6 +168,10 @@ impl Registries {
         }
         blocking(move || incoming.finish()).await.map_err(classify)
     }
+}
+
+fn layers(image: &Image) -> Vec<&Descriptor> {
+    image.family().flat_map(|image| &image.layers).collect()
 }
 
 /// The field is optional in OCI's documents, and the client does not pass the header on.

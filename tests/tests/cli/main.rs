@@ -2,5 +2,6 @@
 
 #![allow(clippy::unwrap_used, clippy::print_stderr)]
 
+mod bundle;
 mod config;
 mod usage;

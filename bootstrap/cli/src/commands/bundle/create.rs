@@ -1,3 +1,4 @@
+use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
 use keelson_airgap::{Recipe, SigningKey, Sources};
@@ -29,6 +30,9 @@ pub struct Args {
     /// The hosts' platform [default: that of the system images, or of this machine]
     #[arg(long, value_name = "linux/ARCH")]
     platform: Option<Platform>,
+    /// Carry every platform of an image that is pinned by digest, as `bundle push` needs to keep that digest
+    #[arg(long)]
+    all_platforms: bool,
     /// Sign with this minisign secret key. Its password is read from MINISIGN_PASSWORD
     #[arg(long, value_name = "FILE")]
     sign_key: Option<PathBuf>,
@@ -109,6 +113,7 @@ pub async fn run(args: Args, session: &Session) -> Result<(), Failure> {
         platform: args
             .platform
             .unwrap_or_else(|| Platform::linux(architecture.as_deref().unwrap_or(std::env::consts::ARCH))),
+        all_platforms: args.all_platforms,
         system: needs.system,
         images,
         archives: args.archives,
@@ -116,13 +121,21 @@ pub async fn run(args: Args, session: &Session) -> Result<(), Failure> {
         manifests: needs.manifests,
         sign_with,
     };
+    let default_cache = directory.join(".keelson-cache");
     let sources = Sources {
         bundles: needs.bundles,
         engine: args.from != Some(Source::Registry),
         registries: (args.from != Some(Source::Engine)).then_some(registries),
-        cache: args.cache.unwrap_or_else(|| directory.join(".keelson-cache")),
+        cache: args.cache.unwrap_or_else(|| default_cache.clone()),
     };
-    let created = keelson_airgap::create(recipe, &sources, &args.out, &session.events()).await?;
+    let created = keelson_airgap::create(recipe, &sources, &args.out, &session.events()).await;
+    hand_over(&default_cache, directory);
+    let created = created?;
+    for file in
+        [&created.file, &created.file.with_added_extension("sha256")].into_iter().chain(&created.signature)
+    {
+        hand_over(file, directory);
+    }
     session.show(&created, || {
         let signature = created
             .signature
@@ -137,6 +150,17 @@ pub async fn run(args: Args, session: &Session) -> Result<(), Failure> {
         )
     });
     Ok(())
+}
+
+/// The appliance runs as root, and what it writes is for whoever owns the directory. Others may not give files away.
+fn hand_over(path: &Path, directory: &Path) {
+    let (Ok(owner), Ok(found)) = (directory.metadata(), path.symlink_metadata()) else { return };
+    if found.is_dir() {
+        path.read_dir().into_iter().flatten().flatten().for_each(|entry| hand_over(&entry.path(), directory));
+    }
+    if found.is_dir() || (found.is_file() && found.nlink() == 1) {
+        let _ = std::os::unix::fs::lchown(path, Some(owner.uid()), Some(owner.gid()));
+    }
 }
 
 fn signing_key(path: &Path) -> Result<SigningKey, Finding> {
