@@ -43,8 +43,8 @@ impl Trouble {
     pub(crate) fn note(&mut self, subject: &str, now: Option<String>) {
         match &now {
             _ if now == self.0 => {}
-            Some(problem) => tracing::warn!("{subject}: {problem}"),
-            None => tracing::info!("{subject}: working"),
+            Some(problem) => tracing::warn!(target: "keelson_agent", "{subject}: {problem}"),
+            None => tracing::info!(target: "keelson_agent", "{subject}: working"),
         }
         self.0 = now;
     }

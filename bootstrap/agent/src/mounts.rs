@@ -11,6 +11,8 @@ pub(crate) struct Mount {
     pub point: PathBuf,
     pub kind: String,
     pub shared: bool,
+    /// The read-only directories of an overlay.
+    pub layers: Vec<PathBuf>,
 }
 
 pub(crate) fn read() -> Result<Vec<Mount>> {
@@ -39,7 +41,10 @@ fn parse(table: &[u8]) -> Vec<Mount> {
     let line = |line: &[u8]| {
         let fields: Vec<_> = line.split(|byte| *byte == b' ').collect();
         let dash = 6 + fields.get(6..)?.iter().position(|field| *field == b"-")?;
+        let mut options = fields.get(dash + 3)?.split(|byte| *byte == b',');
+        let layers = options.find_map(|option| option.strip_prefix(b"lowerdir="));
         Some(Mount {
+            layers: layers.iter().flat_map(|all| all.split(|byte| *byte == b':')).map(unescape).collect(),
             point: unescape(fields[4]),
             kind: String::from_utf8_lossy(fields.get(dash + 1)?).into_owned(),
             shared: fields[6..dash].iter().any(|field| field.starts_with(b"shared:")),
@@ -75,6 +80,12 @@ mod tests {
     #[test]
     fn a_mount_point_with_odd_characters_is_read_as_it_is_on_disk() {
         assert_eq!(parse(TABLE)[2].point, Path::new("/var/lib/kubelet/my volume\\"));
+    }
+
+    #[test]
+    fn an_overlays_layers_are_read() {
+        let overlay = parse(b"1 0 0:9 / / rw - overlay overlay rw,lowerdir=/l/A:/l/B,upperdir=/u\n");
+        assert_eq!(overlay[0].layers, ["/l/A", "/l/B"].map(PathBuf::from));
     }
 
     #[test]

@@ -84,7 +84,7 @@ pub(super) fn remove_namespaces(data_dir: &Path) -> Result<()> {
     let database = String::from_utf8_lossy(&database);
     let Ok(dir) = fs::canonicalize("/var/run/netns") else { return Ok(()) };
     let mounted = mount_points()?;
-    for namespace in files::children(dir) {
+    for namespace in files::children(&dir) {
         let name = files::name_of(&namespace);
         if name.starts_with("cni-") && database.contains(&format!("netns/{name}")) {
             if mounted.contains(&namespace) {
@@ -93,6 +93,8 @@ pub(super) fn remove_namespaces(data_dir: &Path) -> Result<()> {
             files::remove(&namespace)?;
         }
     }
+    // It stays if anyone else uses it.
+    let _ = fs::remove_dir(dir);
     Ok(())
 }
 

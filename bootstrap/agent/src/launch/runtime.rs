@@ -6,15 +6,15 @@
 use std::fs::{self, File};
 use std::io;
 use std::os::fd::AsRawFd;
-use std::os::unix::fs::symlink;
+use std::os::unix::fs::{MetadataExt, symlink};
 use std::path::{Path, PathBuf};
 
 use keelson_core::node::RUN_DIR;
 
 use super::host::boot_id;
 use crate::error::{Doing, Error, Result};
-use crate::files;
 use crate::tools::Tools;
+use crate::{files, mounts};
 
 const STATE: &str = "STATE";
 const SYNCED: &str = "synced\n";
@@ -23,11 +23,16 @@ const SYNCED: &str = "synced\n";
 pub(crate) struct Image {
     dir: File,
     id: String,
+    /// Where the same directory may lie on the host, in Docker's store.
+    originals: Vec<PathBuf>,
 }
 
 impl Image {
     pub(crate) fn open() -> Result<Self> {
-        Self::at(Path::new("/runtime"))
+        let mounts = mounts::read()?;
+        let layers = mounts::covering(&mounts, Path::new("/")).map(|root| &root.layers);
+        let originals = layers.into_iter().flatten().map(|layer| layer.join("runtime")).collect();
+        Ok(Self { originals, ..Self::at(Path::new("/runtime"))? })
     }
 
     fn at(dir: &Path) -> Result<Self> {
@@ -36,7 +41,7 @@ impl Image {
         if id.is_empty() || !id.bytes().all(|byte| byte.is_ascii_alphanumeric() || byte == b'-') {
             return Err(Error::new(doing, format!("{id:?} is not a runtime's ID")));
         }
-        Ok(Self { dir: File::open(dir).doing(&doing)?, id })
+        Ok(Self { dir: File::open(dir).doing(&doing)?, id, originals: Vec::new() })
     }
 }
 
@@ -84,7 +89,8 @@ fn copy_once(data_dir: &Path, image: &Image, boot: &str) -> Result<PathBuf> {
     let copy = || {
         files::absent_is_fine(fs::remove_dir_all(&draft))?;
         files::absent_is_fine(fs::remove_dir_all(&dir))?;
-        copy_tree(Path::new(&format!("/proc/self/fd/{}", image.dir.as_raw_fd())), &draft)?;
+        let source = PathBuf::from(format!("/proc/self/fd/{}", image.dir.as_raw_fd()));
+        copy_tree(&source, image.originals.iter().find(|dir| dir.is_dir()).map(PathBuf::as_path), &draft)?;
         fs::write(draft.join(STATE), boot)?;
         fs::rename(&draft, &dir)
     };
@@ -92,20 +98,31 @@ fn copy_once(data_dir: &Path, image: &Image, boot: &str) -> Result<PathBuf> {
     Ok(dir)
 }
 
-fn copy_tree(from: &Path, to: &Path) -> io::Result<()> {
+/// A hard link to the file under `original` takes the place of a copy where it can, which saves writing 200 MB
+/// while etcd starts. Neither side ever changes these files.
+fn copy_tree(from: &Path, original: Option<&Path>, to: &Path) -> io::Result<()> {
     fs::create_dir(to)?;
     for entry in fs::read_dir(from)? {
         let entry = entry?;
         let (from, to, kind) = (entry.path(), to.join(entry.file_name()), entry.file_type()?);
+        let original = original.map(|dir| dir.join(entry.file_name()));
         if kind.is_dir() {
-            copy_tree(&from, &to)?;
+            copy_tree(&from, original.as_deref(), &to)?;
         } else if kind.is_symlink() {
             symlink(fs::read_link(from)?, to)?;
-        } else {
+        } else if !original
+            .is_some_and(|original| same_file(&from, &original) && fs::hard_link(original, &to).is_ok())
+        {
             fs::copy(from, to)?;
         }
     }
     Ok(())
+}
+
+/// An overlay shows a file's own inode number, but a device of its own.
+fn same_file(one: &Path, other: &Path) -> bool {
+    let identity = |path| fs::symlink_metadata(path).map(|file| (file.ino(), file.len(), file.mtime())).ok();
+    identity(one).is_some_and(|one| Some(one) == identity(other))
 }
 
 /// Syncs a runtime, so that the next boot need not copy it again.
@@ -182,6 +199,18 @@ mod tests {
         settle(&dir).unwrap();
         fs::write(dir.join("bin/multi"), "kept").unwrap();
         assert_eq!(program_in("third"), b"kept");
+    }
+
+    #[test]
+    fn only_the_images_very_own_files_are_linked() {
+        let temp = tempfile::tempdir().unwrap();
+        let (own, other) = (image(temp.path(), "own"), image(temp.path(), "other"));
+        for (image, links) in [(own, 2), (other, 1)] {
+            let image =
+                Image { originals: vec![temp.path().join("absent"), temp.path().join("image-own")], ..image };
+            let dir = copy_once(temp.path(), &image, "boot").unwrap();
+            assert_eq!(fs::metadata(dir.join("bin/multi")).unwrap().nlink(), links);
+        }
     }
 
     #[test]

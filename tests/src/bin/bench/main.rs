@@ -4,12 +4,13 @@
 
 #![allow(clippy::print_stdout, clippy::print_stderr)]
 
+mod policy;
 mod report;
 mod up;
 
 use std::process::ExitCode;
 
-const TOPICS: &[(&str, fn())] = &[("up", up::run)];
+const TOPICS: &[(&str, fn())] = &[("up", up::run), ("policy", policy::run)];
 
 fn main() -> ExitCode {
     let wanted: Vec<String> = std::env::args().skip(1).collect();
