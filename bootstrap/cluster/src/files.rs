@@ -32,10 +32,14 @@ pub fn read_recovery_key(config: &Path) -> Result<Option<RecoveryKey>, Finding> 
 
 /// Atomically, with mode 0600, and owned by the directory's owner: in the container we are root, and they are not.
 pub fn write_private(path: &Path, text: &Secret) -> Result<(), Finding> {
+    write_private_bytes(path, format!("{}\n", text.expose().trim_end()).as_bytes())
+}
+
+pub(crate) fn write_private_bytes(path: &Path, bytes: &[u8]) -> Result<(), Finding> {
     let directory = path.parent().filter(|parent| !parent.as_os_str().is_empty()).unwrap_or(Path::new("."));
     let write = || {
         let mut file = tempfile::Builder::new().prefix(".keelson-").tempfile_in(directory)?;
-        writeln!(file, "{}", text.expose().trim_end())?;
+        file.write_all(bytes)?;
         let owner = directory.metadata()?;
         // Only root may give a file away, and anyone else owns it already.
         let _ = std::os::unix::fs::fchown(file.as_file(), Some(owner.uid()), Some(owner.gid()));

@@ -6,6 +6,7 @@ mod apply;
 pub mod certs;
 mod containers;
 mod diagnose;
+pub mod doctor;
 pub mod files;
 mod images;
 mod observe;

@@ -4,4 +4,5 @@
 
 mod bundle;
 mod config;
+mod findings;
 mod usage;

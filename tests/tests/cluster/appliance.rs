@@ -10,11 +10,16 @@ fn the_appliance_carries_a_whole_bundle_to_hosts_with_no_way_out() {
     lab.step("the host is old, and cut off");
     assert!(host.sh("docker version -f '{{.Server.Version}}'").starts_with("20.10."));
     assert_eq!(host.sh("ip route show default"), "");
-    assert_eq!(host.sh("ssh -o StrictHostKeyChecking=accept-new deploy@localhost docker images -q keelson | wc -l"), "1");
+    assert_eq!(
+        host.sh("ssh -o StrictHostKeyChecking=accept-new deploy@localhost docker images -q keelson | wc -l"),
+        "1"
+    );
 
     lab.step("the appliance's programs run");
     host.keelson("--version").exits(0);
-    for program in ["kubectl version --client", "etcd --version", "etcdutl version", "kube-apiserver --version"] {
+    for program in
+        ["kubectl version --client", "etcd --version", "etcdutl version", "kube-apiserver --version"]
+    {
         host.sh(&format!("docker run --rm --net=none --entrypoint '' keelson {program}"));
     }
 
@@ -22,14 +27,16 @@ fn the_appliance_carries_a_whole_bundle_to_hosts_with_no_way_out() {
     host.sh("docker cp $(docker create keelson):/usr/share/keelson/bundle /opt/");
     host.sh("cd /opt/bundle/blobs/sha256; for blob in *; do echo \"$blob  $blob\"; done | sha256sum -c");
     let read = |path: &str| -> Value { host.try_sh(&format!("cat /opt/bundle/{path}")).json() };
-    let blob = |descriptor: &Value| format!("blobs/{}", descriptor["digest"].as_str().unwrap().replace(':', "/"));
+    let blob =
+        |descriptor: &Value| format!("blobs/{}", descriptor["digest"].as_str().unwrap().replace(':', "/"));
     let mut roles = Vec::new();
     let mut pause_layer = String::new();
     for entry in read("index.json")["manifests"].as_array().unwrap() {
         let role = entry["annotations"]["io.keelson.role"].as_str().unwrap().to_owned();
         let manifest = read(&blob(entry));
         let parts = manifest["layers"].as_array().unwrap().iter().chain([&manifest["config"]]);
-        let (paths, sizes): (Vec<_>, Vec<_>) = parts.map(|part| (blob(part), part["size"].to_string())).unzip();
+        let (paths, sizes): (Vec<_>, Vec<_>) =
+            parts.map(|part| (blob(part), part["size"].to_string())).unzip();
         assert_eq!(host.sh(&format!("cd /opt/bundle; stat -c %s {}", paths.join(" "))), sizes.join("\n"));
         if role == "pause" {
             pause_layer = blob(&manifest["layers"][0]);

@@ -3,3 +3,4 @@
 #![allow(clippy::unwrap_used, clippy::print_stderr)]
 
 mod appliance;
+mod faults;

@@ -4,6 +4,7 @@ mod addons;
 mod bundle;
 mod cert;
 mod config;
+mod doctor;
 mod etcd;
 mod images;
 mod kubeconfig;
@@ -25,6 +26,10 @@ pub enum Command {
     Up(up::Args),
     /// Show the cluster's health at a glance
     Status,
+    /// Check that the hosts can be this cluster, and change nothing
+    Check,
+    /// Find out what is wrong with the cluster, even with its API down
+    Doctor(doctor::Args),
     /// Write a fresh admin kubeconfig beside the cluster file
     Kubeconfig(kubeconfig::Args),
     /// Run kubectl on this cluster
@@ -63,6 +68,8 @@ pub async fn run(command: Command, session: &Session) -> Result<(), Failure> {
     match command {
         Command::Up(args) => up::run(&args, session).await,
         Command::Status => status::run(session).await,
+        Command::Check => doctor::check(session).await,
+        Command::Doctor(args) => doctor::run(&args, session).await,
         Command::Kubeconfig(args) => kubeconfig::run(&args, session).await,
         Command::Kubectl(args) => kubeconfig::kubectl(&args, session).await,
         Command::Remove(args) => remove::run(&args, session).await,

@@ -22,6 +22,7 @@ use keelson_core::{Events, Finding};
 use keelson_host::{Facts, Host, Probe};
 use keelson_plan::Component;
 use keelson_spec::{Cluster, Node};
+pub(crate) use ports::SNAPSHOTS as SNAPSHOTS_PORT;
 use survey::Survey;
 
 /// A host that answered.
@@ -42,6 +43,8 @@ pub(crate) enum Depth {
     /// Nothing that could keep healthy hosts waiting.
     Quick,
     Thorough,
+    /// Thorough, but takes no port that a component needs, since a run may be starting it just now.
+    Bystander,
 }
 
 /// The checks that `up` starts with. Errors come first, and each names the host that is to blame, if one is.
@@ -50,12 +53,7 @@ pub async fn preflight(cluster: &Cluster, hosts: &[Subject], events: &Events) ->
     run(cluster, hosts, Depth::Quick, events).await
 }
 
-/// The same, with the measurements that are too slow for every `up`.
-pub async fn thorough_preflight(cluster: &Cluster, hosts: &[Subject], events: &Events) -> Vec<Finding> {
-    run(cluster, hosts, Depth::Thorough, events).await
-}
-
-async fn run(cluster: &Cluster, hosts: &[Subject], depth: Depth, events: &Events) -> Vec<Finding> {
+pub(crate) async fn run(cluster: &Cluster, hosts: &[Subject], depth: Depth, events: &Events) -> Vec<Finding> {
     events.status("checking the hosts");
     let mut surveys: Vec<_> = hosts.iter().map(Survey::of).collect();
     let paths = paths::needed(cluster, &surveys, depth);
@@ -65,7 +63,7 @@ async fn run(cluster: &Cluster, hosts: &[Subject], depth: Depth, events: &Events
     let mut findings: Vec<_> = measured.into_iter().filter_map(Result::err).chain(lost).collect();
     findings.extend(judge(cluster, &surveys, &tried));
     findings.extend(proxy::captures_cluster(cluster, &surveys, |name| std::env::var(name).ok()));
-    in_order(cluster, findings)
+    waive(cluster, findings)
 }
 
 /// What explains other findings comes before them.
@@ -94,20 +92,21 @@ fn judge(cluster: &Cluster, surveys: &[Survey], tried: &[paths::Tried]) -> Vec<F
     .concat()
 }
 
-/// Applies `waived_checks`, drops repeats, and puts errors first.
-pub(crate) fn in_order(cluster: &Cluster, findings: Vec<Finding>) -> Vec<Finding> {
+fn waive(cluster: &Cluster, findings: Vec<Finding>) -> Vec<Finding> {
+    let waive = |finding: Finding| match (cluster.waived_checks.contains(finding.code), finding.is_error()) {
+        (false, _) => Some(finding),
+        (true, true) => {
+            Some(Finding { message: format!("{} (waived)", finding.message), ..finding.into_warning() })
+        }
+        (true, false) => None,
+    };
+    in_order(findings.into_iter().filter_map(waive).collect())
+}
+
+/// Drops repeats, and puts errors first.
+pub(crate) fn in_order(mut findings: Vec<Finding>) -> Vec<Finding> {
     let mut said = BTreeSet::new();
-    let mut findings: Vec<_> = findings
-        .into_iter()
-        .filter(|finding| said.insert((finding.code, finding.host.clone(), finding.message.clone())))
-        .filter_map(|finding| match (cluster.waived_checks.contains(finding.code), finding.is_error()) {
-            (false, _) => Some(finding),
-            (true, true) => {
-                Some(Finding { message: format!("{} (waived)", finding.message), ..finding.into_warning() })
-            }
-            (true, false) => None,
-        })
-        .collect();
+    findings.retain(|finding| said.insert((finding.code, finding.host.clone(), finding.message.clone())));
     findings.sort_by_key(|finding| finding.severity);
     findings
 }
@@ -121,3 +120,6 @@ pub(crate) fn some_of<T: std::fmt::Display>(items: impl IntoIterator<Item = T>) 
         _ => items.join(", "),
     }
 }
+
+#[cfg(test)]
+mod tests;

@@ -78,9 +78,9 @@ pub fn needed(cluster: &Cluster, hosts: &[Survey], depth: Depth) -> Vec<Path> {
         for &to in destinations {
             let (host, port) = (&hosts[to], Port::Tcp(number));
             let listener = match (host.installed.contains(&component), host.facts.listening.contains(&port)) {
-                (false, _) => Listener::StandIn,
+                (false, _) if depth != Depth::Bystander => Listener::StandIn,
                 (true, true) => Listener::Component,
-                (true, false) => Listener::Nobody,
+                _ => Listener::Nobody,
             };
             sources
                 .iter()
@@ -88,14 +88,14 @@ pub fn needed(cluster: &Cluster, hosts: &[Survey], depth: Depth) -> Vec<Path> {
                 .for_each(|from| add(*from, to, port, purpose, listener));
         }
     }
-    let overlay = ports::overlay(cluster).map(Port::Udp);
+    let overlay = ports::overlay(cluster).map(Port::Udp).filter(|_| depth != Depth::Bystander);
     let receiver = |to: usize| {
         let host = &hosts[to];
         let free =
             |port: &Port| !host.installed.contains(&Component::Agent) && !host.facts.listening.contains(port);
         match overlay.filter(free) {
             Some(port) => Some((to, port, Purpose::Overlay)),
-            None => (depth == Depth::Thorough).then_some((to, SPARE, Purpose::MtuOnly)),
+            None => (depth != Depth::Quick).then_some((to, SPARE, Purpose::MtuOnly)),
         }
     };
     let receivers: Vec<_> = all.iter().copied().filter_map(receiver).collect();

@@ -10,6 +10,7 @@ use super::survey::Survey;
 
 pub const ETCD_CLIENTS: u16 = 2379;
 pub const ETCD_PEERS: u16 = 2380;
+pub const SNAPSHOTS: u16 = 2382;
 pub const KUBELET: u16 = 10250;
 /// The agent's VXLAN device, which keeps its port when the agent's container is gone.
 const TUNNEL: &str = "keelson-vxlan";
@@ -27,6 +28,7 @@ fn needed(cluster: &Cluster, survey: &Survey) -> Vec<(Port, Component)> {
     tcp.extend([10249, 10256].map(|port| (port, Component::Proxy)));
     if survey.node.has(Role::Etcd) {
         tcp.extend([ETCD_CLIENTS, ETCD_PEERS, 2381].map(|port| (port, Component::Etcd)));
+        tcp.extend(cluster.backup.is_some().then_some((SNAPSHOTS, Component::Snapshots)));
     }
     if survey.node.has(Role::ControlPlane) {
         tcp.extend([

@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use futures::future::try_join_all;
 use keelson_core::Finding;
-use keelson_core::node::KUBELET_DIR;
+use keelson_core::node::{CNI_CONFIG_DIR, KUBELET_DIR};
 use keelson_host::protocol::Port;
 use keelson_host::{Disk, Engine, Facts, FsyncLatency};
 use keelson_plan::Component;
@@ -31,6 +31,7 @@ pub struct Measured {
     pub data_disk: Option<Disk>,
     pub fsync: Option<FsyncLatency>,
     pub missing_modules: Vec<String>,
+    pub cni_files: Vec<String>,
     pub lookups: Vec<Lookup>,
     /// Of the ports that are needed and taken.
     pub port_owners: BTreeMap<Port, String>,
@@ -77,7 +78,7 @@ impl Survey {
         let (data_dir, modules) = (cluster.data_dir(), system::modules(cluster));
         // A running etcd measures its own disk.
         let times_disk = self.node.has(Role::Etcd)
-            && (depth == Depth::Thorough || !self.installed.contains(&Component::Etcd));
+            && (depth != Depth::Quick || !self.installed.contains(&Component::Etcd));
         let fsync = async {
             // A disk that cannot be written to has a finding of its own.
             Ok(if times_disk { probe.fsync_latency(&format!("{data_dir}/etcd")).await.ok() } else { None })
@@ -89,11 +90,12 @@ impl Survey {
             // A path that the probe will not look at, as one with `..`, is left to the component.
             Ok::<_, Finding>((!probe.exists(&path).await.unwrap_or(true)).then_some(path))
         });
-        let (kubelet_disk, data_disk, fsync, missing_modules, lookups, owners, files) = tokio::try_join!(
+        let (kubelet_disk, data_disk, fsync, missing_modules, cni_files, lookups, owners, files) = tokio::try_join!(
             probe.disk(KUBELET_DIR),
             probe.disk(&data_dir),
             fsync,
             probe.missing_modules(&modules),
+            probe.list(CNI_CONFIG_DIR),
             look_up(subject, all, depth),
             try_join_all(owners),
             try_join_all(files),
@@ -103,6 +105,7 @@ impl Survey {
             data_disk: Some(data_disk),
             fsync,
             missing_modules,
+            cni_files: cni_files.into_iter().map(|entry| entry.name).collect(),
             lookups,
             port_owners: owners.into_iter().flatten().collect(),
             missing_files: files.into_iter().flatten().collect(),
@@ -118,7 +121,7 @@ async fn look_up(subject: &Subject, all: &[Subject], depth: Depth) -> Result<Vec
     let mut questions: Vec<_> = names.into_iter().map(|name| (subject, name)).collect();
     let control_plane =
         all.iter().find(|other| other.node.has(Role::ControlPlane) && other.node.name != subject.node.name);
-    if let Some(other) = control_plane.filter(|_| depth == Depth::Thorough) {
+    if let Some(other) = control_plane.filter(|_| depth != Depth::Quick) {
         questions.push((other, subject.node.name.clone()));
     }
     let mut asking = Vec::new();

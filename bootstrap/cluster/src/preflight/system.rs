@@ -1,5 +1,6 @@
 //! What a node needs of its kernel, engine, memory and resolver.
 
+use keelson_core::node::CNI_CONFIG_DIR;
 use keelson_core::{Finding, units};
 use keelson_plan::Resolver;
 use keelson_spec::{Cluster, Role};
@@ -21,7 +22,7 @@ pub fn modules(cluster: &Cluster) -> Vec<&'static str> {
 }
 
 pub fn check(cluster: &Cluster, survey: &Survey) -> Vec<Finding> {
-    [rootless, cgroup_driver, cgroup_controllers, kernel_modules, swap, memory, selinux, resolver]
+    [rootless, cgroup_driver, cgroup_controllers, kernel_modules, swap, memory, selinux, resolver, other_cni]
         .into_iter()
         .filter_map(|check| check(cluster, survey))
         .collect()
@@ -129,4 +130,17 @@ fn resolver(cluster: &Cluster, survey: &Survey) -> Option<Finding> {
             .remedy("Set `dns.upstreamnameservers`, or pods will resolve only the cluster's own names.")
         },
     )
+}
+
+/// containerd takes the first configuration by name. Multus puts itself there on purpose, and calls ours.
+fn other_cni(cluster: &Cluster, survey: &Survey) -> Option<Finding> {
+    cluster.network.built_in.as_ref()?;
+    let is_read = |name: &&String| [".conf", ".conflist", ".json"].iter().any(|end| name.ends_with(end));
+    let first = survey.measured.cni_files.iter().filter(is_read).min()?;
+    (first.as_str() < "10-keelson.conflist" && !first.contains("multus")).then(|| {
+        let finding = Finding::error("cni-config-foreign", "another pod network's configuration would be used, not keelson's")
+            .evidence(format!("{CNI_CONFIG_DIR}/{first} sorts before 10-keelson.conflist"))
+            .remedy("Remove it if an earlier installation left it. If an addon brings the network, set `network.plugin: none`.");
+        if survey.is_fresh() { finding } else { finding.into_warning() }
+    })
 }

@@ -1,0 +1,89 @@
+//! The pod network and DNS, from what each node's agent has just tried.
+
+use std::cmp::Reverse;
+use std::collections::{BTreeMap, BTreeSet};
+
+use keelson_core::Finding;
+use keelson_core::node::{NetworkReport, Reach};
+use keelson_plan::Component;
+use keelson_plan::state::holds_state;
+
+use super::components::listed_machines;
+use super::{Look, count};
+use crate::preflight::some_of;
+use crate::{Machine, Site, each, verify};
+
+type Report<'a> = (&'a Machine, Result<NetworkReport, String>);
+
+pub(super) async fn reports(site: &Site) -> Vec<Report<'_>> {
+    let mut asking = Vec::new();
+    for machine in listed_machines(site) {
+        asking.push(async move { (machine, verify::report(machine, site.cluster.dns.built_in).await) });
+    }
+    each(asking).await
+}
+
+/// The pod network, and DNS. A node that is cut off fails every pair that it is in, and is named once.
+pub(super) fn judge(site: &Site, reports: &[Report], broken: &BTreeSet<String>) -> (Look, Look) {
+    let mut findings = Vec::new();
+    let mut blamed: BTreeSet<&str> =
+        broken.iter().chain(site.unreachable.keys()).map(String::as_str).collect();
+    let mut heard = Vec::new();
+    for (machine, report) in reports.iter().filter(|(machine, _)| !broken.contains(machine.name())) {
+        match report {
+            Ok(report) => heard.push((*machine, report)),
+            Err(why) => {
+                blamed.insert(machine.name());
+                findings.push(silent_agent(machine, why));
+            }
+        }
+    }
+    let mut failures = BTreeMap::<&str, usize>::new();
+    for (machine, report) in &heard {
+        for peer in report.peers.iter().filter(|peer| peer.reach != Reach::Works) {
+            [machine.name(), &peer.node].into_iter().for_each(|end| *failures.entry(end).or_default() += 1);
+        }
+    }
+    heard.sort_by_key(|(machine, _)| {
+        (Reverse(failures.get(machine.name())), holds_state(&machine.node.roles))
+    });
+    for (machine, report) in &heard {
+        let traffic = NetworkReport { dns_error: None, ..(*report).clone() };
+        if let Some(finding) = verify::judge(site, &traffic, |peer| !blamed.contains(peer)) {
+            blamed.insert(machine.name());
+            findings.push(finding.host(machine.name()));
+        }
+    }
+    let pairs = heard.iter().map(|(_, report)| report.peers.len()).sum();
+    let well = match site.cluster.network.built_in {
+        Some(_) => format!("full-sized packets pass on {}", count(pairs, "path")),
+        None => "left to an addon".to_owned(),
+    };
+    let dns = if !site.cluster.dns.built_in {
+        Look::new("left to an addon", [])
+    } else if blamed.is_empty() {
+        dns(site, &heard)
+    } else {
+        // Its pods may be on any node.
+        Look::default()
+    };
+    (Look { well: blamed.is_empty().then_some(well), findings }, dns)
+}
+
+fn dns(site: &Site, heard: &[(&Machine, &NetworkReport)]) -> Look {
+    let failing: Vec<_> = heard.iter().filter(|(_, report)| report.dns_error.is_some()).collect();
+    let finding = failing.first().and_then(|(machine, report)| {
+        let finding = verify::judge(site, report, |_| false)?.host(machine.name());
+        let nodes = some_of(failing.iter().map(|(machine, _)| machine.name()));
+        Some(Finding { evidence: format!("{}\nit fails on {nodes}", finding.evidence), ..finding })
+    });
+    Look::new(format!("answers on {}", count(heard.len(), "node")), finding)
+}
+
+fn silent_agent(machine: &Machine, why: &str) -> Finding {
+    Finding::error("agent-silent", "the agent runs, and gives no report on the pod network")
+        .host(machine.name())
+        .component(Component::Agent.as_str())
+        .evidence(why)
+        .remedy("See `docker logs keelson-agent` on the host, and `docker restart keelson-agent`.")
+}
