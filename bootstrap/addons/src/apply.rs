@@ -33,7 +33,7 @@ pub async fn list(client: &kube::Client, addons: &[Addon]) -> Result<Vec<Summary
     Ok(change::summaries(addons, &read_records(client).await?))
 }
 
-async fn read_records(client: &kube::Client) -> Result<Vec<Record>, Finding> {
+pub(crate) async fn read_records(client: &kube::Client) -> Result<Vec<Record>, Finding> {
     let secrets = Api::new(client, &Pace::default()).list(record::LIST_PATH).await.map_err(|error| {
         Finding::error("addon-records-unread", "cannot read the addons' records from the cluster")
             .caused_by(&error)
@@ -278,6 +278,7 @@ mod tests {
         send(apply(client, &[], &Options::default(), events));
         send(apply_objects(client, &[], &Options::default(), events));
         send(pending(client, &[]));
+        send(crate::troubles(client, &BTreeSet::new()));
         send(crate::load(cluster, std::path::Path::new(""), &Default::default()));
     }
 }

@@ -23,6 +23,7 @@ mod refusal;
 mod removed;
 mod rollout;
 mod run;
+mod troubles;
 mod write;
 
 pub use addon::Addon;
@@ -32,3 +33,4 @@ pub use dns::coredns;
 pub use load::{download, load, urls};
 pub use record::Timing;
 pub use run::{Gate, Options};
+pub use troubles::troubles;

@@ -5,7 +5,7 @@ mod server;
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
-use keelson_addons::{Addon, Options, apply, list, pending};
+use keelson_addons::{Addon, Options, apply, list, pending, troubles};
 use keelson_core::{Event, Events, Failure};
 use serde_json::{Value, json};
 use server::Server;
@@ -152,6 +152,8 @@ async fn a_refused_object_fails_at_once_and_the_next_run_goes_on(server: &Server
         "{finding}"
     );
     assert_eq!(list(&server.client, &bad).await.expect("records")[0].state, "failed");
+    let told = troubles(&server.client, &["node".to_owned()].into()).await.expect("a look");
+    assert!(told.len() == 1 && told[0].evidence.contains("ConfigMap shop/typo"), "{told:?}");
 
     let good = [base(vec![map("typo", "mended")])];
     assert_eq!(server.apply(&good, consent()).await, Ok(vec![]));
