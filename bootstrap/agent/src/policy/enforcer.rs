@@ -152,7 +152,7 @@ impl Enforcer {
     /// Notices what others did to the table, then updates it.
     async fn repair(&mut self, topology: Option<&Topology>) -> Result<()> {
         let found = self.tools.nft_outline(NAME).await;
-        if found.is_none() {
+        if !is_in_force(&found) {
             self.objects.get_or_insert_default();
         }
         if found != self.outline {
@@ -164,7 +164,7 @@ impl Enforcer {
     async fn update(&mut self, topology: Option<&Topology>) -> Result<()> {
         let Some(objects) = &self.objects else { return Ok(()) };
         // A former agent's rules are also better than ours until we know this node's addresses.
-        if topology.is_none() && self.applied.is_none() && self.outline.is_some() {
+        if topology.is_none() && self.applied.is_none() && is_in_force(&self.outline) {
             return Ok(());
         }
         let survey = self.leases.survey_and_hold()?;
@@ -198,4 +198,9 @@ impl Enforcer {
         }
         std::future::pending().await
     }
+}
+
+/// A table that was flushed is still listed.
+fn is_in_force(outline: &Option<String>) -> bool {
+    outline.as_ref().is_some_and(|outline| outline.contains("jump to-pod"))
 }
