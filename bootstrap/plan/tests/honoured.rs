@@ -1,6 +1,6 @@
 //! Each honoured key of the cluster file reaches the container or object that it governs.
 //!
-//! CoreDNS and addons are not rendered here: `tests/tests/cluster/rke_file.rs` finds them on a real cluster.
+//! CoreDNS, addons and SSH logins are not rendered here, and are tested in their own crates.
 
 #![allow(clippy::unwrap_used)]
 

@@ -8,7 +8,7 @@ use keelson_core::Finding;
 use super::{names, nodes};
 use crate::cursor::At;
 use crate::model::*;
-use crate::report::{Edit, Report, is_placeholder};
+use crate::report::{Edit, Report, is_placeholder, shown};
 use crate::yaml::Value;
 
 const POD_RANGE: &str = "services.kube-controller.cluster_cidr";
@@ -28,12 +28,32 @@ pub(super) fn network(root: &At, report: &mut Report) -> Network {
                 ),
         );
     }
+    check_flags(root, "service-cluster-ip-range", service_range, "service_cluster_ip_range", report);
+    check_flags(root, "cluster-cidr", pod_range, "cluster_cidr", report);
     Network {
         pod_range,
         node_prefix: node_prefix(root, report),
         service_range,
         node_ports: node_ports(&root.get("services.kube-api.service_node_port_range"), report),
         built_in: pod_network(&root.get("network"), report),
+    }
+}
+
+/// A flag moves a range for its own component alone, and the routes and DNS would not follow.
+fn check_flags(root: &At, flag: &str, range: Ipv4Net, key: &str, report: &mut Report) {
+    for service in ["kube-api", "kube-controller", "kubeproxy"] {
+        let at = root.get(&format!("services.{service}.extra_args.{flag}"));
+        if let Some(other) = at.text().filter(|text| text.parse().map(|it: Ipv4Net| it.trunc()) != Ok(range))
+        {
+            report.add(
+                Finding::error("config-conflict", format!("`{}` and `{key}` disagree", at.name()))
+                    .line(at.line)
+                    .evidence(format!("the flag has {}, and the rest of the cluster {range}", shown(other)))
+                    .remedy(format!(
+                        "Remove the flag, and give the range in `services.kube-controller.{key}`."
+                    )),
+            );
+        }
     }
 }
 

@@ -68,6 +68,8 @@ fn ranges_are_checked_against_each_other() {
     only(with("services: {kubelet: {cluster_dns_server: 10.43.0.1}}"), "config-dns-address", 3);
     only(with("services: {kube-controller: {cluster_cidr: 10.40.0.0/14}}"), "config-ranges-overlap", 3);
     only(with("services: {kube-controller: {cluster_cidr: 192.0.0.0/16}}"), "config-node-in-range", 2);
+    only(with("services: {kubeproxy: {extra_args: {cluster-cidr: 10.244.0.0/16}}}"), "config-conflict", 3);
+    assert_eq!(read(with("services: {kubeproxy: {extra_args: {cluster-cidr: 10.42.0.0/16}}}")).findings, []);
     let differ = "services:\n  kube-api: {service_cluster_ip_range: 10.1.0.0/16}\n  kube-controller: {service_cluster_ip_range: 10.2.0.0/16}";
     assert!(only(with(differ), "config-service-ranges-differ", 5).evidence.contains("line 4"));
 }
