@@ -55,7 +55,7 @@ fn preflight_names_each_fault_of_fresh_hosts() {
 
     lab.step("healthy hosts give no finding, and are left as they were");
     is_quiet(&one.keelson("check --output json")).unwrap();
-    two.sh("! ls -d /var/lib/keelson /var/lib/kubelet /run/keelson* 2>/dev/null | grep .");
+    assert_eq!(two.try_sh("ls -d /var/lib/keelson /var/lib/kubelet /run/keelson*").stdout, "");
 
     lab.step("closed ports");
     for (host, hook, matching, text) in [

@@ -15,7 +15,7 @@ pub(super) async fn through_the_api(site: &Site) -> (Look, Look, Look) {
         match tokio::time::timeout(PATIENCE, site.ready_api()).await {
             Ok(Ok(api)) => tokio::join!(
                 in_time("the Node list", nodes(site, api)),
-                in_time("the addons' pods", addons(api))
+                in_time("the addons' pods", addons(site, api))
             ),
             _ => Default::default(),
         }
@@ -77,14 +77,11 @@ async fn node(machine: &Machine, node: Option<&Value>) -> Option<Finding> {
     Some(diagnose::with_log(finding.host(machine.name()), machine, Component::Kubelet).await)
 }
 
-async fn addons(api: &Api) -> Look {
-    let recorded = match keelson_addons::list(&api.client, &[]).await {
-        Ok(recorded) => recorded,
-        Err(finding) => return Look::failed(finding),
-    };
-    let failed = recorded.iter().filter_map(|addon| {
-        let finding = Finding::error("addon-failed", format!("the last apply of {} failed", addon.name));
-        Some(finding.evidence(addon.failure.as_ref()?).remedy("Mend that, and run `keelson addons apply`."))
-    });
-    Look::new(format!("{} applied", count(recorded.len(), "addon")), failed)
+async fn addons(site: &Site, api: &Api) -> Look {
+    let enforcing = listed_machines(site).filter(|machine| machine.facts.selinux_enforcing);
+    let enforcing = enforcing.map(|machine| machine.name().to_owned()).collect();
+    match keelson_addons::troubles(&api.client, &enforcing).await {
+        Ok(findings) => Look::new("applied, and their pods run", findings),
+        Err(finding) => Look::failed(finding),
+    }
 }

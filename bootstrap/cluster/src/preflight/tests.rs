@@ -152,7 +152,8 @@ fn one_host_under_two_addresses_is_named_once() {
 #[test]
 fn a_dropped_port_is_blamed_on_the_host_that_its_failures_share() {
     type Cut = fn(&Path) -> bool;
-    let cuts: [(&[&str], Cut, &str, &str); 6] = [
+    let cuts: [(&[&str], Cut, &str, &str); 7] = [
+        (&[ALL, "etcd", "etcd"], |p| p.port == Port::Tcp(6443) && p.from == 2, "n3", "from n3 to n1"),
         (
             &ONE_AND_TWO,
             |p| p.port == Port::Tcp(6443) && p.from == 2,

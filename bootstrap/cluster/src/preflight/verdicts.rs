@@ -1,10 +1,11 @@
 //! From many failed paths to the few hosts that are to blame.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 
 use keelson_core::{Finding, units};
-use keelson_host::protocol::Outcome;
-use keelson_spec::{Cluster, Role};
+use keelson_host::protocol::{Outcome, Port};
+use keelson_plan::state::holds_state;
+use keelson_spec::Cluster;
 
 use super::paths::{Listener, Purpose, SILENCE, Tried};
 use super::survey::Survey;
@@ -34,9 +35,10 @@ fn fault(tried: &Tried) -> Option<Fault> {
 
 pub fn on_paths(cluster: &Cluster, hosts: &[Survey], tried: &[Tried]) -> Vec<Finding> {
     let mut findings = Vec::new();
+    let working = tried.iter().filter(|tried| tried.outcome == Outcome::Open).flat_map(ends).collect();
     for kind in [Fault::Unreachable, Fault::Dropped, Fault::Refused, Fault::Narrow] {
         let mut failed: Vec<_> = tried.iter().filter(|tried| fault(tried) == Some(kind)).collect();
-        while let Some(culprit) = culprit(hosts, &failed) {
+        while let Some(culprit) = culprit(hosts, &failed, &working) {
             let its;
             (its, failed) =
                 failed.into_iter().partition(|tried| [tried.path.from, tried.path.to].contains(&culprit));
@@ -50,19 +52,24 @@ pub fn on_paths(cluster: &Cluster, hosts: &[Survey], tried: &[Tried]) -> Vec<Fin
     findings
 }
 
-/// The host that most failures share. Between equals, the one that the cluster can best do without,
-/// and then the receiver, where firewalls mostly are.
-fn culprit(hosts: &[Survey], failed: &[&Tried]) -> Option<usize> {
-    let mut counts = vec![(0, 0); hosts.len()];
-    for tried in failed {
-        counts[tried.path.from].0 += 1;
-        counts[tried.path.to].0 += 1;
-        counts[tried.path.to].1 += 1;
+/// A host, a port, and whether the host is the receiver.
+type End = (usize, Port, bool);
+
+fn ends(tried: &Tried) -> [End; 2] {
+    [(tried.path.from, tried.path.port, false), (tried.path.to, tried.path.port, true)]
+}
+
+/// The host that most failures share. Between equals: one whose end works with nobody else, then one
+/// that the cluster can do without, then the receiver, where firewalls mostly are.
+fn culprit(hosts: &[Survey], failed: &[&Tried], working: &BTreeSet<End>) -> Option<usize> {
+    let mut scores = BTreeMap::<usize, [usize; 4]>::new();
+    for end @ (host, _, receives) in failed.iter().flat_map(|tried| ends(tried)) {
+        let signs = [true, !working.contains(&end), !holds_state(&hosts[host].node.roles), receives];
+        for (score, sign) in scores.entry(host).or_default().iter_mut().zip(signs) {
+            *score += usize::from(sign);
+        }
     }
-    let only_works =
-        |index: usize| !hosts[index].node.has(Role::Etcd) && !hosts[index].node.has(Role::ControlPlane);
-    let involved = (0..hosts.len()).filter(|index| counts[*index].0 > 0);
-    involved.max_by_key(|index| (counts[*index].0, only_works(*index), counts[*index].1))
+    scores.into_iter().max_by_key(|(_, score)| *score).map(|(host, _)| host)
 }
 
 fn use_of(purpose: Purpose) -> &'static str {
