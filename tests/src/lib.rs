@@ -9,6 +9,7 @@
 mod host;
 pub mod images;
 mod lab;
+pub mod manifests;
 mod process;
 
 use std::fmt::Display;

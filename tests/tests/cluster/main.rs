@@ -2,6 +2,8 @@
 
 #![allow(clippy::unwrap_used, clippy::print_stderr)]
 
+mod addons;
 mod appliance;
 mod faults;
 mod network;
+mod slow_disk;

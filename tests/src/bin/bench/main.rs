@@ -4,13 +4,14 @@
 
 #![allow(clippy::print_stdout, clippy::print_stderr)]
 
+mod addons;
 mod policy;
 mod report;
 mod up;
 
 use std::process::ExitCode;
 
-const TOPICS: &[(&str, fn())] = &[("up", up::run), ("policy", policy::run)];
+const TOPICS: &[(&str, fn())] = &[("up", up::run), ("addons", addons::run), ("policy", policy::run)];
 
 fn main() -> ExitCode {
     let wanted: Vec<String> = std::env::args().skip(1).collect();
