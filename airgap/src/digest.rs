@@ -15,7 +15,7 @@ pub(crate) const CHUNK: usize = 256 << 10;
 pub struct Digest(String);
 
 impl Digest {
-    pub(crate) fn of(bytes: &[u8]) -> Self {
+    pub fn of(bytes: &[u8]) -> Self {
         let mut hashing = Hashing::new(io::sink());
         hashing.context.update(bytes);
         hashing.digest()

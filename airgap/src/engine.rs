@@ -12,7 +12,7 @@ use bollard::models::ImageInspect;
 use bollard::query_parameters::{ImportImageOptions, ListImagesOptions};
 use bytes::Bytes;
 use futures::TryStreamExt;
-use keelson_images::{Reference, engine_name};
+use keelson_images::{OWN_PREFIX, Reference, engine_name};
 use tokio::sync::mpsc;
 
 use crate::archive::{self, DockerStore};
@@ -107,7 +107,7 @@ async fn docker_store(docker: &Docker) -> Result<Option<DockerStore>, Error> {
     }
     let mut stacks = Vec::new();
     for name in &names {
-        if name.starts_with("localhost/keelson/") {
+        if name.starts_with(OWN_PREFIX) {
             let layers =
                 inspect(docker, name).await?.and_then(|image| image.root_fs?.layers).unwrap_or_default();
             stacks.push(layers.into_iter().map_while(|layer| Digest::try_from(layer).ok()).collect());

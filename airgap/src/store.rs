@@ -13,7 +13,7 @@ use std::sync::Arc;
 use crate::archive;
 use crate::digest::{Digest, Hashing, copy, expect_digest, invalid};
 use crate::files::Files;
-use crate::image::Image;
+use crate::image::{Image, distinct};
 use crate::oci::{self, Descriptor, Index, key};
 
 #[derive(Clone)]
@@ -146,22 +146,41 @@ impl Store {
         Ok(blob)
     }
 
-    /// Lists an image whose blobs are all here. Returns the one that had its name before, if it was another.
-    pub(crate) fn record(&self, image: &Image) -> io::Result<Option<Descriptor>> {
-        image.blobs().try_for_each(|blob| self.files.blob(blob).map(drop))?;
+    /// Lists images whose blobs are all here. Returns those that had their names before, where they were others.
+    ///
+    /// Only now are blobs synced: on a disk that Docker is writing to, each sync can take seconds.
+    pub(crate) fn record(&self, images: &[Image]) -> io::Result<Vec<Descriptor>> {
         let mut index = self.index()?;
-        let before = index.entry(&image.name).cloned();
-        let mut entry = image.entry.clone();
-        if before.as_ref().is_some_and(Descriptor::is_for_pods) {
-            entry = entry.annotated(key::PODS, "true");
+        let (unchanged, mut replaced) = (index.manifests.clone(), Vec::new());
+        for image in images {
+            let mut entry = image.entry.clone();
+            let Some(listed) = index.manifests.iter_mut().find(|listed| listed.is_named(&image.name)) else {
+                index.manifests.push(entry);
+                continue;
+            };
+            if listed.is_for_pods() {
+                entry = entry.annotated(key::PODS, "true");
+            }
+            replaced.extend(Some(std::mem::replace(listed, entry)).filter(|old| old.digest != image.entry.digest));
         }
-        if before.as_ref() != Some(&entry) {
-            index.manifests.retain(|other| !other.is_named(&image.name));
-            index.manifests.push(entry);
-            File::open(self.root.join("blobs/sha256"))?.sync_all()?;
+        for blob in distinct(images.iter().flat_map(Image::blobs)) {
+            File::open(self.root.join(blob.digest.path()))?.sync_data()?;
+        }
+        File::open(self.root.join("blobs/sha256"))?.sync_all()?;
+        if index.manifests != unchanged {
             self.write_index(&index)?;
         }
-        Ok(before.filter(|before| before.digest != image.entry.digest))
+        Ok(replaced)
+    }
+
+    /// Takes all other images off the list, and returns them.
+    pub(crate) fn retain(&self, names: &[String]) -> io::Result<Vec<Descriptor>> {
+        let names: Vec<_> =
+            names.iter().map(|name| name.parse()).collect::<Result<_, _>>().map_err(io::Error::other)?;
+        let mut index = self.index()?;
+        let is_unwanted = |entry: &mut Descriptor| !names.iter().any(|name| entry.is_named(name));
+        let removed = index.manifests.extract_if(.., is_unwanted).collect();
+        self.write_index(&index).map(|()| removed)
     }
 
     /// Removes the blobs that only these former images used.
@@ -205,7 +224,9 @@ impl Store {
 pub(crate) fn pod_images(index: &Index) -> Vec<PodImage> {
     let for_pods = index.manifests.iter().filter(|entry| entry.is_for_pods());
     let mut named: Vec<_> = for_pods.filter_map(|entry| Some((entry.name()?, entry))).collect();
-    named.sort_by_key(|(name, entry)| (!name.repository().ends_with("pause"), entry.roles().is_empty()));
+    named.sort_by_key(|(name, entry)| {
+        (!name.repository().ends_with("pause"), entry.annotation(key::ROLE).is_none())
+    });
     named
         .iter()
         .map(|(name, entry)| PodImage { name: name.canonical(), digest: entry.digest.to_string() })
@@ -241,7 +262,6 @@ impl Incoming {
             fs::remove_file(&self.partial)?;
             return Err(error);
         }
-        self.file.inner.sync_all()?;
         fs::rename(&self.partial, &self.path)
     }
 }

@@ -5,5 +5,5 @@ mod reference;
 mod system;
 
 pub use platform::Platform;
-pub use reference::{BadReference, Reference, engine_name};
-pub use system::{KUBERNETES_VERSION, Role, SystemImages};
+pub use reference::{BadReference, Reference, engine_name, same_image};
+pub use system::{KUBERNETES_VERSION, OWN_PREFIX, Role, SystemImages};

@@ -115,6 +115,12 @@ pub fn engine_name(name: &str) -> String {
     }
 }
 
+/// Whether two spellings name one image.
+pub fn same_image(a: &str, b: &str) -> bool {
+    let canonical = |name: &str| name.parse::<Reference>().ok().map(|name| name.canonical());
+    canonical(a).is_some_and(|a| Some(a) == canonical(b))
+}
+
 fn is_registry(text: &str) -> bool {
     let (host, port) = text.split_once(':').unwrap_or((text, "443"));
     host.starts_with(|c: char| c.is_ascii_alphanumeric())

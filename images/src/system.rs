@@ -8,6 +8,9 @@ use serde::{Deserialize, Serialize};
 /// The Kubernetes version that this release's appliance carries.
 pub const KUBERNETES_VERSION: &str = rest_of_line(include_str!("../versions.env"), "KUBERNETES_VERSION=");
 
+/// How the names of keelson's own images begin. They are in no registry.
+pub const OWN_PREFIX: &str = "localhost/keelson/";
+
 /// What follows `opening` on its line. A file without it does not compile.
 const fn rest_of_line(mut text: &'static str, opening: &str) -> &'static str {
     let mut matched = 0;
@@ -103,6 +106,17 @@ impl SystemImages {
         self
     }
 
+    /// With the images of `running` that are not keelson's, if it is of the same version.
+    ///
+    /// A cluster made from upstream's images stays on them when the bundle is no longer given.
+    pub fn keeping_foreign(mut self, running: &Self) -> Self {
+        if self.kubernetes == running.kubernetes {
+            let foreign = running.names.iter().filter(|(_, name)| !name.starts_with(OWN_PREFIX));
+            self.names.extend(foreign.map(|(role, name)| (*role, name.clone())));
+        }
+        self
+    }
+
     /// With upstream's images of Kubernetes `version` in every role that upstream publishes.
     ///
     /// `None` unless `version` is a patch of this set's minor version: the kubelet stays ours.
@@ -147,6 +161,14 @@ mod tests {
             KUBERNETES_VERSION.split('.').map(|part| part.parse::<u32>().is_ok()).collect::<Vec<_>>(),
             [true; 3]
         );
+    }
+
+    #[test]
+    fn a_newer_appliance_renews_its_own_images_and_leaves_upstreams() {
+        let mut running = ours().upstream("1.34.3").unwrap();
+        running.names.insert(Role::Node, format!("{OWN_PREFIX}node:0"));
+        assert_eq!(ours().keeping_foreign(&running), ours().upstream("1.34.3").unwrap());
+        assert_eq!(ours().keeping_foreign(&ours().upstream("1.34.1").unwrap()), ours());
     }
 
     #[test]

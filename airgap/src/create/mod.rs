@@ -11,7 +11,7 @@ use std::sync::Arc;
 
 use futures::StreamExt;
 use keelson_core::{Events, Failure, Finding};
-use keelson_images::{Platform, Reference, Role, SystemImages};
+use keelson_images::{OWN_PREFIX, Platform, Reference, SystemImages};
 use serde::Serialize;
 
 use self::import::{Archive, Packing};
@@ -26,6 +26,9 @@ use crate::signature::SigningKey;
 use crate::store::Store;
 use crate::{blocking, parse_name};
 
+/// In place of a role: which one the image fills is for the cluster file to say.
+const OVERRIDE: &str = "override";
+
 /// What goes into a bundle. The same recipe on the same images gives the same bytes.
 #[derive(Default)]
 pub struct Recipe {
@@ -34,6 +37,8 @@ pub struct Recipe {
     pub all_platforms: bool,
     /// `None` makes a bundle of applications alone.
     pub system: Option<SystemImages>,
+    /// What the cluster file's `system_images` names. These go only to the hosts that run them.
+    pub overrides: Vec<String>,
     pub images: Vec<String>,
     /// Archives of `docker save` and OCI layouts. All their images go in.
     pub archives: Vec<PathBuf>,
@@ -97,7 +102,7 @@ pub async fn create(
 ) -> Result<Created, Failure> {
     let mut names = BTreeMap::new();
     let system_names = recipe.system.iter().flat_map(|system| system.names.values());
-    for name in system_names.chain(&recipe.images).chain(&recipe.appliance) {
+    for name in system_names.chain(&recipe.overrides).chain(&recipe.images).chain(&recipe.appliance) {
         let name = parse_name(name).map_err(Failure::bad_input)?;
         // Of two spellings of one digest, the same one wins in whatever order they come.
         names
@@ -171,7 +176,7 @@ async fn import(
 /// keelson's own images are in no registry.
 fn check_own_images(wanted: &[Reference], sources: &Sources, platform: &Platform) -> Result<(), Failure> {
     let elsewhere = |name: &&Reference| sources.bundles.iter().any(|bundle| bundle.image(name).is_some());
-    match wanted.iter().filter(elsewhere).find(|name| name.registry() == "localhost") {
+    match wanted.iter().filter(elsewhere).find(|name| name.to_string().starts_with(OWN_PREFIX)) {
         None => Ok(()),
         Some(name) => Err(Failure::bad_input(
             Finding::error("wrong-architecture", format!("the system images at hand are not for {platform}"))
@@ -236,9 +241,11 @@ fn label(
     appliance: Option<&Reference>,
     packing: &Packing,
 ) -> Result<(), Finding> {
-    let mut roles: HashMap<String, Vec<Role>> = HashMap::new();
-    for (role, name) in recipe.system.iter().flat_map(|system| &system.names) {
-        roles.entry(parse_name(name)?.canonical()).or_default().push(*role);
+    let mut roles: HashMap<String, Vec<&str>> = HashMap::new();
+    let system =
+        recipe.system.iter().flat_map(|system| &system.names).map(|(role, name)| (role.as_str(), name));
+    for (role, name) in system.chain(recipe.overrides.iter().map(|name| (OVERRIDE, name))) {
+        roles.entry(parse_name(name)?.canonical()).or_default().push(role);
     }
     for (name, part) in parts {
         if appliance.is_some_and(|appliance| appliance.canonical() == *name) {
@@ -250,10 +257,7 @@ fn label(
         let annotations = &mut part.image.entry.annotations;
         annotations.retain(|key, _| [key::NAME, key::REF_NAME, key::COMPONENTS].contains(&key.as_str()));
         if let Some(roles) = roles.get(name) {
-            annotations.insert(
-                key::ROLE.to_owned(),
-                roles.iter().map(|role| role.as_str()).collect::<Vec<_>>().join(","),
-            );
+            annotations.insert(key::ROLE.to_owned(), roles.join(","));
         }
         if appliance.is_some_and(|appliance| appliance.canonical() == *name) {
             annotations.insert(key::APPLIANCE.to_owned(), "true".to_owned());

@@ -7,6 +7,7 @@ use keelson_core::{Events, Finding, Pace, Progress, Wait};
 use serde::{Deserialize, Serialize};
 
 use super::{Target, read_index};
+use crate::parse_name;
 use crate::store::{PodImage, pod_images};
 
 /// The agent writes a [`KeptReport`] here, as JSON.
@@ -28,15 +29,18 @@ pub enum Kept {
     },
 }
 
-/// Waits until containerd has every pod image of the host's store. A pod made earlier would try to pull it.
-pub async fn await_kept(target: &Target<'_>, events: &Events) -> Result<(), Finding> {
-    let wanted = pod_images(&read_index(target.host, target.probe, target.data_dir).await?);
-    let look = || async {
-        match target.probe.read(KEPT_REPORT).await {
-            Ok(bytes) => judge(
-                &wanted,
-                &bytes.and_then(|bytes| serde_json::from_slice(&bytes).ok()).unwrap_or_default(),
-            ),
+/// Waits until containerd has these images of the host's store. A pod made earlier would try to pull them.
+pub async fn await_kept(target: &Target<'_>, names: &[String], events: &Events) -> Result<(), Finding> {
+    let names =
+        &names.iter().map(|name| Ok(parse_name(name)?.canonical())).collect::<Result<Vec<_>, Finding>>()?;
+    let look = || async move {
+        let (index, report) =
+            (read_index(target.host, target.probe, target.data_dir), target.probe.read(KEPT_REPORT));
+        match tokio::try_join!(index, report) {
+            Ok((index, report)) => {
+                let report = report.and_then(|bytes| serde_json::from_slice(&bytes).ok()).unwrap_or_default();
+                judge(names, &pod_images(&index), &report)
+            }
             Err(finding) => Progress::Failed(finding),
         }
     };
@@ -44,9 +48,13 @@ pub async fn await_kept(target: &Target<'_>, events: &Events) -> Result<(), Find
     wait.floor(Duration::from_secs(60)).until(look).await.map_err(|finding| finding.host(target.host.name()))
 }
 
-fn judge(wanted: &[PodImage], report: &KeptReport) -> Progress<()> {
+fn judge(names: &[String], stored: &[PodImage], report: &KeptReport) -> Progress<()> {
     let mut progress = Progress::Done(());
-    for PodImage { name, digest } in wanted {
+    for name in names {
+        let Some(PodImage { digest, .. }) = stored.iter().find(|image| image.name == *name) else {
+            // Another step is sending it, under a wait of its own.
+            return Progress::Pending(format!("the store has {} images, and not yet {name}", stored.len()));
+        };
         match report.get(name) {
             Some(Kept::Present(present)) if present == digest => {}
             Some(Kept::Failed { digest: failed, why }) if failed == digest => {
@@ -74,7 +82,7 @@ mod tests {
     #[test]
     fn only_the_digest_in_the_store_counts() {
         let wanted = [PodImage { name: "a".into(), digest: "new".into() }];
-        let with = |report: &str| judge(&wanted, &serde_json::from_str(report).unwrap());
+        let with = |report: &str| judge(&["a".into()], &wanted, &serde_json::from_str(report).unwrap());
         assert!(matches!(with(r#"{"a": {"present": "new"}}"#), Progress::Done(())));
         assert!(matches!(with(r#"{"a": {"present": "old"}}"#), Progress::Pending(_)));
         assert!(matches!(with(r#"{"a": "importing"}"#), Progress::Working(_)));

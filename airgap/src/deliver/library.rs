@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use keelson_core::{Events, Finding, units};
 use keelson_host::{Host, Probe};
-use keelson_images::{Platform, Reference};
+use keelson_images::{OWN_PREFIX, Platform, Reference};
 use keelson_spec::Registry;
 use tokio::sync::Semaphore;
 
@@ -133,6 +133,12 @@ impl Library {
         if lacking.is_empty() { Ok(()) } else { Err(absent(&lacking)) }
     }
 
+    /// Takes every image but these out of the host's store. Its agent then unpins them.
+    pub async fn prune(&self, target: &Target<'_>, keep: &[String], events: &Events) -> Result<(), Finding> {
+        let _turn = self.0.sending.acquire().await;
+        send(target, &[], Some(keep), &events.on(target.host.name())).await.map(drop)
+    }
+
     /// Gives the host these images, sending only the blobs that its store lacks or has damaged.
     pub async fn deliver(
         &self,
@@ -158,7 +164,7 @@ impl Library {
                 }
                 match from_stores(&name, stores.as_deref().unwrap_or_default()).await {
                     Some((image, origin)) => parcels.push(Parcel { image, origin, docker }),
-                    None if name.repository().starts_with("keelson/") && name.registry() == "localhost" => {
+                    None if name.to_string().starts_with(OWN_PREFIX) => {
                         return Err(absent(&[name.to_string()]).host(target.host.name()));
                     }
                     None if docker => self.0.puller.for_docker(target, &name, &events).await?,
@@ -173,7 +179,7 @@ impl Library {
             return Ok(Delivered::default());
         }
         let _turn = self.0.sending.acquire().await;
-        let delivered = send(target, &parcels, &events).await?;
+        let delivered = send(target, &parcels, None, &events).await?;
         let count = parcels.len();
         events.step(format!(
             "has {count} image{} ({} sent)",

@@ -6,7 +6,7 @@ use bollard::query_parameters::{CreateImageOptions, TagImageOptions};
 use futures::TryStreamExt;
 use keelson_core::{Events, Finding, cause_chain};
 use keelson_host::Host;
-use keelson_images::{Platform, Reference, engine_name};
+use keelson_images::{OWN_PREFIX, Platform, Reference, engine_name};
 use keelson_spec::Registry;
 use tokio::sync::Mutex;
 
@@ -28,7 +28,7 @@ impl Puller {
     }
 
     pub fn is_private(&self, name: &Reference) -> bool {
-        self.registries.private(&self.location(name)).is_some()
+        !name.to_string().starts_with(OWN_PREFIX) && self.registries.private(&self.location(name)).is_some()
     }
 
     /// The default registry stands in for every registry that the file does not list.

@@ -47,33 +47,28 @@ fn serve(
     // Docker unpacks one image while the next is still on its way.
     let (taken, loaded) = std::thread::scope(|scope| {
         let loader = scope.spawn(move || {
-            let mut loaded = Vec::new();
             while let Ok(first) = queued.recv() {
-                let batch: Vec<_> = std::iter::once(first).chain(queued.try_iter()).collect();
-                load(&batch)?;
-                loaded.extend(batch);
+                load(&std::iter::once(first).chain(queued.try_iter()).collect::<Vec<_>>())?;
             }
-            Ok(loaded)
+            Ok(())
         });
         let taken = take(store, input, output, queue);
         (taken, loader.join().unwrap_or_else(|_| Err(io::Error::other("the loader panicked"))))
     });
-    let (loaded, mut replaced): (Vec<Image>, _) = (loaded?, taken?);
-    for image in &loaded {
-        replaced.extend(store.record(image)?);
-    }
-    store.release(&replaced)?;
+    let (images, mut former) = loaded.and(taken)?;
+    former.extend(store.record(&images)?);
+    store.release(&former)?;
     reply(output, &Reply::Done)
 }
 
-/// Returns the images whose names were taken over.
+/// Returns the images that came, and those that were taken off the list.
 fn take(
     store: &Store,
     mut input: impl BufRead,
     output: &mut dyn Write,
     queue: mpsc::Sender<Image>,
-) -> io::Result<Vec<oci::Descriptor>> {
-    let mut replaced = Vec::new();
+) -> io::Result<(Vec<Image>, Vec<oci::Descriptor>)> {
+    let (mut images, mut removed) = (Vec::new(), Vec::new());
     loop {
         let mut line = Vec::new();
         if (&mut input).take(oci::LARGEST_DOCUMENT).read_until(b'\n', &mut line)? == 0 {
@@ -102,12 +97,13 @@ fn take(
             }
             Request::Image { entry, docker } => {
                 let image = Image::read(store.files(), &entry)?;
-                match docker {
-                    true => queue.send(image).map_err(|_| io::Error::other("the loader has stopped"))?,
-                    false => replaced.extend(store.record(&image)?),
+                if docker {
+                    queue.send(image.clone()).map_err(|_| io::Error::other("the loader has stopped"))?;
                 }
+                images.push(image);
             }
-            Request::End => return Ok(replaced),
+            Request::Retain(names) => removed.extend(store.retain(&names)?),
+            Request::End => return Ok((images, removed)),
         }
     }
 }

@@ -117,9 +117,11 @@ impl From<io::Error> for Fault {
     }
 }
 
+/// With `retain`, all other images leave the store.
 pub async fn send(
     target: &Target<'_>,
     parcels: &[Parcel<'_>],
+    retain: Option<&[String]>,
     events: &Events,
 ) -> Result<Delivered, Finding> {
     let docker = target.host.bulk_docker().await?;
@@ -131,7 +133,7 @@ pub async fn send(
             let args =
                 ["node", "load", "--data-dir", target.data_dir, "--docker-socket", target.docker_socket];
             let attached = target.host.run_attached(&docker, target.seed, "load", &args).await?;
-            Ok(converse(attached, parcels, &meter).await)
+            Ok(converse(attached, parcels, retain, &meter).await)
         };
         let finding = match meter.watch("images", size, events, attempt).await? {
             Ok(delivered) => return Ok(delivered),
@@ -169,7 +171,12 @@ fn failed(evidence: &str) -> Finding {
         .remedy("Check the free space under keelson's and Docker's data directories, then run the command again: it goes on from here.")
 }
 
-async fn converse(attached: Attached, parcels: &[Parcel<'_>], meter: &Meter) -> Result<Delivered, Fault> {
+async fn converse(
+    attached: Attached,
+    parcels: &[Parcel<'_>],
+    retain: Option<&[String]>,
+    meter: &Meter,
+) -> Result<Delivered, Fault> {
     let Attached { output, mut input, stderr, .. } = attached;
     let mut replies = Replies { output: BufReader::new(output), stderr };
     let blobs: Vec<_> =
@@ -178,6 +185,9 @@ async fn converse(attached: Attached, parcels: &[Parcel<'_>], meter: &Meter) -> 
     let Reply::Have(offsets) = replies.next().await? else {
         return Err(Fault::Receiver("it did not say which layers it has".to_owned()));
     };
+    if let Some(names) = retain {
+        request(&mut input, &Request::Retain(names.to_vec())).await?;
+    }
     let mut delivered = Delivered::default();
     let mut lacking = HashMap::new();
     for (blob, offset) in blobs.into_iter().zip(offsets) {

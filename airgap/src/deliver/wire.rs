@@ -26,6 +26,8 @@ pub enum Request {
         entry: Descriptor,
         docker: bool,
     },
+    /// Every image but these leaves the store.
+    Retain(Vec<String>),
     End,
 }
 

@@ -15,6 +15,8 @@ use tokio::time::{sleep, timeout};
 
 /// The kubelet's collection spares an image with this label.
 const PINNED: &str = "io.cri-containerd.pinned=pinned";
+/// Tells our pins from others', so that an image which leaves the store can be let go.
+const OURS: &str = "io.keelson.kept=true";
 /// A new node can start no pod before this has noticed containerd.
 const SOCKET_POLL: Duration = Duration::from_millis(25);
 /// Costs one `stat`.
@@ -101,6 +103,14 @@ impl Keeper {
         let listing = succeeded(ctr(&["images", "list"]).output()?)?;
         let (held, wanted) = (parse_listing(&listing), self.store.pod_images()?);
         self.report.retain(|name, _| wanted.iter().any(|image| image.name == *name));
+        for (name, held) in &held {
+            if held.ours && !wanted.iter().any(|image| image.name == *name) {
+                succeeded(
+                    ctr(&["images", "label", name, "io.cri-containerd.pinned=", "io.keelson.kept="])
+                        .output()?,
+                )?;
+            }
+        }
         let mut all_kept = true;
         for image in wanted {
             let present = Kept::Present(image.digest.clone());
@@ -168,12 +178,13 @@ impl Keeper {
 struct Held<'a> {
     digest: &'a str,
     pinned: bool,
+    ours: bool,
 }
 
 /// `given` says that containerd has had this very image before.
 fn need(image: &PodImage, held: Option<&Held>, given: bool) -> Need {
     match held {
-        Some(held) if held.digest == image.digest && held.pinned => Need::Nothing,
+        Some(held) if held.digest == image.digest && held.pinned && held.ours => Need::Nothing,
         Some(held) if held.digest == image.digest => Need::Pin,
         // The kubelet has pulled the tag anew, as a pod may ask it to.
         Some(_) if given => Need::Nothing,
@@ -185,13 +196,16 @@ fn need(image: &PodImage, held: Option<&Held>, given: bool) -> Need {
 fn parse_listing(text: &str) -> HashMap<&str, Held<'_>> {
     fn row(line: &str) -> Option<(&str, Held<'_>)> {
         let mut cells = line.split_whitespace();
-        Some((cells.next()?, Held { digest: cells.nth(1)?, pinned: line.contains(PINNED) }))
+        Some((
+            cells.next()?,
+            Held { digest: cells.nth(1)?, pinned: line.contains(PINNED), ours: line.contains(OURS) },
+        ))
     }
     text.lines().filter_map(row).collect()
 }
 
 fn pin(image: &PodImage) -> io::Result<()> {
-    succeeded(ctr(&["images", "label", &image.name, PINNED]).output()?).map(drop)
+    succeeded(ctr(&["images", "label", &image.name, PINNED, OURS]).output()?).map(drop)
 }
 
 fn ctr(args: &[&str]) -> Command {
@@ -215,7 +229,7 @@ mod tests {
     fn an_image_is_put_back_pinned_or_replaced_but_a_newer_pull_is_left() {
         let held = parse_listing(
             "REF TYPE DIGEST SIZE PLATFORMS LABELS\n\
-             a.test/kept:1 manifest sha256:1 1.0 MiB linux/amd64 io.cri-containerd.image=managed,io.cri-containerd.pinned=pinned\n\
+             a.test/kept:1 manifest sha256:1 1.0 MiB linux/amd64 io.cri-containerd.pinned=pinned,io.keelson.kept=true\n\
              a.test/loose:1 manifest sha256:1 1.0 MiB linux/amd64 io.cri-containerd.image=managed\n\
              a.test/moved:1 manifest sha256:2 1.0 MiB linux/amd64 -\n",
         );

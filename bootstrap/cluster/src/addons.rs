@@ -19,7 +19,9 @@ const FIRST_SAMPLE: Duration = Duration::from_secs(3);
 pub async fn load(site: &Site) -> Result<Vec<Addon>, Failure> {
     let directory =
         site.path.parent().filter(|parent| !parent.as_os_str().is_empty()).unwrap_or(Path::new("."));
-    keelson_addons::load(&site.cluster, directory, &site.images.manifests()).await.map_err(Failure::bad_input)
+    keelson_addons::load(&site.cluster, directory, &crate::images::manifests(site).await)
+        .await
+        .map_err(Failure::bad_input)
 }
 
 /// Every addon of a standing cluster.
@@ -67,7 +69,12 @@ pub async fn apply(site: &Site, addons: &[Addon], options: Options) -> Result<()
             sleep(Duration::from_millis(10)).await;
         }
     };
-    let (client, _) = tokio::join!(site.kube_client(), timeout(FIRST_SAMPLE, measured));
+    let used: Vec<_> = addons.iter().flat_map(Addon::images).collect();
+    let is_used = |name: &str| used.iter().any(|image| keelson_images::same_image(image, name));
+    let imported = crate::images::await_applications(site, is_used);
+    let (client, _, late) = tokio::join!(site.kube_client(), timeout(FIRST_SAMPLE, measured), imported);
+    // One node's trouble does not hold the addons back.
+    late.into_iter().for_each(|finding| site.events.warn(finding));
     keelson_addons::apply(&client?, addons, &options, &site.events).await
 }
 

@@ -186,7 +186,7 @@ impl Machine {
         }
         config.binds = Some(binds);
         ContainerCreateBody {
-            image: Some(container.image.clone()),
+            image: Some(keelson_images::engine_name(&container.image)),
             entrypoint: container.command.get(..1).map(<[_]>::to_vec),
             cmd: container.command.get(1..).map(<[_]>::to_vec),
             // Its files are root's alone, whichever user a vendor's image names.

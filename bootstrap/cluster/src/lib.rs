@@ -8,7 +8,7 @@ mod containers;
 mod diagnose;
 pub mod doctor;
 pub mod files;
-mod images;
+pub mod images;
 mod observe;
 pub mod preflight;
 pub mod remove;

@@ -41,7 +41,7 @@ pub async fn observe(site: &Site, wanted: &Wanted, addons: &[Addon]) -> Result<O
 async fn host(site: &Site, machine: &Machine, wanted: &Wanted) -> Result<(String, HostSeen), Finding> {
     let missing = async {
         match wanted.nodes.get(machine.name()) {
-            Some(node) => site.images.missing(machine, node).await,
+            Some(node) => site.images.missing(site, machine, node).await,
             None => Ok(Vec::new()),
         }
     };

@@ -19,6 +19,7 @@ use crate::{Consent, Site, addons, each, files, now, verify};
 pub async fn dry_run(site: &mut Site) -> Result<Plan, Failure> {
     let own = addons::load(site).await?;
     let mut consents = follow_file(site, Keep::Nothing).await?;
+    crate::images::check(site, &own).await?;
     let mut round = Round::plan(site, &own).await?;
     consents.append(&mut round.plan.consents);
     Ok(Plan { consents, ..round.plan })
@@ -39,6 +40,7 @@ pub(crate) async fn up_with(
     check_no_restore(site).await?;
     site.check_majority()?;
     let consents = follow_file(site, Keep::RecoveryKey).await?;
+    crate::images::check(site, &own).await?;
     check_hosts(site).await?;
     site.adopt(site.standing()?.changed(change)?).await?;
     let converged = converge(site, &own, consents, consent).await;
@@ -46,11 +48,13 @@ pub(crate) async fn up_with(
     if converged.as_ref().is_err_and(|failure| failure.bad_input) {
         return converged;
     }
+    findings.extend(crate::images::keep_manifests(site).await);
     if site.ready_api().await.is_ok() {
         site.write_kubeconfig()?;
     }
     if converged.is_ok() {
-        findings = prove(site, &own).await;
+        findings.extend(prove(site, &own).await);
+        findings.extend(crate::images::await_applications(site, |_| true).await);
     }
     findings.splice(0..0, site.missing_hosts());
     if !findings.is_empty() {
@@ -109,8 +113,11 @@ async fn follow_file(site: &mut Site, keep: Keep) -> Result<Vec<String>, Failure
         site.check_majority()?;
     }
     let cluster = &site.cluster;
-    let images =
-        version::choose(cluster.kubernetes_version.as_deref(), site.state(), &site.images.system_images());
+    let images = version::choose(
+        cluster.kubernetes_version.as_deref(),
+        site.state(),
+        &site.images.system_images(site.state().map(|state| &state.images)),
+    );
     let images =
         images.map_err(|finding| Failure::bad_input(finding.line(cluster.lines.of("kubernetes_version"))))?;
     let inputs = Inputs {

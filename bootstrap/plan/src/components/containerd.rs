@@ -46,16 +46,37 @@ ShimCgroup = "{SHIM_CGROUP}"
     );
     let mut hosts = std::collections::BTreeSet::new();
     for registry in &setting.cluster.registries {
-        let host = match registry.url.split('/').next().unwrap_or_default() {
-            "docker.io" => "registry-1.docker.io",
-            host => host,
-        };
+        let (host, _) = endpoint(registry);
         if hosts.insert(host) {
             config += &access(&mut containerd, host, registry, hosts.len());
         }
     }
+    config += &mirrors(&setting.cluster.registries);
     containerd.file_flag("config", "containerd.toml", config);
     Ok(containerd.finish(&Extras { env: setting.traits.proxy_env.clone(), ..Extras::default() }))
+}
+
+/// The host that is spoken to, and the path before the repositories there.
+fn endpoint(registry: &Registry) -> (&str, &str) {
+    match registry.url.split_at(registry.url.find('/').unwrap_or(registry.url.len())) {
+        ("docker.io", path) => ("registry-1.docker.io", path),
+        other => other,
+    }
+}
+
+/// The default registry is asked first for the images of those that are not listed, as `bundle push` names them.
+fn mirrors(registries: &[Registry]) -> String {
+    let Some(default) = registries.iter().find(|registry| registry.is_default) else { return String::new() };
+    let (host, path) = endpoint(default);
+    let mut urls = std::collections::BTreeMap::from([("*", format!("https://{host}/v2{path}"))]);
+    for registry in registries {
+        let name = registry.url.split('/').next().unwrap_or_default();
+        urls.insert(name, format!("https://{}", endpoint(registry).0));
+    }
+    let table = |(name, url): (&str, String)| {
+        format!("\n[{CRI}.registry.mirrors.{}]\nendpoint = [{}]\n", quoted(name), quoted(&url))
+    };
+    urls.into_iter().map(table).collect()
 }
 
 /// In containerd's own configuration, so that it holds for the pause image too.
@@ -79,4 +100,22 @@ fn access(containerd: &mut Builder, host: &str, registry: &Registry, number: usi
 /// A JSON string is a TOML string, once DEL is escaped too.
 fn quoted(text: &str) -> String {
     serde_json::json!(text).to_string().replace('\u{7f}', r"\u007f")
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_registries_that_are_not_listed_go_through_the_default_one() {
+        let entry =
+            |url: &str, is_default| Registry { url: url.into(), login: None, is_default, custom_ca: None };
+        assert_eq!(mirrors(&[entry("quay.io", false)]), "");
+        let text = mirrors(&[entry("docker.io", false), entry("site:5000/k8s", true)]);
+        for (name, url) in
+            [("*", "site:5000/v2/k8s"), ("site:5000", "site:5000"), ("docker.io", "registry-1.docker.io")]
+        {
+            assert!(text.contains(&format!("mirrors.\"{name}\"]\nendpoint = [\"https://{url}\"]")), "{text}");
+        }
+    }
 }

@@ -92,8 +92,9 @@ pub async fn run(args: Args, session: &Session) -> Result<(), Failure> {
     }
     let needs = args.needs.gather(session, needs::Manifests::Downloaded).await?;
     images.extend(needs.others.iter().map(|(name, _)| name.clone()));
-    let has_images =
-        needs.system.is_some() || args.appliance.is_some() || images.len() + args.archives.len() > 0;
+    let has_images = needs.system.is_some()
+        || args.appliance.is_some()
+        || images.len() + needs.overrides.len() + args.archives.len() > 0;
     if !has_images && needs.manifests.is_empty() {
         return Err(Failure::bad_input(
             Finding::error("bundle-empty", "the bundle would be empty")
@@ -115,6 +116,7 @@ pub async fn run(args: Args, session: &Session) -> Result<(), Failure> {
             .unwrap_or_else(|| Platform::linux(architecture.as_deref().unwrap_or(std::env::consts::ARCH))),
         all_platforms: args.all_platforms,
         system: needs.system,
+        overrides: needs.overrides.into_values().collect(),
         images,
         archives: args.archives,
         appliance: args.appliance.map(|name| name.to_string()),

@@ -1,6 +1,7 @@
 //! `bundle create`, `verify`, `inspect`, `load` and `push`.
 
 mod create;
+mod load;
 mod push;
 mod registries;
 
@@ -22,6 +23,8 @@ pub enum Command {
     Verify(Which),
     /// List what a bundle holds
     Inspect(Which),
+    /// Give the hosts of the cluster file their images, before or after `up`
+    Load(load::Args),
     /// Copy a bundle's images to a registry
     Push(push::Args),
 }
@@ -68,6 +71,7 @@ pub async fn run(command: Command, session: &Session) -> Result<(), Failure> {
             session.show(&inventory, || describe(&inventory));
             Ok(())
         }
+        Command::Load(args) => load::run(&args, session).await,
         Command::Push(args) => push::run(&args, session).await,
     }
 }

@@ -44,6 +44,8 @@ pub struct Needs {
     pub cluster: Option<Cluster>,
     pub bundles: Vec<Bundle>,
     pub system: Option<SystemImages>,
+    /// The file's `system_images`, by role. `system` lacks those roles.
+    pub overrides: BTreeMap<String, String>,
     /// An image, and what needs it.
     pub others: Vec<(String, String)>,
     /// By URL.
@@ -56,14 +58,21 @@ impl Args {
         bundles.extend(Bundle::own()?);
         let cluster = optional_cluster(session)?;
         let system = self.choose_system(&bundles, cluster.as_ref(), session).map_err(Failure::bad_input)?;
-        let mut needs = Needs { cluster, bundles, system, others: Vec::new(), manifests: BTreeMap::new() };
+        let mut needs = Needs {
+            cluster,
+            bundles,
+            system,
+            overrides: BTreeMap::new(),
+            others: Vec::new(),
+            manifests: BTreeMap::new(),
+        };
         let Some(cluster) = &needs.cluster else { return Ok(needs) };
 
-        needs.system = needs.system.map(|system| system.overridden(&cluster.system_images));
-        if needs.system.is_none() && self.system_images != Some(Whose::None) {
-            needs
-                .others
-                .extend(cluster.system_images.iter().map(|(role, name)| (name.clone(), role.clone())));
+        if self.system_images != Some(Whose::None) {
+            needs.overrides = cluster.system_images.clone();
+        }
+        for system in needs.system.iter_mut() {
+            system.names.retain(|role, _| !cluster.system_images.contains_key(role.as_str()));
         }
         for url in keelson_addons::urls(cluster) {
             let bundled = needs.bundles.iter().find_map(|bundle| bundle.manifests().remove(url));
@@ -134,9 +143,12 @@ impl Needs {
     /// What needs each image, by its full name.
     pub fn by_image(&self) -> BTreeMap<String, Vec<String>> {
         let system = self.system.iter().flat_map(|system| &system.names);
+        let overrides = self.overrides.iter().map(|(role, name)| (name.clone(), role.clone()));
         let mut images: BTreeMap<String, Vec<String>> = BTreeMap::new();
-        for (name, user) in
-            system.map(|(role, name)| (name.clone(), role.to_string())).chain(self.others.clone())
+        for (name, user) in system
+            .map(|(role, name)| (name.clone(), role.to_string()))
+            .chain(overrides)
+            .chain(self.others.clone())
         {
             images
                 .entry(name.parse::<Reference>().map_or(name, |name| name.to_string()))

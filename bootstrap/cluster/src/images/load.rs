@@ -1,0 +1,78 @@
+//! `bundle load`: images alone, to hosts with or without a cluster.
+
+use keelson_airgap::{Delivered, Wanted as Names, await_kept};
+use keelson_core::{Failure, Finding};
+use keelson_images::SystemImages;
+use keelson_plan::Component;
+use serde::Serialize;
+
+use super::offline::wrong_architectures;
+use super::{for_node, keep_manifests, manifests, members, target, targets};
+use crate::{Machine, Site, containers, each};
+
+#[derive(Debug, Clone, Serialize)]
+#[non_exhaustive]
+pub struct Loaded {
+    pub host: String,
+    pub images: usize,
+    #[serde(flatten)]
+    pub sent: Delivered,
+}
+
+/// Returns the hosts that took their images, and why the others did not.
+///
+/// With `prune`, the stores keep only the bundles' images and those that the cluster itself runs.
+pub async fn load(site: &Site, prune: bool) -> Result<(Vec<Loaded>, Vec<Finding>), Failure> {
+    let foreign = wrong_architectures(site);
+    if !foreign.is_empty() {
+        return Err(foreign.into());
+    }
+    // A host that was left out would hand the images back to the others.
+    if prune && !site.missing_hosts().is_empty() {
+        return Err(site.missing_hosts().into());
+    }
+    let images = &site.images;
+    let system =
+        images.library.bundles().iter().take(images.given.max(1)).find_map(|bundle| bundle.system_images());
+    let (mut loaded, mut findings) = (Vec::new(), site.missing_hosts());
+    for outcome in each(members(site).map(|machine| load_host(site, machine, system.as_ref(), prune))).await {
+        match outcome {
+            Ok(host) => loaded.push(host),
+            Err(finding) => findings.push(finding),
+        }
+    }
+    loaded.sort_by(|a, b| a.host.cmp(&b.host));
+    findings.extend(keep_manifests(site).await);
+    Ok((loaded, findings))
+}
+
+async fn load_host(
+    site: &Site,
+    machine: &Machine,
+    system: Option<&SystemImages>,
+    prune: bool,
+) -> Result<Loaded, Finding> {
+    let (library, own) = (&site.images.library, target(machine));
+    let of = |system| for_node(&site.cluster, &machine.node, system);
+    let mut names = system.map_or_else(Names::default, of);
+    names.pods.extend(site.images.bundled_applications());
+    // What only a registry has is left to `up`. What the host has is offered too, so that damage is mended.
+    names.docker.retain(|name| library.has(name));
+    names.pods.retain(|name| library.has(name));
+    let sent = library.deliver(&own, &names, &targets(site), &site.events).await?;
+
+    let all = [names.docker, names.pods.clone()].concat();
+    if prune {
+        let running =
+            site.state().into_iter().flat_map(|state| [Some(&state.images), state.upgrading_from.as_ref()]);
+        let running = running.flatten().map(of).flat_map(|names| [names.docker, names.pods].concat());
+        library.prune(&own, &running.chain(all.clone()).collect::<Vec<_>>(), &site.events).await?;
+        machine.probe.remove(&machine.path(manifests::DIRECTORY)).await?;
+    }
+    let listed = containers::list(&machine.host).await?;
+    let runs = |part: Component| listed.iter().any(|it| it.running && it.name == part.container_name());
+    if runs(Component::Agent) && runs(Component::Containerd) {
+        await_kept(&own, &names.pods, &site.events).await?;
+    }
+    Ok(Loaded { host: machine.name().to_owned(), images: all.len(), sent })
+}

@@ -1,0 +1,152 @@
+//! Which images a run has at hand, and getting them to the hosts.
+
+mod load;
+mod manifests;
+mod offline;
+
+use std::collections::BTreeSet;
+
+use bollard::query_parameters::ListImagesOptions;
+use keelson_airgap::{Bundle, Library, Target, Wanted as Names};
+use keelson_core::{Events, Finding};
+use keelson_host::Host;
+use keelson_images::{Role, SystemImages};
+use keelson_plan::{Wanted, WantedNode};
+use keelson_spec::{Cluster, Node, Registry};
+use tokio::sync::OnceCell;
+
+pub use self::load::{Loaded, load};
+pub(crate) use self::manifests::{keep_manifests, manifests};
+pub(crate) use self::offline::{await_applications, check};
+use crate::{Machine, Site, each};
+
+pub(crate) struct Images {
+    library: Library,
+    /// The appliance's own if there is one, since its probe speaks this binary's protocol.
+    seed: Option<String>,
+    /// How many of the library's bundles the operator gave. They come first.
+    given: usize,
+    applications: OnceCell<Vec<String>>,
+}
+
+impl Images {
+    /// `bundles` are preferred to the appliance's own.
+    pub fn new(mut bundles: Vec<Bundle>, registries: &[Registry]) -> Result<Self, Finding> {
+        let given = bundles.len();
+        bundles.extend(Bundle::own()?);
+        let seed = bundles.iter().rev().find_map(|bundle| bundle.system_images()?.names.remove(&Role::Seed));
+        Ok(Self { library: Library::new(bundles, registries), seed, given, applications: OnceCell::new() })
+    }
+
+    /// The preferred first. Only a bundle that was given takes a cluster off another publisher's images.
+    pub fn system_images(&self, running: Option<&SystemImages>) -> Vec<SystemImages> {
+        let offer = |(position, bundle): (usize, &Bundle)| match running.filter(|_| position >= self.given) {
+            Some(running) => Some(bundle.system_images()?.keeping_foreign(running)),
+            None => bundle.system_images(),
+        };
+        self.library.bundles().iter().enumerate().filter_map(offer).collect()
+    }
+
+    fn bundled_applications(&self) -> Vec<String> {
+        self.library.bundles().iter().flat_map(Bundle::other_images).collect()
+    }
+
+    /// What every node keeps besides system images: the bundles', and all that any node has been given before.
+    async fn applications(&self, site: &Site) -> Result<&[String], Finding> {
+        let gather = async || {
+            let stored = async |it: &Machine| keelson_airgap::stored(&it.host, &it.probe, &it.data_dir).await;
+            let mut names = BTreeSet::from_iter(self.bundled_applications());
+            for found in each(members(site).map(stored)).await {
+                names.extend(found?);
+            }
+            Ok::<_, Finding>(Vec::from_iter(names))
+        };
+        Ok(self.applications.get_or_try_init(gather).await?)
+    }
+
+    /// Makes sure that the host has an image to run a probe in, and names it.
+    pub async fn seed(&self, host: &Host, events: &Events) -> Result<String, Finding> {
+        if let Some(seed) = &self.seed {
+            self.library.seed(host, seed, events).await?;
+            return Ok(seed.clone());
+        }
+        let listed = host.docker().list_images(None::<ListImagesOptions>).await;
+        let mut images = listed.map_err(|error| host.error("list images", &error))?;
+        images.sort_by_key(|image| std::cmp::Reverse(image.created));
+        let mut tags = images.into_iter().flat_map(|image| image.repo_tags);
+        tags.find(|tag| tag.starts_with("localhost/keelson/seed:")).ok_or_else(|| {
+            Finding::error("no-bundle", "this binary carries no images, and the host has none of keelson's")
+                .host(host.name())
+                .evidence("Docker lists no localhost/keelson/seed image")
+                .remedy("Run the keelson image instead, or give --bundle FILE.")
+        })
+    }
+
+    pub async fn missing(
+        &self,
+        site: &Site,
+        machine: &Machine,
+        node: &WantedNode,
+    ) -> Result<Vec<String>, Finding> {
+        let missing = self.lacking(machine, &self.wanted(site, node).await?).await?;
+        Ok([missing.docker, missing.pods].concat())
+    }
+
+    pub async fn deliver(&self, site: &Site, name: &str, wanted: &Wanted) -> Result<(), Finding> {
+        let Some(node) = wanted.nodes.get(name) else { return Ok(()) };
+        let machine = site.machine(name)?;
+        let missing = self.lacking(machine, &self.wanted(site, node).await?).await?;
+        self.library.deliver(&target(machine), &missing, &targets(site), &site.events).await.map(drop)
+    }
+
+    async fn lacking(&self, machine: &Machine, names: &Names) -> Result<Names, Finding> {
+        self.library.missing(&machine.host, &machine.probe, &machine.data_dir, names).await
+    }
+
+    async fn wanted(&self, site: &Site, node: &WantedNode) -> Result<Names, Finding> {
+        Ok(Names {
+            docker: node.docker_images(),
+            pods: [&node.pod_images, self.applications(site).await?].concat(),
+        })
+    }
+}
+
+/// The system images of a node's roles. Unlike a plan, this needs no state.
+fn for_node(cluster: &Cluster, node: &Node, system: &SystemImages) -> Names {
+    let is_needed = |role| match role {
+        Role::Seed => false,
+        Role::Node | Role::Proxy | Role::Pause => true,
+        Role::CoreDns => cluster.dns.built_in,
+        Role::Etcd => node.has(keelson_spec::Role::Etcd),
+        Role::Snapshots => node.has(keelson_spec::Role::Etcd) && cluster.backup.is_some(),
+        Role::ApiServer | Role::ControllerManager | Role::Scheduler => {
+            node.has(keelson_spec::Role::ControlPlane)
+        }
+    };
+    let mut names = Names::default();
+    for (role, name) in system.clone().overridden(&cluster.system_images).names {
+        if is_needed(role) {
+            if role.runs_in_pods() { &mut names.pods } else { &mut names.docker }.push(name);
+        }
+    }
+    names
+}
+
+/// The hosts of the file that answered.
+fn members(site: &Site) -> impl Iterator<Item = &Machine> {
+    site.machines.values().filter(|machine| site.cluster.node(machine.name()).is_some())
+}
+
+fn targets(site: &Site) -> Vec<Target<'_>> {
+    site.machines.values().map(target).collect()
+}
+
+fn target(machine: &Machine) -> Target<'_> {
+    Target {
+        host: &machine.host,
+        probe: &machine.probe,
+        data_dir: &machine.data_dir,
+        docker_socket: &machine.node.docker_socket,
+        seed: &machine.seed,
+    }
+}
