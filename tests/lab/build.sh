@@ -40,7 +40,7 @@ install_packages() {
 # packages [MORE...]
 packages() {
   local wanted=(protobuf-compiler libprotobuf-dev age curl iproute2 jq minisign nftables openssh-client
-    openssh-server openssl skopeo zstd "$@")
+    openssh-server openssl skopeo zip zstd "$@")
   if command -v apt-get >/dev/null; then
     install_packages "${wanted[@]}"
   else

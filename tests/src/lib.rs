@@ -10,14 +10,20 @@ mod host;
 pub mod images;
 mod lab;
 pub mod manifests;
+mod minio;
 mod process;
+mod relay;
+mod workload;
 
 use std::fmt::Display;
 use std::time::{Duration, Instant};
 
 pub use host::Host;
 pub use lab::{EVERY_ROLE, Lab, cluster_file};
+pub use minio::Minio;
 pub use process::{Outcome, Running, free_port, keelson, run, tool};
+pub use relay::{Fault, Relay};
+pub use workload::fill_etcd;
 
 /// Busybox with all its applets. [`Host::load_workload`] puts it on a node.
 pub const WORKLOAD_IMAGE: &str = "localhost/lab/busybox:1";

@@ -14,6 +14,7 @@ mod tuning;
 pub mod version;
 mod wanted;
 
+pub use components::{snapshot_directory, snapshot_recipients};
 pub use component::{Component, Container, FILES_MOUNT};
 pub use seen::{ApiSeen, ContainerSeen, EtcdMember, HostSeen, Seen};
 pub use state::State;

@@ -15,6 +15,7 @@ mod prune;
 mod resolve;
 mod retention;
 mod save;
+mod sidecar;
 pub mod store;
 
 use std::io;
@@ -31,6 +32,7 @@ pub use prune::{Pruning, Verdict};
 pub use resolve::{Located, resolve};
 pub use retention::Retention;
 pub use save::{Delivery, Destination, SaveRequest, Saved, save};
+pub use sidecar::{OwnCluster, Schedule, Sidecar};
 
 /// Runs file or CPU work off the runtime's threads.
 pub(crate) async fn blocking<T: Send + 'static>(

@@ -62,7 +62,8 @@ pub async fn resolve(
     s3: &S3Settings,
     events: &Events,
 ) -> Result<Vec<Located>, Finding> {
-    if !Located::is_direct(argument) {
+    let is_direct = if stores.is_empty() { Located::is_direct(argument) } else { argument.contains('/') };
+    if !is_direct {
         return look_up(argument, stores, cluster_id, events).await;
     }
     let located = match Address::parse(argument)? {

@@ -5,4 +5,5 @@
 mod bundle;
 mod config;
 mod findings;
+mod snapshot;
 mod usage;

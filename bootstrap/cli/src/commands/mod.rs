@@ -12,6 +12,7 @@ pub mod node;
 mod recovery_key;
 mod remove;
 mod site;
+mod snapshot;
 mod status;
 mod up;
 mod wrapper;
@@ -54,6 +55,9 @@ pub enum Command {
     /// Check, migrate or describe the cluster file
     #[command(subcommand)]
     Config(config::Command),
+    /// Take, check and restore snapshots of etcd
+    #[command(subcommand)]
+    Snapshot(Box<snapshot::Command>),
     /// Look after the cluster's etcd, or any other
     #[command(subcommand)]
     Etcd(etcd::Command),
@@ -79,6 +83,7 @@ pub async fn run(command: Command, session: &Session) -> Result<(), Failure> {
         Command::Images(command) => images::run(command, session).await,
         Command::Bundle(command) => bundle::run(command, session).await,
         Command::Config(command) => config::run(command, session).await,
+        Command::Snapshot(command) => snapshot::run(*command, session).await,
         Command::Etcd(command) => etcd::run(command, session).await,
         Command::Wrapper(args) => wrapper::run(&args, session),
         Command::Node(command) => node::run(command),

@@ -9,6 +9,7 @@ mod controllers;
 mod etcd;
 mod kubelet;
 mod proxy;
+mod snapshots;
 
 use std::net::Ipv4Addr;
 
@@ -17,6 +18,7 @@ use keelson_images::Role as Image;
 use keelson_pki::Certificate;
 use keelson_spec::{Cluster, Node, Role};
 
+pub use self::snapshots::{snapshot_directory, snapshot_recipients};
 use crate::state::Identity;
 use crate::{CgroupDriver, Container, HostTraits, State};
 
@@ -64,6 +66,7 @@ impl Setting<'_> {
         ];
         if self.node.has(Role::Etcd) {
             all.push(etcd::container(self)?);
+            all.extend(self.cluster.backup.as_ref().map(|backup| snapshots::container(self, backup)).transpose()?);
         }
         if self.node.has(Role::ControlPlane) {
             all.extend([

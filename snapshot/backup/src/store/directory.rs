@@ -13,7 +13,7 @@ use jiff::Timestamp;
 use keelson_core::Finding;
 use tempfile::NamedTempFile;
 
-use super::{Body, Object, Reply, Store, body_from, check_name, reader_of, unreadable};
+use super::{Body, Object, Reply, SENDING, Store, body_from, check_name, reader_of, unreadable};
 use crate::blocking;
 
 const PARTIAL: &str = ".keelson-partial-";
@@ -92,6 +92,10 @@ impl Store for Directory {
     }
 }
 
+fn is_unfinished(name: &str) -> bool {
+    name.starts_with(PARTIAL) || name.starts_with(SENDING)
+}
+
 fn absent_as_none<T>(result: io::Result<T>) -> io::Result<Option<T>> {
     match result {
         Err(error) if error.kind() == ErrorKind::NotFound => Ok(None),
@@ -103,7 +107,7 @@ fn list(path: &Path, prefix: &str) -> io::Result<Vec<Object>> {
     let mut objects = Vec::new();
     for entry in absent_as_none(fs::read_dir(path))?.into_iter().flatten() {
         let entry = entry?;
-        let Some(name) = entry.file_name().into_string().ok().filter(|name| !name.starts_with(PARTIAL))
+        let Some(name) = entry.file_name().into_string().ok().filter(|name| !is_unfinished(name))
         else {
             continue;
         };
@@ -177,14 +181,15 @@ fn sync_parent(path: &Path) -> io::Result<()> {
 fn sweep(top: &Path) -> io::Result<()> {
     for entry in absent_as_none(fs::read_dir(top))?.into_iter().flatten() {
         let entry = entry?;
-        if !entry.file_name().to_string_lossy().starts_with(PARTIAL) {
+        let name = entry.file_name().to_string_lossy().into_owned();
+        if !is_unfinished(&name) {
             continue;
         }
         let Some(file) = absent_as_none(File::options().write(true).open(entry.path()))? else { continue };
         let abandoned = match file.try_lock() {
-            Ok(()) => true,
+            Ok(()) if name.starts_with(PARTIAL) => true,
             Err(fs::TryLockError::WouldBlock) => false,
-            Err(fs::TryLockError::Error(_)) => {
+            _ => {
                 file.metadata()?.modified()?.elapsed().is_ok_and(|idle| idle.as_secs() > 3600)
             }
         };

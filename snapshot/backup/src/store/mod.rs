@@ -3,6 +3,8 @@
 mod bridge;
 mod directory;
 mod s3;
+#[cfg(test)]
+mod suite;
 
 use std::io;
 use std::path::PathBuf;
@@ -19,6 +21,9 @@ pub use directory::Directory;
 pub(crate) use s3::UPLOAD_ABORTED;
 pub use s3::{S3, S3Settings};
 
+/// Starts the name of a file that another machine is sending into a directory. It cannot hold a lock on it.
+pub const SENDING: &str = ".keelson-sending-";
+
 /// An object's bytes. An error in it must never pass for its end.
 pub type Body = BoxStream<'static, io::Result<Bytes>>;
 pub type Reply<'a, T> = BoxFuture<'a, Result<T, Finding>>;
@@ -28,6 +33,7 @@ pub struct Object {
     /// From the top of the store, with `/` between folders.
     pub name: String,
     pub size: u64,
+    /// The epoch where a store cannot tell.
     pub modified: Timestamp,
 }
 

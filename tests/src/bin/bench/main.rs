@@ -5,13 +5,21 @@
 #![allow(clippy::print_stdout, clippy::print_stderr)]
 
 mod addons;
+mod measure;
 mod policy;
 mod report;
+mod snapshot;
 mod up;
 
 use std::process::ExitCode;
 
-const TOPICS: &[(&str, fn())] = &[("up", up::run), ("addons", addons::run), ("policy", policy::run)];
+const TOPICS: &[(&str, fn())] = &[
+    ("up", up::run),
+    ("addons", addons::run),
+    ("policy", policy::run),
+    ("snapshot", snapshot::run),
+    ("snapshot-memory", snapshot::memory),
+];
 
 fn main() -> ExitCode {
     let wanted: Vec<String> = std::env::args().skip(1).collect();

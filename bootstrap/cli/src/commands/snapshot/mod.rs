@@ -1,0 +1,73 @@
+//! `keelson snapshot …`: of the cluster file's cluster, or of any etcd.
+
+mod inspect;
+mod list;
+mod prune;
+mod save;
+mod schedule;
+pub mod source;
+pub mod stores;
+mod verify;
+
+use keelson_core::{Failure, Finding};
+use tokio::signal::unix::{SignalKind, signal};
+use tokio_util::sync::CancellationToken;
+
+use crate::session::Session;
+
+#[derive(clap::Subcommand)]
+pub enum Command {
+    /// Take one verified snapshot
+    Save(save::Args),
+    /// Show the snapshots in the stores
+    List(list::Args),
+    /// Apply retention to this cluster's scheduled snapshots
+    Prune(prune::Args),
+    /// Check every checksum of a snapshot, and its database's structure
+    Verify(source::SnapshotArgs),
+    /// Show what fills a snapshot, by kind and by namespace
+    Inspect(source::SnapshotArgs),
+    /// Run as a sidecar that takes, uploads and prunes snapshots
+    Schedule(schedule::Args),
+}
+
+pub async fn run(command: Command, session: &Session) -> Result<(), Failure> {
+    match command {
+        Command::Save(args) => save::run(&args, session).await,
+        Command::List(args) => list::run(&args, session).await,
+        Command::Prune(args) => prune::run(&args, session).await,
+        Command::Verify(args) => verify::run(&args, session).await,
+        Command::Inspect(args) => inspect::run(&args, session).await,
+        Command::Schedule(args) => schedule::run(&args, session).await,
+    }
+}
+
+/// Cancelled by SIGTERM or SIGINT, which from now on no longer end the process.
+fn stop_on_signal() -> Result<CancellationToken, Finding> {
+    let listen = |kind| {
+        signal(kind).map_err(|error| {
+            Finding::error("internal", "cannot listen for signals")
+                .caused_by(&error)
+                .remedy("Raise the limit on open files.")
+        })
+    };
+    let (mut terminate, mut interrupt) = (listen(SignalKind::terminate())?, listen(SignalKind::interrupt())?);
+    let stop = CancellationToken::new();
+    let signalled = stop.clone();
+    tokio::spawn(async move {
+        tokio::select! {
+            _ = terminate.recv() => signalled.cancel(),
+            _ = interrupt.recv() => signalled.cancel(),
+        }
+    });
+    Ok(stop)
+}
+
+fn usage(message: impl Into<String>, evidence: impl Into<String>, remedy: &str) -> Failure {
+    Failure::bad_input(Finding::error("usage", message).evidence(evidence).remedy(remedy))
+}
+
+/// Keys and names from a snapshot are anyone's text, and must not drive the terminal.
+fn printable(text: &str) -> String {
+    text.chars().map(|c| if c.is_control() { char::REPLACEMENT_CHARACTER } else { c }).collect()
+}

@@ -1,0 +1,141 @@
+use std::path::PathBuf;
+use std::time::Duration;
+
+use keelson_backup::{Destination, IncludedFile, Recipients, SaveRequest, Saved, read_included, save};
+use keelson_cluster::{Access, snapshots};
+use keelson_core::{Failure, Finding, units};
+use serde_json::json;
+
+use super::stores::{S3Flags, Stores};
+use super::{stop_on_signal, usage};
+use crate::commands::etcd::EtcdFlags;
+use crate::commands::site;
+use crate::mounts;
+use crate::session::Session;
+
+/// How long a save may take to tidy up after a signal.
+const SHUTDOWN: Duration = Duration::from_secs(5);
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// [default: made from the time]
+    #[arg(long)]
+    name: Option<String>,
+    #[command(flatten)]
+    flags: SaveFlags,
+}
+
+/// What `save` and `schedule` share.
+#[derive(clap::Args)]
+pub struct SaveFlags {
+    /// A directory or s3://bucket/prefix; may be repeated
+    #[arg(long, value_name = "STORE")]
+    pub to: Vec<String>,
+    /// Encrypt to this age public key; may be repeated
+    #[arg(long, value_name = "KEY")]
+    pub recipient: Vec<String>,
+    /// Put this file or directory into the snapshot too, such as /etc/kubernetes/pki; may be repeated
+    #[arg(long, value_name = "PATH")]
+    pub include: Vec<PathBuf>,
+    /// Whose snapshots these are, for retention [default: etcd's cluster ID]
+    #[arg(long, value_name = "ID", value_parser = clap::builder::NonEmptyStringValueParser::new())]
+    pub cluster_id: Option<String>,
+    #[command(flatten)]
+    pub etcd: EtcdFlags,
+    #[command(flatten)]
+    pub s3: S3Flags,
+}
+
+impl SaveFlags {
+    /// Those of `--to`, encrypted to those of `--recipient`.
+    pub fn destinations(&self, session: &Session) -> Result<Vec<Destination>, Failure> {
+        if self.to.is_empty() {
+            let remedy = "Give --to DIRECTORY or --to s3://bucket/prefix, or both.";
+            return Err(usage("no store is given", "only a cluster file has stores of its own", remedy));
+        }
+        let recipients = Recipients::parse(&self.recipient).map_err(Failure::bad_input)?;
+        let mut destinations = self.s3.open(&self.to, mounts::check_output, session)?;
+        for destination in &mut destinations {
+            destination.recipients = recipients.clone();
+            destination.exposure().into_iter().for_each(|warning| session.events().warn(warning));
+        }
+        Ok(destinations)
+    }
+
+    pub fn included(&self, session: &Session) -> Result<Vec<IncludedFile>, Failure> {
+        self.include.iter().try_for_each(|path| mounts::check_input(path)).map_err(Failure::bad_input)?;
+        read_included(&self.include, &session.events()).map_err(Failure::bad_input)
+    }
+}
+
+pub async fn run(args: &Args, session: &Session) -> Result<(), Failure> {
+    let flags = &args.flags;
+    let request = SaveRequest {
+        name: args.name.clone(),
+        cluster_id: flags.cluster_id.clone(),
+        files: flags.included(session)?,
+        cancel: stop_on_signal()?,
+        ..SaveRequest::default()
+    };
+    let saved = tokio::select! {
+        saved = take(flags, request.clone(), session) => saved?,
+        () = async { request.cancel.cancelled().await; tokio::time::sleep(SHUTDOWN).await } => {
+            return Err(Finding::error("snapshot-interrupted", "the snapshot was interrupted")
+                .evidence("a signal asked keelson to stop while it waited for a store or host")
+                .remedy("Run the command again. It clears what this one left half done.")
+                .into());
+        }
+    };
+
+    let (summary, locations) = (&saved.summary, saved.locations());
+    let mut result = json!(summary);
+    result["locations"] = json!(locations);
+    session.show(&result, || {
+        let size = units::bytes(summary.database_size);
+        format!(
+            "Saved {}: revision {}, {size} unpacked.\n{}",
+            summary.name,
+            summary.revision,
+            locations.join("\n")
+        )
+    });
+    let failures = saved.failures();
+    if failures.is_empty() { Ok(()) } else { Err(failures.into()) }
+}
+
+async fn take(flags: &SaveFlags, request: SaveRequest, session: &Session) -> Result<Saved, Failure> {
+    match flags.etcd.connection()? {
+        None if session.config_path().exists() => take_of_cluster(flags, request, session).await,
+        etcd => {
+            let etcd = etcd.unwrap_or_else(EtcdFlags::local);
+            save(&etcd, &request, &flags.destinations(session)?, &session.events()).await
+        }
+    }
+}
+
+async fn take_of_cluster(
+    flags: &SaveFlags,
+    request: SaveRequest,
+    session: &Session,
+) -> Result<Saved, Failure> {
+    if flags.cluster_id.is_some() {
+        return Err(usage("--cluster-id is for another etcd", "this cluster has an id", "Leave it out."));
+    }
+    let mut destinations = flags.s3.open(&flags.to, mounts::check_output, session)?;
+    Recipients::parse(&flags.recipient).map_err(Failure::bad_input)?;
+    let site = site::open(session, Access::Read).await?;
+    let state = site.standing()?;
+    if destinations.is_empty() {
+        destinations = Stores::of_site(&site)?.destinations;
+    }
+    let recipients =
+        snapshots::recipients(&site.cluster, state, &flags.recipient).map_err(Failure::bad_input)?;
+    // All but the hosts' own directories are away from the hosts, or may be.
+    for destination in destinations.iter_mut().filter(|to| !flags.to.is_empty() || to.store.is_shared()) {
+        destination.recipients = recipients.clone();
+    }
+    let request = snapshots::request_for(state, request);
+    let saved = save(&site.etcd_connection(), &request, &destinations, &site.events).await;
+    site.close().await;
+    saved
+}

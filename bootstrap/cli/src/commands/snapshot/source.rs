@@ -1,0 +1,67 @@
+//! The SNAPSHOT argument, and the keys that open it.
+
+use std::path::{Path, PathBuf};
+
+use keelson_backup::store::Address;
+use keelson_backup::{Keyring, Located, Unpack, Verified, open_any, resolve};
+use keelson_core::Failure;
+
+use super::stores::{StoreFlags, Stores};
+use crate::mounts;
+use crate::session::Session;
+
+#[derive(clap::Args, Clone)]
+pub struct SnapshotArgs {
+    /// A path, an s3:// URL, a name from `snapshot list`, or `latest`
+    pub snapshot: String,
+    /// An age identity that opens it; may be repeated [default: recovery.key beside the cluster file]
+    #[arg(long, short, value_name = "FILE")]
+    pub identity: Vec<PathBuf>,
+    #[command(flatten)]
+    pub stores: StoreFlags,
+}
+
+impl SnapshotArgs {
+    pub fn keyring(&self, stores: &Stores, session: &Session) -> Result<Keyring, Failure> {
+        let mut paths = self.identity.clone();
+        if paths.is_empty() {
+            paths.extend(Some(session.directory().join("recovery.key")).filter(|path| path.exists()));
+        }
+        paths.iter().try_for_each(|path| mounts::check_input(path)).map_err(Failure::bad_input)?;
+        let keyring = Keyring::from_files(&paths)?;
+        Ok(stores.mac_key.iter().cloned().fold(keyring, Keyring::with_mac_key))
+    }
+
+    /// The stores in which a name is looked up. A path or URL needs none, and no host is reached for it.
+    pub async fn open_stores(&self, session: &Session) -> Result<Stores, Failure> {
+        let nowhere = self.stores.from.is_empty() && !session.config_path().exists();
+        if self.is_direct() || nowhere {
+            return Ok(Stores { cluster_id: self.stores.cluster_id.clone(), ..Stores::default() });
+        }
+        self.stores.open(session).await
+    }
+
+    /// With `--from`, a bare name is the store's even if a file here has it too.
+    fn is_direct(&self) -> bool {
+        self.snapshot.contains('/') || (self.stores.from.is_empty() && Located::is_direct(&self.snapshot))
+    }
+
+    /// Every copy of it.
+    pub async fn locate(&self, stores: &Stores, session: &Session) -> Result<Vec<Located>, Failure> {
+        let address = Address::parse(&self.snapshot).map_err(Failure::bad_input)?;
+        if self.is_direct() && matches!(address, Address::Directory(_)) {
+            let path = Path::new(&self.snapshot);
+            mounts::check_input(path).map_err(Failure::bad_input)?;
+        }
+        let s3 = self.stores.s3.settings(&address, session)?;
+        Ok(resolve(&self.snapshot, &stores.all(), stores.cluster_id.as_deref(), &s3, &session.events())
+            .await?)
+    }
+
+    /// The first of its copies that is good.
+    pub async fn open(&self, unpack: Unpack, session: &Session) -> Result<Verified, Failure> {
+        let stores = self.open_stores(session).await?;
+        let (keyring, copies) = (self.keyring(&stores, session)?, self.locate(&stores, session).await?);
+        Ok(open_any(&copies, &keyring, unpack, &session.events()).await?)
+    }
+}

@@ -1,0 +1,170 @@
+//! The sidecar: snapshots on a schedule, beside any etcd. It outlasts every fault of etcd and the stores.
+
+mod debts;
+mod own;
+mod rounds;
+mod schedule;
+mod seat;
+mod serve;
+mod status;
+mod upkeep;
+
+use std::net::SocketAddr;
+use std::path::PathBuf;
+use std::sync::atomic::AtomicBool;
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::time::Duration;
+
+use jiff::Timestamp;
+use keelson_core::{Events, Finding};
+use keelson_etcd::Connection;
+use tokio::net::TcpListener;
+use tokio::sync::watch;
+use tokio::task::JoinSet;
+use tokio::time::sleep;
+use tokio_util::sync::CancellationToken;
+
+pub use self::own::OwnCluster;
+use self::rounds::Rounds;
+pub use self::schedule::Schedule;
+use self::seat::{Holder, Seat};
+use self::status::{Status, StoreStatus};
+use crate::{Destination, Summary};
+
+/// For tidying up after a signal. Docker kills after ten seconds.
+const SHUTDOWN: Duration = Duration::from_secs(5);
+
+#[derive(Clone)]
+pub struct Sidecar {
+    pub etcd: Connection,
+    pub destinations: Vec<Destination>,
+    pub schedule: Schedule,
+    /// Read anew for each snapshot.
+    pub include: Vec<PathBuf>,
+    /// `None` is etcd's own cluster ID.
+    pub cluster_id: Option<String>,
+    pub record_changes: bool,
+    /// For `/healthz` and `/metrics`. An address that is taken draws a warning: backups matter more.
+    pub listen: Vec<SocketAddr>,
+    /// Only [`Sidecar::from_settings`] sets it.
+    pub own: Option<OwnCluster>,
+}
+
+/// What the sidecar's tasks share.
+pub(crate) struct Shared {
+    pub settings: Sidecar,
+    pub events: Events,
+    pub stop: CancellationToken,
+    /// One for each destination. A store that is not shared has no seat, and is always written to.
+    seats: Vec<Option<Seat>>,
+    /// Set it to have a snapshot taken now.
+    pub snapshot_wanted: AtomicBool,
+    /// The last snapshot that this sidecar took.
+    pub saved: watch::Sender<Option<Summary>>,
+    status: Mutex<Status>,
+}
+
+impl Shared {
+    fn status(&self) -> MutexGuard<'_, Status> {
+        self.status.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    fn change_store(&self, index: usize, change: impl FnOnce(&mut StoreStatus)) {
+        change(&mut self.status().stores[index]);
+    }
+
+    /// Another sidecar may have a better route to the store, so the seat is offered.
+    fn failed(&self, index: usize, finding: Finding) {
+        self.change_store(index, |store| {
+            store.failures += 1;
+            store.failing = Some(finding.clone());
+        });
+        self.events.warn(finding);
+        self.seats[index].iter().filter(|seat| seat.holder() == Holder::Us).for_each(Seat::resign);
+    }
+
+    fn state_changed(&self) -> Option<Timestamp> {
+        self.settings.own.as_ref()?.state_changed()
+    }
+}
+
+impl Sidecar {
+    /// Runs until `stop`.
+    pub async fn run(self, events: Events, stop: CancellationToken) {
+        let places: Vec<_> = self.destinations.iter().map(|to| to.store.location()).collect();
+        events.step(format!("snapshots {} to {}", self.schedule, places.join(", ")));
+        let mut contenders = Vec::new();
+        let seats = self.destinations.iter().map(|to| {
+            let duty = to.store.is_shared().then(|| format!("uploads to {}", to.store.location()))?;
+            let (seat, contender) = Seat::contend(&self.etcd, &duty, stop.clone());
+            contenders.push(contender);
+            Some(seat)
+        });
+        let stores = places.into_iter().map(|location| StoreStatus { location, ..StoreStatus::default() });
+        let shared = Arc::new(Shared {
+            seats: seats.collect(),
+            status: Mutex::new(Status {
+                started: Timestamp::now(),
+                stores: stores.collect(),
+                ..Status::default()
+            }),
+            snapshot_wanted: AtomicBool::new(false),
+            saved: watch::Sender::new(None),
+            settings: self,
+            events,
+            stop,
+        });
+
+        // These have nothing to tidy up, and are dropped at the end.
+        let mut background = JoinSet::new();
+        for address in &shared.settings.listen {
+            match TcpListener::bind(address).await {
+                Ok(listener) => drop(background.spawn(serve::serve(listener, shared.clone()))),
+                Err(error) => shared.events.warn(
+                    Finding::warning("metrics-port-taken", format!("no metrics: cannot listen on {address}"))
+                        .caused_by(&error)
+                        .remedy("Free the port, or choose another with --listen. Snapshots go on."),
+                ),
+            }
+        }
+        if shared.settings.own.is_some() {
+            background.spawn(upkeep::run(shared.settings.etcd.clone(), shared.events.clone()));
+        }
+
+        let work = async {
+            if let Some(cluster_id) = shared.stop.run_until_cancelled(meet_etcd(&shared)).await {
+                Rounds::new(shared.clone(), cluster_id).run().await;
+            }
+        };
+        let tidy = futures::future::join(Box::pin(work), futures::future::join_all(contenders));
+        tokio::select! {
+            _ = tidy => {}
+            () = async { shared.stop.cancelled().await; sleep(SHUTDOWN).await } => {}
+        }
+        shared.events.step("stopped");
+    }
+}
+
+/// Waits for as long as it takes, and gives the cluster's id.
+async fn meet_etcd(shared: &Shared) -> String {
+    let mut reported = None;
+    loop {
+        let status = async { shared.settings.etcd.member_with_quorum().await?.0.status().await }.await;
+        let finding = status.as_ref().err().cloned().map(Finding::from);
+        shared.status().stores.iter_mut().for_each(|store| store.failing.clone_from(&finding));
+        match status {
+            Ok(status) => {
+                return shared
+                    .settings
+                    .cluster_id
+                    .clone()
+                    .unwrap_or_else(|| format!("{:x}", status.cluster_id));
+            }
+            Err(error) if reported.replace(error.cause) != Some(error.cause) => {
+                shared.events.warn(error.into())
+            }
+            Err(_) => {}
+        }
+        sleep(Duration::from_secs(1)).await;
+    }
+}

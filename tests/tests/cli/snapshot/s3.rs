@@ -1,0 +1,74 @@
+//! The ways to reach a bucket.
+
+use std::io::{BufRead, BufReader, Write};
+use std::net::{TcpListener, TcpStream};
+
+use keelson_etcd_fixture::Etcd;
+use keelson_tests::{Minio, run};
+
+use super::{Desk, flags};
+
+#[tokio::test]
+async fn a_private_authority_a_profile_and_server_side_encryption_work_and_mistakes_are_named() {
+    let etcd = Etcd::builder().tls().start().await;
+    let minio = Minio::start_tls(etcd.pki());
+    let mut desk = Desk::with(&minio);
+    let save = format!("save {} --to s3://backups/a", flags(&etcd));
+    desk.run(&save).exits(1).finding("s3-untrusted");
+
+    desk.variables.push(("AWS_CA_BUNDLE", etcd.pki().join("ca.crt").display().to_string()));
+    desk.run(&format!("{save} --name n --s3-sse AES256")).exits(0).finding("upload-unencrypted");
+    desk.sh(&format!("grep -qai server-side-encryption {}/a/n.tar.zst/xl.meta", minio.bucket().display()));
+    desk.json("verify s3://backups/a/n.tar.zst");
+    desk.run("verify s3://backups/a/m.tar.zst").exits(1).finding("snapshot-not-found");
+    desk.run("list --from s3://absent").exits(1).finding("s3-no-bucket");
+    let denied =
+        run(desk.command("list --from s3://backups").env("AWS_SECRET_ACCESS_KEY", "mistyped-secret"));
+    denied.exits(1).finding("s3-denied");
+    assert!(!denied.to_string().contains("mistyped-secret"));
+
+    desk.variables.retain(|(name, _)| !name.contains("ACCESS_KEY"));
+    desk.run("list --from s3://backups/a").exits(1).finding("s3-credentials-missing");
+    let (access, secret) = (Minio::ACCESS_KEY, Minio::SECRET_KEY);
+    desk.sh(&format!(
+        "mkdir .aws && printf '[ops]\\naws_access_key_id={access}\\naws_secret_access_key={secret}\\n' > .aws/credentials"
+    ));
+    desk.variables.push(("AWS_PROFILE", "ops".into()));
+    assert_eq!(desk.listed("s3://backups/a"), ["n"]);
+}
+
+/// An HTTP proxy in front of MinIO that refuses path style, as some providers do.
+fn virtual_hosts_only(minio: String) -> String {
+    let listener = TcpListener::bind("127.0.0.1:0").unwrap();
+    let url = format!("http://{}", listener.local_addr().unwrap());
+    std::thread::spawn(move || {
+        for mut client in listener.incoming().flatten() {
+            let (mut requests, mut first) = (BufReader::new(client.try_clone().unwrap()), String::new());
+            requests.read_line(&mut first).unwrap();
+            if !first.contains(&format!("//{}.{}/", Minio::BUCKET, Minio::DOMAIN)) {
+                client
+                    .write_all(b"HTTP/1.1 403 Forbidden\r\nconnection: close\r\ncontent-length: 0\r\n\r\n")
+                    .unwrap();
+                continue;
+            }
+            let mut server = TcpStream::connect(&minio).unwrap();
+            let mut answers = server.try_clone().unwrap();
+            server.write_all(first.as_bytes()).unwrap();
+            std::thread::spawn(move || std::io::copy(&mut requests, &mut server));
+            std::thread::spawn(move || std::io::copy(&mut answers, &mut client));
+        }
+    });
+    url
+}
+
+#[tokio::test]
+async fn a_store_that_takes_only_virtual_host_style_is_found_out() {
+    let (etcd, minio) = (Etcd::start().await, Minio::start());
+    let mut desk = Desk::with(&minio);
+    let proxy = virtual_hosts_only(minio.address());
+    desk.variables.extend([("HTTP_PROXY", proxy), ("AWS_ENDPOINT_URL", format!("http://{}", Minio::DOMAIN))]);
+    desk.json(&format!("save {} --to s3://backups --name n", flags(&etcd)));
+    assert_eq!(minio.keys(), ["n.json", "n.tar.zst"]);
+    assert_eq!(desk.listed("s3://backups --s3-addressing virtual"), ["n"]);
+    desk.run("list --from s3://backups --s3-addressing path").exits(1).finding("s3-denied");
+}
