@@ -70,7 +70,16 @@ impl Api {
             Ok((status, body)) => {
                 let body = String::from_utf8_lossy(&body);
                 let failing = body.lines().filter_map(|line| line.strip_prefix("[-]")?.split(' ').next());
-                Err(format!("/readyz says {status}: {}", failing.collect::<Vec<_>>().join(", ")))
+                let failing: Vec<_> = failing.collect();
+                let more = failing
+                    .get(2..)
+                    .filter(|more| !more.is_empty())
+                    .map(|more| format!(" and {} more", more.len()));
+                Err(format!(
+                    "/readyz says {status}: {}{}",
+                    failing[..failing.len().min(2)].join(", "),
+                    more.unwrap_or_default()
+                ))
             }
             Err(error) => Err(error.text),
         }

@@ -1,6 +1,6 @@
 //! The proof that a cluster works: its nodes are Ready, and pods reach each other and DNS.
 
-use std::cell::OnceCell;
+use std::cell::{Cell, OnceCell};
 use std::time::{Duration, Instant};
 
 use keelson_core::node::{AGENT_PORT, NetworkReport, Reach};
@@ -41,7 +41,7 @@ pub async fn is_node_ready(site: &Site, name: &str) -> bool {
 }
 
 pub async fn node_ready(site: &Site, machine: &Machine) -> Result<(), Finding> {
-    let started = Instant::now();
+    let inspected = Cell::new(Instant::now());
     let look = async || {
         let state = match node(site, machine.name()).await {
             Ok(node) => match diagnose::node_trouble(&node) {
@@ -53,7 +53,8 @@ pub async fn node_ready(site: &Site, machine: &Machine) -> Result<(), Finding> {
             },
             Err(reason) => reason,
         };
-        if started.elapsed() > Duration::from_secs(2) {
+        if inspected.get().elapsed() > Duration::from_secs(2) {
+            inspected.set(Instant::now());
             for component in Component::NODE {
                 if let Ok(Some(crash)) | Err(crash) =
                     diagnose::crash(site, machine, component, i64::MAX).await

@@ -110,9 +110,16 @@ pub struct Container {
 impl Container {
     /// Changes when anything does, the files included.
     pub fn hash(&self) -> String {
-        let all =
-            serde_json::json!([self.component, self.image, self.command, self.env, self.binds, self.files]);
-        keelson_pki::sha256_hex(all.to_string().as_bytes())[..16].to_owned()
+        let files = self.files.iter().flat_map(|(name, text)| [name.as_str(), text.expose()]);
+        let lists =
+            [&self.command, &self.env, &self.binds].map(|list| list.iter().map(String::as_str).collect());
+        let mut all = String::new();
+        for list in [vec![self.component.as_str(), &self.image], files.collect()].into_iter().chain(lists) {
+            // With lengths, so that no two containers read the same.
+            all.extend(list.iter().map(|text| format!("{}:{text}", text.len())));
+            all.push(';');
+        }
+        keelson_pki::sha256_hex(all.as_bytes())[..16].to_owned()
     }
 
     /// The value that a flag was last given.

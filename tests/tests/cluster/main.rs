@@ -5,5 +5,6 @@
 mod addons;
 mod appliance;
 mod faults;
+mod lifecycle;
 mod network;
 mod slow_disk;

@@ -1,5 +1,6 @@
 //! Starts a component and waits until it works, watching for the causes that would keep it from working.
 
+use std::cell::Cell;
 use std::net::{Ipv4Addr, SocketAddrV4};
 use std::time::{Duration, Instant};
 
@@ -22,6 +23,9 @@ pub(super) struct Before {
 
 /// How often a component that is not up yet has its log and its peers searched for a cause.
 const SEARCH_EVERY: Duration = Duration::from_secs(5);
+
+/// Asking Docker at every look would take the processor from what is starting. A crash stays on record.
+const INSPECT_EVERY: Duration = Duration::from_millis(700);
 
 impl Run<'_> {
     pub(super) async fn start(&self, node: &str, component: Component) -> Result<(), Finding> {
@@ -58,12 +62,16 @@ impl Run<'_> {
     ) -> Result<(), Finding> {
         let component = container.component;
         let started = Instant::now();
-        let searches = std::cell::Cell::new(1);
+        let (searches, inspected) = (Cell::new(1), Cell::new(started));
         let look = async || {
             let problem = self.problem(machine, container, before).await;
-            match diagnose::crash(self.site, machine, component, before.restarts).await {
-                Ok(None) => {}
-                Ok(Some(finding)) | Err(finding) => return Progress::Failed(finding),
+            if problem.is_none() || inspected.get().elapsed() > INSPECT_EVERY {
+                inspected.set(Instant::now());
+                if let Ok(Some(crash)) | Err(crash) =
+                    diagnose::crash(self.site, machine, component, before.restarts).await
+                {
+                    return Progress::Failed(crash);
+                }
             }
             let Some(problem) = problem else { return Progress::Done(()) };
             if started.elapsed() > SEARCH_EVERY * searches.get() {

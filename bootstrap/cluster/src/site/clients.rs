@@ -1,8 +1,8 @@
 //! Clients of each host's etcd and API server, through tunnels that end on this machine's loopback.
 
 use std::collections::BTreeMap;
-use std::sync::atomic::{AtomicUsize, Ordering};
-use std::time::Duration;
+use std::sync::{Mutex, PoisonError};
+use std::time::{Duration, Instant};
 
 use futures::future::select_ok;
 use keelson_core::Finding;
@@ -19,6 +19,9 @@ use crate::{diagnose, now};
 
 const MEASURE_EVERY: Duration = Duration::from_secs(2);
 
+/// Many waits ask for an API server at once, and each check of one costs it two reads of etcd.
+const STAYS_READY: Duration = Duration::from_millis(500);
+
 #[derive(Default)]
 pub(super) struct Clients {
     etcd: BTreeMap<String, (Member, Forward)>,
@@ -26,8 +29,8 @@ pub(super) struct Clients {
     etcd_tls: Option<Tls>,
     /// The trust and signers that they were made with.
     made_with: Vec<String>,
-    /// The API server that answered last.
-    preferred: AtomicUsize,
+    /// The API server that was last seen ready, and when.
+    preferred: Mutex<Option<(usize, Instant)>>,
 }
 
 impl Clients {
@@ -100,18 +103,27 @@ impl Site {
     /// An API server that is ready now. The error is the last one's reason.
     pub(crate) async fn ready_api(&self) -> Result<&Api, String> {
         let all: Vec<_> = self.clients.api.values().map(|(api, _)| api).collect();
-        let Some(preferred) = all.get(self.clients.preferred.load(Ordering::Relaxed)).or(all.first()) else {
+        if all.is_empty() {
             return Err("no control-plane host answered".to_owned());
-        };
-        if let Ok(Ok(())) = tokio::time::timeout(Duration::from_secs(1), preferred.ready()).await {
-            return Ok(preferred);
         }
-        let tries = all
-            .iter()
-            .enumerate()
-            .map(|(index, api)| Box::pin(async move { api.ready().await.map(|()| index) }));
-        let (index, _) = select_ok(tries).await?;
-        self.clients.preferred.store(index, Ordering::Relaxed);
+        let preferred = || self.clients.preferred.lock().unwrap_or_else(PoisonError::into_inner);
+        let last = preferred().filter(|(index, _)| *index < all.len());
+        let index = match last {
+            Some((index, seen)) if seen.elapsed() < STAYS_READY => return Ok(all[index]),
+            Some((index, _))
+                if tokio::time::timeout(Duration::from_secs(1), all[index].ready()).await == Ok(Ok(())) =>
+            {
+                index
+            }
+            _ => {
+                let tries = all
+                    .iter()
+                    .enumerate()
+                    .map(|(index, api)| Box::pin(async move { api.ready().await.map(|()| index) }));
+                select_ok(tries).await?.0
+            }
+        };
+        *preferred() = Some((index, Instant::now()));
         Ok(all[index])
     }
 

@@ -110,3 +110,62 @@ fn other_cluster(holding: &Holding, id: &str) -> Finding {
          Otherwise take the host out of the file, or clear it with `keelson remove` and a file that lists it alone.",
     )
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn state(id: &str, generation: u64) -> State {
+        let frozen = State::parse(include_bytes!("../../../plan/tests/planner/state-1.json")).unwrap();
+        State { cluster_id: id.into(), generation, ..frozen }
+    }
+
+    /// The first host is this one.
+    fn hosts(states: [Option<State>; 3]) -> Vec<Holding> {
+        let holding = |(index, state)| Holding {
+            node: format!("n{index}"),
+            is_local: index == 0,
+            state,
+            containers: Vec::new(),
+            foreign_files: Vec::new(),
+        };
+        states.into_iter().enumerate().map(holding).collect()
+    }
+
+    fn verdict(
+        hosts: &[Holding],
+        name: &str,
+        recipient: Option<&str>,
+    ) -> Result<Option<u64>, Vec<(&'static str, String)>> {
+        let claim = Claim {
+            cluster_name: name,
+            recipient: recipient.map(str::to_owned),
+            holders: 3,
+            takes_orphans: false,
+        };
+        let refusals = |all: Vec<Finding>| all.into_iter().map(|it| (it.code, it.host.unwrap())).collect();
+        judge(hosts, &claim).map(|ours| ours.map(|state| state.generation)).map_err(refusals)
+    }
+
+    #[test]
+    fn the_highest_generation_of_our_cluster_wins() {
+        assert_eq!(verdict(&hosts([None, None, None]), "local", None), Ok(None));
+        assert_eq!(verdict(&hosts([Some(state("a", 4)), None, None]), "local", None), Ok(Some(4)));
+        assert_eq!(
+            verdict(&hosts([None, Some(state("a", 4)), Some(state("a", 5))]), "local", None),
+            Ok(Some(5))
+        );
+        assert_eq!(verdict(&hosts([None, None, Some(state("a", 1))]), "local", Some("age1")), Ok(Some(1)));
+    }
+
+    #[test]
+    fn another_cluster_is_not_adopted_for_having_the_same_name() {
+        let foreign = |host: &str| Err(vec![("foreign-cluster", host.to_owned())]);
+        assert_eq!(verdict(&hosts([None, None, Some(state("b", 9))]), "local", None), foreign("n2"));
+        assert_eq!(
+            verdict(&hosts([Some(state("a", 1)), Some(state("b", 9)), None]), "local", None),
+            foreign("n1")
+        );
+        assert_eq!(verdict(&hosts([Some(state("a", 1)), None, None]), "other", None), foreign("n0"));
+    }
+}

@@ -5,6 +5,9 @@ use serde_json::{Value, json};
 
 use super::builder::Builder;
 
+/// The one flag that the user's value adds to, and does not replace.
+pub const ENABLE: &str = "enable-admission-plugins";
+
 pub fn configure(api: &mut Builder, settings: &ApiServer) {
     let given = settings.admission.as_ref().and_then(|config| config["plugins"].as_array());
     let mut plugins = given.cloned().unwrap_or_default();
@@ -30,7 +33,13 @@ pub fn configure(api: &mut Builder, settings: &ApiServer) {
     enabled.extend(settings.always_pull_images.then_some("AlwaysPullImages"));
     enabled
         .extend(plugins.iter().any(|plugin| plugin["name"] == "EventRateLimit").then_some("EventRateLimit"));
-    api.flag("enable-admission-plugins", enabled.join(","));
+    // Hardened files bring their own list, which must not drop these unless it says so.
+    let listed =
+        |flag| settings.extras.args.get(flag).into_iter().flat_map(|list| list.split(',')).map(str::trim);
+    enabled
+        .retain(|plugin| !listed("disable-admission-plugins").chain(listed(ENABLE)).any(|it| it == *plugin));
+    enabled.extend(listed(ENABLE).filter(|plugin| !plugin.is_empty()));
+    api.flag(ENABLE, enabled.join(","));
     if !plugins.is_empty() {
         let config =
             typed(json!({ "plugins": plugins }), "apiserver.config.k8s.io/v1", "AdmissionConfiguration");

@@ -11,6 +11,10 @@ use crate::{Component, Container, access};
 pub fn container(setting: &Setting) -> Result<Container, Finding> {
     let Setting { cluster, state, .. } = setting;
     let mut api = Builder::new(setting, Component::ApiServer, Image::ApiServer)?;
+    // Spends less of its start collecting garbage, for half as much heap again.
+    if !cluster.api_server.extras.env.iter().any(|entry| entry.starts_with("GOGC=")) {
+        api.container.env.push("GOGC=200".to_owned());
+    }
     api.flag("advertise-address", setting.address);
     api.flag("allow-privileged", true);
     api.flag("profiling", false);
@@ -73,7 +77,9 @@ pub fn container(setting: &Setting) -> Result<Container, Finding> {
             format!("{}ms", webhook.cache_timeout.as_millis()),
         );
     }
-    Ok(api.finish(&cluster.api_server.extras))
+    let mut extras = cluster.api_server.extras.clone();
+    extras.args.remove(admission::ENABLE);
+    Ok(api.finish(&extras))
 }
 
 fn aggregation(api: &mut Builder, setting: &Setting) -> Result<(), Finding> {

@@ -1,0 +1,6 @@
+//! The planner and the state, against a simulated cluster.
+
+mod convergence;
+mod orders;
+mod state;
+mod world;

@@ -1,0 +1,111 @@
+//! What happens in which order, and what is refused.
+
+use fastrand::Rng;
+use keelson_plan::{HostSeen, Step};
+use keelson_spec::Cluster;
+
+use crate::world::{ALL, World, cluster, inputs};
+
+const THREE: [(u8, &str); 3] = [(1, ALL), (2, ALL), (3, ALL)];
+
+/// The steps that `up` takes, in words, less the state's and the sidecars'.
+fn steps(world: &mut World, cluster: &Cluster) -> Vec<String> {
+    assert_eq!(world.up(cluster, usize::MAX, &mut Rng::with_seed(1)), Ok(true));
+    world.assert_matches(cluster);
+    let steps = world.log.drain(..).filter(|step| !matches!(step, Step::WriteState { .. }));
+    steps.map(|step| step.to_string()).filter(|step| !step.ends_with("snapshots")).collect()
+}
+
+fn refusal(world: &mut World, cluster: &Cluster) -> &'static str {
+    world.up(cluster, usize::MAX, &mut Rng::with_seed(1)).expect_err("a refusal").code
+}
+
+#[test]
+fn a_second_run_and_a_reordered_file_change_nothing() {
+    let mut world = World::running(&cluster(&THREE, ""));
+    let generation = world.state.generation;
+    assert_eq!(steps(&mut world, &cluster(&[(3, ALL), (1, ALL), (2, ALL)], "")), [""; 0]);
+    assert_eq!(world.state.generation, generation);
+}
+
+#[test]
+fn a_changed_flag_restarts_only_its_component_host_by_host() {
+    let mut world = World::running(&cluster(&THREE, ""));
+    let changed = cluster(&THREE, "services: {scheduler: {extra_args: {v: 3}}}");
+    assert_eq!(steps(&mut world, &changed), [1, 2, 3].map(|n| format!("n{n}: replace kube-scheduler")));
+}
+
+#[test]
+fn a_new_worker_restarts_nothing_elsewhere() {
+    let mut world = World::running(&cluster(&THREE, ""));
+    let steps = steps(&mut world, &cluster(&[(1, ALL), (2, ALL), (3, ALL), (4, "worker")], ""));
+    assert!(steps.len() == 5 && steps.iter().all(|step| step.starts_with("n4: ")), "{steps:?}");
+}
+
+#[test]
+fn an_upgrade_takes_a_snapshot_then_etcd_the_control_plane_and_the_workers() {
+    let file = cluster(&[(1, "controlplane, etcd"), (2, "worker")], "upgrade_strategy: {drain: true}");
+    let mut world = World::running(&file);
+    world.version = "1.34.3";
+    assert_eq!(
+        steps(&mut world, &file),
+        [
+            "take a snapshot",
+            "n1: replace etcd",
+            "n1: replace kube-apiserver, kube-controller-manager, kube-scheduler",
+            "n1: drain, then replace containerd, agent, kubelet, kube-proxy",
+            "n2: drain, then replace containerd, agent, kubelet, kube-proxy",
+        ]
+    );
+    assert_eq!(world.state.upgrading_from, None);
+}
+
+#[test]
+fn a_dead_member_leaves_before_its_replacement_joins_and_needs_consent() {
+    let mut world = World::running(&cluster(&THREE, ""));
+    world.dead.push("n1".into());
+    let file = cluster(&[(2, ALL), (3, ALL), (4, ALL)], "");
+    let state = world.state.follow(&inputs(&file, world.version)).unwrap();
+    assert_eq!(world.plan(&file, &state).unwrap().1.consents, ["remove node n1 from the cluster"]);
+    let steps = steps(&mut world, &file);
+    let at = |text: &str| steps.iter().position(|step| step.contains(text)).unwrap();
+    assert!(at("remove etcd member n1") < at("n4: join etcd"), "{steps:?}");
+    assert!(world.state.revoked.contains("n1"));
+}
+
+#[test]
+fn a_host_that_lost_its_disk_joins_again_as_a_new_member() {
+    let file = cluster(&THREE, "");
+    let mut world = World::running(&file);
+    world.hosts.insert("n2".into(), HostSeen::default());
+    let steps = steps(&mut world, &file);
+    assert!(
+        steps.iter().any(|step| step.starts_with("remove etcd member n2"))
+            && steps.contains(&"n2: join etcd".into())
+    );
+}
+
+#[test]
+fn with_one_of_three_unknown_no_member_restarts_leaves_or_joins() {
+    let mut world = World::running(&cluster(&THREE, ""));
+    world.dead.push("n3".into());
+    assert_eq!(
+        refusal(&mut world.clone(), &cluster(&THREE, "services: {etcd: {extra_args: {v: 1}}}")),
+        "quorum-at-risk"
+    );
+    assert_eq!(refusal(&mut world.clone(), &cluster(&[(1, ALL), (3, ALL)], "")), "quorum-at-risk");
+    assert_eq!(
+        refusal(&mut world.clone(), &cluster(&[(1, ALL), (2, ALL), (3, ALL), (4, "etcd")], "")),
+        "etcd-join-held"
+    );
+    world.version = "1.34.3";
+    assert_eq!(refusal(&mut world, &cluster(&THREE, "")), "upgrade-needs-host");
+}
+
+#[test]
+fn a_cluster_that_lost_its_data_is_never_founded_again() {
+    let file = cluster(&[(1, ALL)], "");
+    let mut world = World::running(&file);
+    world.hosts.insert("n1".into(), HostSeen::default());
+    assert_eq!(refusal(&mut world, &file), "etcd-quorum-lost");
+}
