@@ -8,6 +8,7 @@ mod addons;
 mod measure;
 mod policy;
 mod report;
+mod scale;
 mod snapshot;
 mod up;
 
@@ -16,6 +17,7 @@ use std::process::ExitCode;
 const TOPICS: &[(&str, fn())] = &[
     ("up", up::run),
     ("addons", addons::run),
+    ("scale", scale::run),
     ("policy", policy::run),
     ("snapshot", snapshot::run),
     ("snapshot-memory", snapshot::memory),
