@@ -276,6 +276,34 @@ system_images:
 }
 
 #[test]
+fn the_snapshot_keys_reach_the_sidecar() {
+    let full = render(FULL);
+    let settings = full.json(Component::Snapshots, "settings");
+    let (every, kept) = (&settings["every"]["secs"], &settings["retention"]["within"]["secs"]);
+    assert_eq!(json!([every, kept, settings["record_changes"]]), json!([4 * 3600, 48 * 3600, false]));
+    assert!(full.container(Component::Snapshots).binds.contains(&"/srv/snapshots:/srv/snapshots".to_owned()));
+    let bucket = &settings["bucket"];
+    assert_eq!(
+        json!([bucket["name"], bucket["folder"], bucket["retention"]["daily"]]),
+        json!(["backups", "prod/etcd", 14])
+    );
+    assert_eq!(bucket["recipients"].as_array().unwrap().len(), 2);
+    let store = &bucket["settings"];
+    assert_eq!(
+        json!([store["endpoint"], store["region"], store["keys"], store["kms_key_id"]]),
+        json!(["https://s3.example.test:9000", "here", ["hush-access", "hush-secret"], "key-1"])
+    );
+
+    let clear = with(
+        "services: {etcd: {backup_config: {cron: 0 3 * * *, encryption: none, s3backupconfig: {bucket_name: b}}}}",
+    );
+    let settings = clear.json(Component::Snapshots, "settings");
+    assert_eq!(json!([settings["cron"], settings["bucket"]["recipients"]]), json!(["0 3 * * *", []]));
+    let off = with("services: {etcd: {snapshot: false}}");
+    assert!(!off.wanted.nodes["one"].containers.contains_key(&Component::Snapshots));
+}
+
+#[test]
 fn the_upgrade_strategy_reaches_the_planner() {
     let upgrade = render(FULL).wanted.upgrade;
     assert_eq!((upgrade.workers, upgrade.drain), (Unavailable::Percent(25), true));
