@@ -1,8 +1,10 @@
 //! A set of hosts, made by `tests/lab/lab`.
 
 use std::fs::File;
+use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::path::PathBuf;
 use std::process::Command;
+use std::sync::Mutex;
 use std::time::Instant;
 
 use crate::{Host, Outcome, run};
@@ -15,6 +17,7 @@ pub const EVERY_ROLE: &str = "controlplane, etcd, worker";
 pub struct Lab {
     hosts: Vec<Host>,
     started: Instant,
+    failed: Mutex<Vec<String>>,
     _turn: File,
 }
 
@@ -28,7 +31,8 @@ impl Lab {
         if hosts.iter().any(|host| host.contains(":appliance")) {
             script(&["image"]).ok();
         }
-        let mut lab = Self { hosts: Vec::new(), started: Instant::now(), _turn: turn };
+        let mut lab =
+            Self { hosts: Vec::new(), started: Instant::now(), failed: Mutex::default(), _turn: turn };
         let hosts = lab.add(hosts);
         (lab, hosts)
     }
@@ -56,11 +60,20 @@ impl Lab {
     pub fn step(&self, title: &str) {
         eprintln!("[{:>5.1} s] {title}", self.started.elapsed().as_secs_f64());
     }
+
+    /// A part that the later ones do not depend on. If it fails they still run, and the test fails at its end.
+    pub fn check(&self, title: &str, part: impl FnOnce()) {
+        self.step(title);
+        if catch_unwind(AssertUnwindSafe(part)).is_err() {
+            self.failed.lock().expect("nothing panics with it").push(title.to_owned());
+        }
+    }
 }
 
 impl Drop for Lab {
     fn drop(&mut self) {
-        if std::thread::panicking() {
+        let failed = self.failed.lock().expect("nothing panics with it").clone();
+        if std::thread::panicking() || !failed.is_empty() {
             for host in &self.hosts {
                 eprintln!("===== {}\n{}", host.name, host.try_sh("/lab/guest/describe 2>&1").stdout);
             }
@@ -70,6 +83,7 @@ impl Drop for Lab {
         } else if let Err(error) = script(&["destroy"]).result() {
             eprintln!("The hosts were not removed: {error}");
         }
+        assert!(std::thread::panicking() || failed.is_empty(), "these parts failed: {failed:#?}");
     }
 }
 

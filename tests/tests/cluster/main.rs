@@ -8,3 +8,4 @@ mod faults;
 mod lifecycle;
 mod network;
 mod slow_disk;
+mod bootstrap;
