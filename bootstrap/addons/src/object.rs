@@ -2,6 +2,8 @@
 
 use std::fmt;
 
+use base64::Engine;
+use base64::engine::general_purpose::STANDARD;
 use keelson_core::Finding;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
@@ -168,6 +170,9 @@ impl Object {
                 annotations[DIGEST_ANNOTATION] = self.digest.as_str().into();
             }
         }
+        if self.id.is("Secret") {
+            fold_string_data(&mut body);
+        }
         body
     }
 
@@ -192,6 +197,19 @@ impl Object {
 impl Origin {
     pub fn locate(&self, finding: Finding) -> Finding {
         Finding { message: format!("{}: {}", self.file, finding.message), ..finding }.line(self.line)
+    }
+}
+
+/// Server-side apply does not track what `stringData` turns into, so a key dropped from it would stay.
+fn fold_string_data(secret: &mut Value) {
+    let Some(Value::Object(texts)) = secret.as_object_mut().and_then(|fields| fields.remove("stringData"))
+    else {
+        return;
+    };
+    for (key, text) in texts {
+        if secret["data"].is_null() || secret["data"].is_object() {
+            secret["data"][key] = STANDARD.encode(text.text("")).into();
+        }
     }
 }
 

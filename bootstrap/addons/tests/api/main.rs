@@ -96,6 +96,7 @@ async fn the_life_of_addons() {
     unchanged_writes_nothing_and_repair_brings_back(&server).await;
     prunes_but_asks_for_what_holds_data(&server).await;
     a_refused_object_fails_at_once_and_the_next_run_goes_on(&server).await;
+    a_key_dropped_from_a_secret_goes(&server).await;
     a_webhook_that_is_away_is_retried(&server).await;
     a_held_deletion_names_the_finalizer(&server).await;
 }
@@ -158,6 +159,14 @@ async fn a_refused_object_fails_at_once_and_the_next_run_goes_on(server: &Server
     let good = [base(vec![map("typo", "mended")])];
     assert_eq!(server.apply(&good, consent()).await, Ok(vec![]));
     assert_eq!(list(&server.client, &good).await.expect("records")[0].state, "ready");
+}
+
+async fn a_key_dropped_from_a_secret_goes(server: &Server) {
+    for texts in [json!({"old": "1", "new": "2"}), json!({"new": "2"})] {
+        let secret = object("v1", "Secret", "login", json!({"stringData": texts}));
+        assert_eq!(server.apply(&[base(vec![secret])], consent()).await, Ok(vec![]));
+    }
+    assert_eq!(server.get("/api/v1/namespaces/shop/secrets/login").await["data"], json!({"new": "Mg=="}));
 }
 
 async fn a_webhook_that_is_away_is_retried(server: &Server) {
