@@ -9,3 +9,4 @@ mod lifecycle;
 mod network;
 mod slow_disk;
 mod bootstrap;
+mod snapshots;

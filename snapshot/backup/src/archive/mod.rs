@@ -7,6 +7,8 @@
 mod intake;
 mod read;
 mod spool;
+#[cfg(test)]
+mod tests;
 mod write;
 
 use keelson_core::Finding;
@@ -40,6 +42,8 @@ pub(crate) fn undecodable(error: std::io::Error) -> Finding {
     match error.kind() {
         std::io::ErrorKind::UnexpectedEof => truncated(error.to_string()),
         std::io::ErrorKind::FileTooLarge => oversized(error.to_string()),
+        // zip and age give these two only as text.
+        _ if error.to_string().contains("larger than its declared") => oversized(error.to_string()),
         _ if error.to_string().contains("decryption") => {
             damaged("decryption failed part-way: the file was altered, or is truncated")
         }
