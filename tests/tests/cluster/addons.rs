@@ -159,7 +159,6 @@ fn a_network_plugin_installs_and_a_stall_is_called_a_stall() {
 
     lab.step("it installs with no Ready node");
     node.load_workload();
-    node.sh("test -x /opt/cni/bin/bridge || cp /run/keelson/runtime/*/cni/* /opt/cni/bin/");
     node.keelson("up").exits(0);
 
     lab.step("a crash loop");
