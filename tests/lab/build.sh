@@ -147,7 +147,7 @@ image() {
 
   # Each build would otherwise leave several copies of the binary behind.
   if [[ -n $previous && $(docker image inspect -f '{{len .RepoTags}}' "$previous") == 0 ]]; then
-    docker volume rm "keelson-lab-appliance-$previous" >/dev/null 2>&1 || true
+    docker volume rm "keelson-lab-appliance-$previous"{,-loaded} >/dev/null 2>&1 || true
     docker rmi "$previous" >/dev/null 2>&1 || true
   fi
   docker image prune -f --filter label=io.keelson.lab=base >/dev/null 2>&1 || true
@@ -190,19 +190,42 @@ appliance_volume() { echo "keelson-lab-appliance-$(image_id "$appliance")"; }
 # A volume with the /var/lib/docker of an engine that has loaded the appliance. Hosts link to its layers.
 load_appliance() {
   have_image "$appliance" || die "there is no image $appliance; run: KEELSON_BINARY=... $0 image"
-  local volume stamp loader=keelson-lab-loader
-  volume=$(appliance_volume)
-  stamp=$cache/images/$volume
-  [[ ! -e $stamp ]] || ! docker volume inspect "$volume" >/dev/null 2>&1 || return 0
+  fill_volume "$(appliance_volume)" docker_load
+}
+
+docker_load() {
+  docker save "$appliance" | docker exec -i "$1" docker load -q >/dev/null
+  docker exec "$1" docker tag "$appliance" keelson
+  [[ ${appliance%:latest} == keelson ]] || docker exec "$1" docker rmi "$appliance" >/dev/null
+}
+
+# The same after `keelson bundle load`, which saves a scenario the half minute that unpacking takes.
+load_system_images() {
+  load_appliance
+  fill_volume "$(appliance_volume)-loaded" bundle_load -v "$(appliance_volume):/lab/appliance:ro"
+}
+
+bundle_load() {
+  # The loader has no network, so its Docker bridge stands in for a cluster address.
+  echo 'nodes: [{address: 127.0.0.1, internal_address: 172.17.0.1, role: [controlplane, etcd, worker]}]' |
+    docker exec -i "$1" tee cluster.yml >/dev/null
+  quietly "loading the system images" docker exec "$1" docker run --rm --net=host \
+    -v /var/run/docker.sock:/var/run/docker.sock -v /root/cluster:/cluster keelson bundle load
+  docker exec "$1" mv /var/lib/keelson/images /var/lib/docker/keelson-images
+}
+
+# fill_volume VOLUME FUNCTION DOCKER_RUN_OPTION...: once, calls it with a host whose Docker keeps its data there.
+fill_volume() {
+  local stamp=$cache/images/$1 loader=keelson-lab-loader
+  [[ ! -e $stamp ]] || ! docker volume inspect "$1" >/dev/null 2>&1 || return 0
   lock_builds
   say "loading $appliance for the hosts"
   docker rm -fv $loader >/dev/null 2>&1 || true
+  docker volume rm "$1" >/dev/null 2>&1 || true
   rm -f "$stamp"
-  run_host "$DEBIAN_SUITE" --name $loader --label io.keelson.lab.name=$loader --network none -v "$volume:/var/lib/docker"
+  run_host "$DEBIAN_SUITE" --name $loader --label io.keelson.lab.name=$loader --network none -v "$1:/var/lib/docker" "${@:3}"
   docker exec $loader /lab/guest/await-engine
-  docker save "$appliance" | docker exec -i $loader docker load -q >/dev/null
-  docker exec $loader docker tag "$appliance" keelson
-  [[ ${appliance%:latest} == keelson ]] || docker exec $loader docker rmi "$appliance" >/dev/null
+  "$2" $loader
   docker rm -fv $loader >/dev/null
   mkdir -p "${stamp%/*}"
   touch "$stamp"
@@ -214,7 +237,7 @@ prepare() {
   host_image "$DEBIAN_SUITE"
   host_image $old_suite
   image
-  load_appliance
+  load_system_images
 }
 
 clean() {

@@ -48,6 +48,7 @@ start_one() {
   for option in "${options[@]:1}"; do
     case $option in
       appliance) more+=(-v "$(appliance_volume):/lab/appliance:ro") ;;
+      loaded) more+=(-v "$(appliance_volume):/lab/appliance:ro" -v "$(appliance_volume)-loaded:/lab/loaded:ro") ;;
       "$old_suite") suite=$old_suite ;;
       *) die "unknown host option '$option'" ;;
     esac
@@ -73,6 +74,7 @@ start() {
     host_image "$DEBIAN_SUITE"
     [[ $* != *:$old_suite* ]] || host_image "$old_suite"
     [[ $* != *:appliance* ]] || load_appliance
+    [[ $* != *:loaded* ]] || load_system_images
   )
   subnet >/dev/null
   each start_one "$@"

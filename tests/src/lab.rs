@@ -28,7 +28,7 @@ impl Lab {
         let turn = File::create(std::env::temp_dir().join(format!("{}.lock", name()))).expect("a lock file");
         turn.lock().expect("the lab's lock");
         script(&["destroy"]).ok();
-        if hosts.iter().any(|host| host.contains(":appliance")) {
+        if hosts.iter().any(|host| host.contains(":appliance") || host.contains(":loaded")) {
             script(&["image"]).ok();
         }
         let mut lab =

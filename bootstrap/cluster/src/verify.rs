@@ -133,7 +133,7 @@ pub(crate) fn judge(site: &Site, report: &NetworkReport, counts: impl Fn(&str) -
     } else if let Some(why) = &report.dns_error {
         Finding::error("cluster-dns-fails", "the cluster's DNS does not answer pods on this node")
             .evidence(why)
-            .remedy("See `keelson kubectl -n kube-system get pods -l k8s-app=kube-dns`, and `docker logs keelson-kube-proxy`.")
+            .remedy("If CoreDNS was deleted or edited, run `keelson addons apply --repair`. Otherwise see its pods in kube-system, and `docker logs keelson-kube-proxy`.")
     } else {
         Finding::error("policy-not-enforced", "this node cannot enforce NetworkPolicy")
             .evidence(report.policy_error.as_ref()?)

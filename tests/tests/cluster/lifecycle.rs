@@ -43,7 +43,7 @@ fn change(lab: &Lab, from: &Host, file: &str, members: u64) {
 #[ignore = "long: make test-full"]
 fn a_cluster_grows_loses_a_host_shrinks_and_outlives_its_certificates() {
     let (mut lab, [a, b, c, d, e]) =
-        Lab::start(["node1:appliance", "node2:appliance", "node3", "node4", "node5"]);
+        Lab::start(["node1:loaded", "node2:loaded", "node3:loaded", "node4:loaded", "node5:loaded"]);
     a.up(&cluster_file(&[(&a, EVERY_ROLE)]));
     hand_credentials(&a, "kube_config_cluster.yml", &b);
     let _writer = b.spawn(&format!(
@@ -95,7 +95,7 @@ fn a_cluster_grows_loses_a_host_shrinks_and_outlives_its_certificates() {
     for host in [&a, &d, &e] {
         host.destroy();
     }
-    let [f] = lab.add(["node6"]);
+    let [f] = lab.add(["node6:loaded"]);
     let exported = b.keelson("config export").ok();
     change(&lab, &b, &exported.replace(&a.address, &f.address).replace("node1", "node6"), 3);
     assert_eq!(names(&b, "nodes"), ["node2", "node3", "node6"]);

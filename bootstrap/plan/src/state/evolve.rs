@@ -73,8 +73,10 @@ impl State {
                 if let Some(address) = inputs.addresses.get(&node.name) {
                     next.nodes.insert(node.name.clone(), RecordedNode::of(node, *address));
                 }
-                next.revoked.remove(&node.name);
             }
+            let wanted: BTreeSet<_> = cluster.nodes.iter().map(|node| &node.name).collect();
+            next.revoked.extend(self.nodes.keys().cloned());
+            next.revoked.retain(|name| !wanted.contains(name));
             if next.images.kubernetes != inputs.images.kubernetes {
                 next.upgrading_from = Some(next.images.clone());
             }

@@ -63,9 +63,8 @@ impl State {
     /// Notes that the nodes which left the file are gone.
     pub fn forget_departed(&mut self, cluster: &Cluster) {
         let wanted: std::collections::BTreeSet<_> = cluster.nodes.iter().map(|node| &node.name).collect();
-        for (name, node) in self.nodes.extract_if(.., |name, _| !wanted.contains(name)) {
+        for (_, node) in self.nodes.extract_if(.., |name, _| !wanted.contains(name)) {
             self.host_keys.remove(&format!("{}:{}", node.address, node.port));
-            self.revoked.insert(name);
         }
     }
 

@@ -83,10 +83,10 @@ pub fn plan(wanted: &Wanted, seen: &Seen) -> Result<Plan, Finding> {
         Some(_) => planner.roll(&etcd, &serving),
         None => None,
     };
-    if let Some(rolled) = settled {
+    let settled = settled.map(|rolled| {
         let removed = planner.remove_members(&etcd, rolled);
-        planner.retire(removed, &serving);
-    }
+        planner.retire(removed, &serving)
+    });
     planner.apply_addons(&serving, settled);
     Ok(planner.plan)
 }
@@ -121,6 +121,14 @@ impl<'a> Planner<'a> {
 
     fn prepared(&self, node: &str) -> Vec<Id> {
         self.prepared.get(node).cloned().unwrap_or_default()
+    }
+
+    fn starting_kubelets(&self) -> Vec<Id> {
+        self.started
+            .iter()
+            .filter(|((_, component), _)| *component == Component::Kubelet)
+            .map(|(_, id)| *id)
+            .collect()
     }
 
     fn gap(&self, name: &str, component: Component) -> Gap {

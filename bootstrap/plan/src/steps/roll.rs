@@ -22,6 +22,7 @@ impl<'a> Planner<'a> {
         let stale: Vec<_> = self.hosts().filter(stale).collect();
         before.extend(stale.iter().flat_map(|(name, ..)| self.prepared(name)));
         let mut last = self.gather(before);
+        last = self.drain_leaving(last, serving);
         if self.wanted.upgrading && !stale.is_empty() {
             last = self.add(Step::Snapshot, [last], &[]);
         }
@@ -53,6 +54,19 @@ impl<'a> Planner<'a> {
             }
         }
         self.plan.held_back.is_empty().then_some(last)
+    }
+
+    /// Before the roll, after which the API servers refuse these nodes' kubelets; and after new nodes can take their pods.
+    fn drain_leaving(&mut self, mut last: Id, serving: &[Id]) -> Id {
+        for name in &self.wanted.leaving {
+            let kubelet = self.seen.hosts.get(name).and_then(|host| host.containers.get(&Component::Kubelet));
+            // Pods on a host whose kubelet is gone cannot be stopped, so a drain would never end.
+            if kubelet.is_some_and(|kubelet| kubelet.works) {
+                let after = [self.starting_kubelets(), vec![last]].concat();
+                last = self.add(Step::Drain { node: name.clone() }, after, serving);
+            }
+        }
+        last
     }
 
     fn is_stale(&self, node: &'a str, component: Component) -> bool {
@@ -98,9 +112,9 @@ impl<'a> Planner<'a> {
     }
 
     /// Takes away what is no longer wanted, once etcd has let its members go.
-    pub(super) fn retire(&mut self, mut last: Id, serving: &[Id]) {
+    pub(super) fn retire(&mut self, mut last: Id, serving: &[Id]) -> Id {
         if !self.plan.held_back.is_empty() {
-            return;
+            return last;
         }
         for (name, node, host) in self.hosts() {
             let unwanted = |it: &Component| {
@@ -117,7 +131,7 @@ impl<'a> Planner<'a> {
                 last = self.add(Step::RemoveState { node: name.into() }, [last], &[]);
             }
         }
-        let Some(api) = &self.seen.api else { return };
+        let Some(api) = &self.seen.api else { return last };
         let strays = api
             .nodes
             .iter()
@@ -129,11 +143,6 @@ impl<'a> Planner<'a> {
             let registered = api.nodes.contains_key(name);
             let host = self.seen.hosts.get(name);
             if host.is_some_and(|host| !host.containers.is_empty() || host.state_generation.is_some()) {
-                // Pods on a host whose kubelet is gone cannot be stopped, so a drain would never end.
-                let kubelet = host.and_then(|host| host.containers.get(&Component::Kubelet));
-                if registered && kubelet.is_some_and(|kubelet| kubelet.works) {
-                    last = self.add(Step::Drain { node: node() }, [last], serving);
-                }
                 last = self.add(Step::CleanHost { node: node() }, [last], &[]);
             }
             if registered {
@@ -143,5 +152,6 @@ impl<'a> Planner<'a> {
                 self.plan.consents.push(format!("delete Node {name}, which is not in the file"));
             }
         }
+        last
     }
 }

@@ -77,16 +77,14 @@ impl<'a> Planner<'a> {
         self.started.get(&(node, component)).copied()
     }
 
-    /// Addons, and then the snapshot sidecars, whose first snapshot would slow all else.
-    pub(super) fn apply_addons(&mut self, serving: &[Id], rolled: Option<Id>) {
+    /// Addons, once no API server is still to be replaced or removed; and the snapshot sidecars, whose first snapshot would slow all else.
+    pub(super) fn apply_addons(&mut self, serving: &[Id], settled: Option<Id>) {
         let changes = self.seen.api.as_ref().map(|api| api.addon_changes.clone());
         if changes.as_ref().is_none_or(|changes| !changes.is_empty()) {
-            let kubelets = self.started.iter().filter(|((_, component), _)| *component == Component::Kubelet);
-            let kubelets: Vec<_> = kubelets.map(|(_, id)| *id).collect();
+            let kubelets = self.starting_kubelets();
             let none_runs = kubelets.len() == self.hosts().count();
-            let upgraded = rolled.filter(|_| self.wanted.upgrading);
             let step = Step::ApplyAddons { changes: changes.unwrap_or_default() };
-            self.add(step, upgraded, if none_runs { &kubelets } else { serving });
+            self.add(step, settled, if none_runs { &kubelets } else { serving });
         }
         for (name, ..) in self.hosts_with(Role::Etcd) {
             let own = [Component::Etcd, Component::Kubelet].map(|it| self.started.get(&(name, it)).copied());

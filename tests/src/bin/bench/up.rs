@@ -12,21 +12,20 @@ pub fn run() {
 fn topology(title: &str, control_planes: usize, target: f64) {
     let peer = kubeadm(control_planes);
     let roles = if control_planes == 1 { "worker" } else { EVERY_ROLE };
-    let start = || {
-        let (lab, [first, second, third]) = Lab::start(["node1:appliance", "node2", "node3"]);
+    let start = |hosts| {
+        let (lab, [first, second, third]) = Lab::start(hosts);
         first.write("cluster.yml", cluster_file(&[(&first, EVERY_ROLE), (&second, roles), (&third, roles)]));
         (lab, first)
     };
     let seconds = |outcome: keelson_tests::Outcome| outcome.exits(0).took.as_secs_f64();
 
-    let (lab, first) = start();
-    first.keelson("bundle load").exits(0);
+    let (lab, first) = start(["node1:loaded", "node2:loaded", "node3:loaded"]);
     first.sh("sync");
     report::ratio(&format!("{title}: up"), "s", seconds(first.keelson("up")), peer, Some(target));
     report::ratio(&format!("{title}: second up"), "s", seconds(first.keelson("up")), peer, Some(0.1));
     drop(lab);
 
-    let (_lab, first) = start();
+    let (_lab, first) = start(["node1:appliance", "node2", "node3"]);
     let memory = first.spawn("/lab/guest/peak-memory up");
     let took = seconds(first.spawn_keelson("--name up", "up").finish());
     report::figure(&format!("{title}: up from empty hosts"), "s", took, None);

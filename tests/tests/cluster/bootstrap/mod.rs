@@ -51,7 +51,7 @@ fn three_hosts_with_every_role_work_and_outlive_faults() {
     });
 
     lab.step("an old worker joins");
-    let [worker] = lab.add(["node4:bookworm"]);
+    let [worker] = lab.add(["node4:loaded:bookworm"]);
     nodes.push((&worker, "worker"));
     first.up(&cluster_file(&nodes));
 
@@ -176,7 +176,7 @@ fn one_control_plane_with_two_workers_comes_of_killed_runs_and_is_removed_withou
 
 #[test]
 fn a_single_node_needs_no_file_and_is_not_taken_by_another_cluster() {
-    let (lab, [host, other]) = Lab::start(["node1:appliance", "node2:appliance"]);
+    let (lab, [host, other]) = Lab::start(["node1:loaded", "node2:appliance"]);
 
     lab.step("up --single-node, on a terminal, in a user's directory");
     host.sh("chown deploy . && rm ~/.ssh/id_ed25519");
