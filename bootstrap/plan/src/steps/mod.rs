@@ -88,7 +88,11 @@ pub fn plan(wanted: &Wanted, seen: &Seen) -> Result<Plan, Finding> {
         planner.retire(removed, &serving)
     });
     planner.apply_addons(&serving, settled);
-    Ok(planner.plan)
+    match planner.plan.held_back.first() {
+        // Half a removal would drain and shut out a node that then has to stay.
+        Some(risk) if !wanted.leaving.is_empty() => Err(risk.clone()),
+        _ => Ok(planner.plan),
+    }
 }
 
 impl<'a> Planner<'a> {
