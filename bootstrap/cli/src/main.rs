@@ -4,6 +4,7 @@ mod commands;
 mod mounts;
 mod progress;
 mod session;
+mod signals;
 mod table;
 
 use std::process::ExitCode;
@@ -50,7 +51,10 @@ fn run(command: Command, session: &Session) -> Result<(), Failure> {
             .caused_by(&error)
             .remedy("Raise the process limit.")
     })?;
-    let outcome = runtime.block_on(commands::run(command, session));
+    let outcome = runtime.block_on(async {
+        signals::end_as_usual();
+        commands::run(command, session).await
+    });
     // A task may be blocked on a host that no longer answers.
     runtime.shutdown_background();
     outcome

@@ -120,6 +120,11 @@ fn one_control_plane_with_two_workers_comes_of_killed_runs_and_is_removed_withou
         kill_up_when(&master, host, sign);
     }
 
+    lab.check("Ctrl-C ends it, although it is its container's first process", || {
+master.sh("docker run --rm -d -i --name waiting keelson recovery-key confirm; sleep 2; docker kill -s INT waiting");
+eventually("it has ended", 10, || master.try_sh("docker ps -aqf name=waiting").printed(""));
+});
+
     lab.step("run again, it finishes");
     master.keelson("up").exits(0);
     assert_ready(&master, &hosts);

@@ -44,6 +44,7 @@ pub async fn run(command: Command, session: &Session) -> Result<(), Failure> {
 
 /// Cancelled by SIGTERM or SIGINT, which from now on no longer end the process.
 fn stop_on_signal() -> Result<CancellationToken, Finding> {
+    crate::signals::leave_to_command();
     let listen = |kind| {
         signal(kind).map_err(|error| {
             Finding::error("internal", "cannot listen for signals")
