@@ -13,6 +13,7 @@ pub mod manifests;
 mod minio;
 mod process;
 mod relay;
+mod runbook;
 mod workload;
 
 use std::fmt::Display;
@@ -23,6 +24,7 @@ pub use lab::{EVERY_ROLE, Lab, cluster_file};
 pub use minio::Minio;
 pub use process::{Outcome, Running, free_port, keelson, run, tool};
 pub use relay::{Fault, Relay};
+pub use runbook::runbook;
 pub use workload::fill_etcd;
 
 /// Busybox with all its applets. [`Host::load_workload`] puts it on a node.

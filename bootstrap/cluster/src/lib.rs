@@ -12,6 +12,7 @@ pub mod images;
 mod observe;
 pub mod preflight;
 pub mod remove;
+pub mod restore;
 mod site;
 pub mod snapshots;
 pub mod status;

@@ -65,7 +65,7 @@ pub(crate) async fn up_with(
 }
 
 /// A worker that fails its checks is left out, so that it does not keep the others down.
-async fn check_hosts(site: &mut Site) -> Result<(), Failure> {
+pub(crate) async fn check_hosts(site: &mut Site) -> Result<(), Failure> {
     let findings = preflight(&site.cluster, &site.subjects().await?, &site.events).await;
     let (errors, warnings): (Vec<_>, Vec<_>) = findings.into_iter().partition(Finding::is_error);
     warnings.into_iter().for_each(|warning| site.events.warn(warning));
@@ -102,13 +102,13 @@ async fn check_no_restore(site: &Site) -> Result<(), Finding> {
 }
 
 #[derive(Clone, Copy, PartialEq)]
-enum Keep {
+pub(crate) enum Keep {
     Nothing,
     RecoveryKey,
 }
 
 /// Adopts the state that the file asks for, and gives what in that needs consent. Nothing is written to a host.
-async fn follow_file(site: &mut Site, keep: Keep) -> Result<Vec<String>, Failure> {
+pub(crate) async fn follow_file(site: &mut Site, keep: Keep) -> Result<Vec<String>, Failure> {
     if site.state().is_none() {
         site.check_majority()?;
     }

@@ -3,6 +3,7 @@
 mod archive;
 pub mod bolt;
 pub mod catalog;
+pub mod changes;
 mod include;
 mod inspect;
 mod keys;
@@ -13,6 +14,7 @@ mod naming;
 mod open;
 mod prune;
 mod resolve;
+pub mod restore;
 mod retention;
 mod save;
 mod sidecar;

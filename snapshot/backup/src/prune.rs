@@ -92,7 +92,8 @@ impl Pruning {
             .buffer_unordered(DELETES_AT_ONCE)
             .try_collect::<()>()
             .await?;
-        self.confirm(store).await
+        self.confirm(store).await?;
+        crate::changes::prune(store).await
     }
 
     /// S3 reports success for deleting a key that is not there, so only a fresh listing shows that it worked.

@@ -5,5 +5,6 @@
 mod bundle;
 mod config;
 mod findings;
+mod restore;
 mod snapshot;
 mod usage;

@@ -4,9 +4,10 @@
 
 mod addons;
 mod appliance;
+mod bootstrap;
 mod faults;
 mod lifecycle;
 mod network;
+mod restore;
 mod slow_disk;
-mod bootstrap;
 mod snapshots;

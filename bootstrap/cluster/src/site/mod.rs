@@ -221,6 +221,11 @@ impl Site {
         Ok(())
     }
 
+    /// Works as on hosts that hold no cluster.
+    pub(crate) fn forget_state(&mut self) {
+        (self.state, self.clients) = (None, Clients::default());
+    }
+
     pub fn machine(&self, name: &str) -> Result<&Machine, Finding> {
         self.machines.get(name).ok_or_else(|| {
             let unknown =

@@ -14,8 +14,16 @@ use self::host_store::HostStore;
 use crate::Site;
 
 pub fn s3_settings(s3: &keelson_spec::S3) -> S3Settings {
-    let keelson_spec::S3 { endpoint, region, keys, custom_ca, path_style, server_side_encryption, kms_key_id, .. } =
-        s3.clone();
+    let keelson_spec::S3 {
+        endpoint,
+        region,
+        keys,
+        custom_ca,
+        path_style,
+        server_side_encryption,
+        kms_key_id,
+        ..
+    } = s3.clone();
     S3Settings { endpoint, region, keys, custom_ca, path_style, server_side_encryption, kms_key_id }
 }
 
@@ -40,7 +48,8 @@ pub fn recipients(cluster: &Cluster, state: &State, more: &[String]) -> Result<R
 ///
 /// Without a state the bucket has no recipients, but then there is nothing to save either.
 pub fn stores(site: &Site) -> Result<Vec<Destination>, Finding> {
-    let mut machines: Vec<_> = site.machines.values().filter(|machine| machine.node.has(Role::Etcd)).collect();
+    let mut machines: Vec<_> =
+        site.machines.values().filter(|machine| machine.node.has(Role::Etcd)).collect();
     machines.sort_by_key(|machine| !machine.host.is_local());
     let rules = site.cluster.backup.as_ref().map(|backup| retention(&backup.retention)).unwrap_or_default();
     let directory = keelson_plan::snapshot_directory(&site.cluster);
@@ -80,7 +89,9 @@ pub async fn save(site: &Site, name: Option<String>) -> Result<Saved, Failure> {
 
 async fn save_with(site: &Site, state: &State, name: Option<String>) -> Result<Saved, Failure> {
     let request = request_for(state, SaveRequest { name, ..SaveRequest::default() });
-    let saved = Box::pin(keelson_backup::save(&site.etcd_connection(), &request, &stores(site)?, &site.events)).await?;
+    let saved =
+        Box::pin(keelson_backup::save(&site.etcd_connection(), &request, &stores(site)?, &site.events))
+            .await?;
     saved.failures().into_iter().for_each(|finding| site.events.warn(finding));
     site.events.step(format!("saved the snapshot {}", saved.summary.name));
     Ok(saved)

@@ -2,6 +2,8 @@
 
 mod debts;
 mod own;
+mod recording;
+mod rehearsal;
 mod rounds;
 mod schedule;
 mod seat;
@@ -11,7 +13,6 @@ mod upkeep;
 
 use std::net::SocketAddr;
 use std::path::PathBuf;
-use std::sync::atomic::AtomicBool;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
@@ -29,7 +30,7 @@ use self::rounds::Rounds;
 pub use self::schedule::Schedule;
 use self::seat::{Holder, Seat};
 use self::status::{Status, StoreStatus};
-use crate::{Destination, Summary};
+use crate::Destination;
 
 /// For tidying up after a signal. Docker kills after ten seconds.
 const SHUTDOWN: Duration = Duration::from_secs(5);
@@ -57,10 +58,8 @@ pub(crate) struct Shared {
     pub stop: CancellationToken,
     /// One for each destination. A store that is not shared has no seat, and is always written to.
     seats: Vec<Option<Seat>>,
-    /// Set it to have a snapshot taken now.
-    pub snapshot_wanted: AtomicBool,
-    /// The last snapshot that this sidecar took.
-    pub saved: watch::Sender<Option<Summary>>,
+    /// Changes whenever this sidecar has put a snapshot into a store.
+    pub saved: watch::Sender<()>,
     status: Mutex<Status>,
 }
 
@@ -108,8 +107,7 @@ impl Sidecar {
                 stores: stores.collect(),
                 ..Status::default()
             }),
-            snapshot_wanted: AtomicBool::new(false),
-            saved: watch::Sender::new(None),
+            saved: watch::Sender::new(()),
             settings: self,
             events,
             stop,
@@ -128,12 +126,16 @@ impl Sidecar {
             }
         }
         if shared.settings.own.is_some() {
+            background.spawn(rehearsal::run(shared.clone()));
             background.spawn(upkeep::run(shared.settings.etcd.clone(), shared.events.clone()));
         }
 
         let work = async {
             if let Some(cluster_id) = shared.stop.run_until_cancelled(meet_etcd(&shared)).await {
-                Rounds::new(shared.clone(), cluster_id).run().await;
+                let logs = (0..shared.seats.len()).filter(|_| shared.settings.record_changes);
+                let recorders = logs.map(|index| tokio::spawn(recording::run(shared.clone(), index)));
+                let recorders = futures::future::join_all(recorders);
+                tokio::join!(Rounds::new(shared.clone(), cluster_id).run(), recorders);
             }
         };
         let tidy = futures::future::join(Box::pin(work), futures::future::join_all(contenders));

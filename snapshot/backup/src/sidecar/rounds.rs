@@ -1,7 +1,6 @@
 //! The sidecar's main loop: take what is due, prune, and upload what was missed.
 
 use std::sync::Arc;
-use std::sync::atomic::Ordering;
 use std::time::{Duration, Instant};
 
 use jiff::Timestamp;
@@ -132,13 +131,13 @@ impl Rounds {
     fn note_wishes(&mut self, now: Timestamp) {
         let changed = self.shared.state_changed();
         let settled = changed.is_some_and(|changed| changed > now || plus(changed, STATE_SETTLES) <= now);
-        let mut wanted = self.shared.snapshot_wanted.swap(false, Ordering::Relaxed);
+        let mut wanted = false;
         if changed != self.state_seen && settled {
             self.shared.events.step("the cluster state has changed");
             (self.state_seen, wanted) = (changed, true);
         }
-        for turn in &mut self.turns {
-            turn.wanted |= wanted;
+        for (turn, store) in self.turns.iter_mut().zip(&mut self.shared.status().stores) {
+            turn.wanted |= wanted | store.log.take_wish(Instant::now());
             turn.follow_clock(now);
         }
     }
@@ -172,6 +171,7 @@ impl Rounds {
             match &delivery.outcome {
                 Ok(record) => self.shared.change_store(index, |store| {
                     (store.newest, store.failing) = (Some((summary.created, record.size)), None);
+                    store.log.wants_snapshot = false;
                 }),
                 Err(finding) => self.shared.failed(index, finding.clone()),
             }
@@ -184,7 +184,7 @@ impl Rounds {
         if saved.failures().is_empty() || self.debts.failures == 0 {
             self.debts = Backoff::default();
         }
-        self.shared.saved.send_replace(Some(summary.clone()));
+        self.shared.saved.send_replace(());
         // Only where a new snapshot has just been verified can older ones go.
         for (index, _) in due.iter().zip(&saved.deliveries).filter(|(_, delivery)| delivery.outcome.is_ok()) {
             if let Some(Err(finding)) = self.shared.stop.run_until_cancelled(self.prune(*index)).await {
@@ -266,6 +266,7 @@ impl Rounds {
             let Some((record, wanted)) = owed.first() else { continue };
             if *wanted {
                 debts::pay(from, record, to, &self.shared.events).await?;
+                self.shared.saved.send_replace(());
                 self.note_newest(index, &catalog::list(to.store.as_ref()).await?);
                 self.shared.change_store(index, |store| store.failing = None);
             }

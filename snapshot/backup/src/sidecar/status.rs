@@ -12,6 +12,7 @@ use prometheus_client::registry::Registry;
 
 use super::Schedule;
 use super::own::Facts;
+use super::recording::Log;
 use super::schedule::plus;
 
 /// For the snapshot that is being taken just now.
@@ -23,6 +24,8 @@ pub(crate) struct Status {
     pub stores: Vec<StoreStatus>,
     /// Of the last snapshot that a store took.
     pub duration: Option<Duration>,
+    /// When a restore was last rehearsed, and whether it worked.
+    pub rehearsal: Option<(Timestamp, bool)>,
 }
 
 #[derive(Debug, Clone, Default)]
@@ -37,6 +40,7 @@ pub(crate) struct StoreStatus {
     pub failing: Option<Finding>,
     /// Local snapshots that wait to be uploaded to it.
     pub owed: usize,
+    pub log: Log,
 }
 
 type Labels = Vec<(&'static str, String)>;
@@ -87,6 +91,12 @@ impl Status {
             Some((!store.standby).into())
         });
         per_store("snapshot_uploads_pending", "Local snapshots to upload", &|store| Some(store.owed as f64));
+        per_store("changes_recording", "1 while changes reach the store", &|StoreStatus { log, .. }| {
+            (log.stored.is_some() || log.failing.is_some()).then(|| log.failing.is_none().into())
+        });
+        per_store("changes_stored_revision", "The last revision in the store", &|store| {
+            Some(store.log.stored? as f64)
+        });
         let failures = Family::<Labels, Counter>::default();
         for store in &self.stores {
             failures.get_or_create(&label(store)).inc_by(store.failures);
@@ -95,6 +105,15 @@ impl Status {
 
         if let Some(duration) = self.duration {
             gauge(&mut registry, "snapshot_duration_seconds", "Of the last snapshot", duration.as_secs_f64());
+        }
+        if let Some((time, worked)) = self.rehearsal {
+            gauge(
+                &mut registry,
+                "rehearsal_success",
+                "1 if the last rehearsed restore worked",
+                worked.into(),
+            );
+            gauge(&mut registry, "rehearsal_timestamp_seconds", "When that was", time.as_second() as f64);
         }
         if let Some(facts) = facts {
             let days = facts.certificates.iter().map(|certificate| {
@@ -154,6 +173,7 @@ mod tests {
     fn every_metric_that_the_docs_name_is_exported() {
         let (mut status, schedule) = status();
         status.duration = Some(Duration::from_secs(2));
+        (status.rehearsal, status.stores[0].log.stored) = (Some((at(1000), false)), Some(9));
         let certificates = vec![Expiry { name: "ca".into(), not_after: 1030 + 86_400 }];
         let facts = Facts { recovery_key_confirmed: false, kubernetes_version: String::new(), certificates };
         let text = status.metrics(&schedule, Some(&facts), at(1030));
@@ -162,6 +182,7 @@ mod tests {
             "keelson_snapshot_writer{store=\"s3://b\"} 0.0",
             "keelson_certificate_days_left{name=\"ca\"} 1.0",
             "keelson_recovery_key_confirmed 0.0",
+            "keelson_rehearsal_success 0.0",
         ] {
             assert!(text.lines().any(|found| found == line), "{line} in {text}");
         }

@@ -107,8 +107,7 @@ fn list(path: &Path, prefix: &str) -> io::Result<Vec<Object>> {
     let mut objects = Vec::new();
     for entry in absent_as_none(fs::read_dir(path))?.into_iter().flatten() {
         let entry = entry?;
-        let Some(name) = entry.file_name().into_string().ok().filter(|name| !is_unfinished(name))
-        else {
+        let Some(name) = entry.file_name().into_string().ok().filter(|name| !is_unfinished(name)) else {
             continue;
         };
         if !prefix.is_empty() && entry.file_type().is_ok_and(|kind| kind.is_dir()) {
@@ -189,9 +188,7 @@ fn sweep(top: &Path) -> io::Result<()> {
         let abandoned = match file.try_lock() {
             Ok(()) if name.starts_with(PARTIAL) => true,
             Err(fs::TryLockError::WouldBlock) => false,
-            _ => {
-                file.metadata()?.modified()?.elapsed().is_ok_and(|idle| idle.as_secs() > 3600)
-            }
+            _ => file.metadata()?.modified()?.elapsed().is_ok_and(|idle| idle.as_secs() > 3600),
         };
         if abandoned {
             absent_as_none(fs::remove_file(entry.path()))?;

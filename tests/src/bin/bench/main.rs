@@ -8,6 +8,7 @@ mod addons;
 mod measure;
 mod policy;
 mod report;
+mod restore;
 mod scale;
 mod snapshot;
 mod up;
@@ -19,6 +20,8 @@ const TOPICS: &[(&str, fn())] = &[
     ("addons", addons::run),
     ("scale", scale::run),
     ("policy", policy::run),
+    ("restore", restore::one_member),
+    ("restore-cluster", restore::cluster),
     ("snapshot", snapshot::run),
     ("snapshot-memory", snapshot::memory),
 ];

@@ -30,8 +30,7 @@ async fn a_broken_save_leaves_earlier_snapshots_and_nothing_else() {
         save
     };
 
-    for (fault, code) in
-        [(Fault::Cut(late), "snapshot-stream-cut"), (Fault::Flip(late), "snapshot-damaged")]
+    for (fault, code) in [(Fault::Cut(late), "snapshot-stream-cut"), (Fault::Flip(late), "snapshot-damaged")]
     {
         relay.set(fault);
         desk.run(&save).exits(1).finding(code);

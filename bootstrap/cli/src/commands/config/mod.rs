@@ -1,5 +1,6 @@
-//! `config`: work on the cluster file that touches no host.
+//! `config`: work on the cluster file that changes no host.
 
+mod export;
 mod migrate;
 mod validate;
 
@@ -19,6 +20,8 @@ pub enum Command {
     Migrate(Bundles),
     /// Print a JSON Schema of the cluster file, for editors
     Schema,
+    /// Print the applied file, from this host or from a snapshot
+    Export(Box<export::Args>),
 }
 
 #[derive(clap::Args)]
@@ -50,6 +53,7 @@ pub async fn run(command: Command, session: &Session) -> Result<(), Failure> {
     match command {
         Command::Validate(bundles) => validate::run(&bundles.versions()?, session).await,
         Command::Migrate(bundles) => migrate::run(&bundles.versions()?, session).await,
+        Command::Export(args) => export::run(&args, session).await,
         Command::Schema => {
             let schema = keelson_spec::schema();
             session.show(&schema, || format!("{schema:#}"));

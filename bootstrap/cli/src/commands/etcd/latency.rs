@@ -3,7 +3,7 @@
 use std::time::{Duration, Instant};
 
 use keelson_core::{Failure, Finding, units};
-use keelson_etcd::{Member, Meter, Reading, Timing};
+use keelson_etcd::{Connection, Member, Meter, Reading, Timing};
 use serde_json::{Value, json};
 
 use super::Members;
@@ -18,18 +18,22 @@ pub struct Args {
     #[arg(long, default_value = "3s", value_parser = duration)]
     duration: Duration,
     #[command(flatten)]
-    members: Members,
+    pub members: Members,
 }
 
 fn duration(text: &str) -> Result<Duration, &'static str> {
     units::parse_duration(text).ok_or("give a duration such as 10s or 2m")
 }
 
-pub async fn run(args: &Args, session: &Session) -> Result<(), Failure> {
-    let connection = args.members.connection(session).await?;
+pub async fn run(
+    args: &Args,
+    connection: &Connection,
+    mut errors: Vec<Finding>,
+    session: &Session,
+) -> Result<(), Failure> {
     let mut members = Vec::new();
     for endpoint in &connection.endpoints {
-        members.push(Member::connect(endpoint, &connection).await?);
+        members.push(Member::connect(endpoint, connection).await?);
     }
     let mut meter = Meter::new(members).with_window(Duration::MAX);
     session.events().status(format!("measuring for {}", units::duration(args.duration)));
@@ -55,8 +59,7 @@ pub async fn run(args: &Args, session: &Session) -> Result<(), Failure> {
             + "\netcd's guidance: WAL fsync under 10 ms and backend commit under 25 ms, at p99."
     });
     readings.iter().filter_map(Reading::finding).for_each(|warning| session.events().warn(warning));
-    let errors: Vec<_> =
-        readings.into_iter().filter_map(|reading| reading.error.map(Finding::from)).collect();
+    errors.extend(readings.into_iter().filter_map(|reading| reading.error.map(Finding::from)));
     if errors.is_empty() { Ok(()) } else { Err(errors.into()) }
 }
 

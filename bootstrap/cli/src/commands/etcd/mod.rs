@@ -2,13 +2,17 @@
 
 mod flags;
 mod latency;
+mod recover;
 mod status;
 
 pub use flags::EtcdFlags;
-use keelson_core::{Failure, units};
+use keelson_cluster::{Access, Site, snapshots};
+use keelson_core::{Failure, Finding, units};
 use keelson_etcd::{Connection, Defragmented, Threshold, survey};
 use serde_json::json;
 
+use super::site;
+use super::snapshot::{restore, save};
 use crate::session::Session;
 use crate::table::table;
 
@@ -20,6 +24,12 @@ pub enum Command {
     Latency(latency::Args),
     /// Give free space back, one member at a time and the leader last
     Defrag(Members),
+    /// Clear a full quota, or rebuild a lost quorum from the most advanced survivor
+    Recover(Box<recover::Args>),
+    /// RKE's name for `snapshot save`
+    SnapshotSave(Box<save::Args>),
+    /// RKE's name for `snapshot restore`
+    SnapshotRestore(Box<restore::RkeArgs>),
 }
 
 #[derive(clap::Args)]
@@ -32,28 +42,63 @@ pub struct Members {
 }
 
 impl Members {
-    async fn connection(&self, session: &Session) -> Result<Connection, Failure> {
-        let given = connection(&self.etcd, session).await?;
-        Ok(if self.cluster { survey(&given).await.widen(given) } else { given })
+    /// The etcd that the flags name, or else the cluster file's, which is reached through its site.
+    async fn reach(&self, session: &Session) -> Result<(Connection, Option<Site>), Failure> {
+        let given = match self.etcd.connection()? {
+            None if session.config_path().exists() => {
+                let site = site::open(session, Access::Read).await?;
+                site.standing()?;
+                return Ok((site.etcd_connection(), Some(site)));
+            }
+            given => given.unwrap_or_else(EtcdFlags::local),
+        };
+        Ok((if self.cluster { survey(&given).await.widen(given) } else { given }, None))
     }
 }
 
-/// The etcd that the flags name, or else the cluster file's.
-pub async fn connection(flags: &EtcdFlags, _session: &Session) -> Result<Connection, Failure> {
-    Ok(flags.connection()?.unwrap_or_else(EtcdFlags::local))
+/// Runs one of the commands that take [`Members`]. `work` is given the etcd hosts that did not answer.
+async fn on(
+    members: &Members,
+    session: &Session,
+    work: impl AsyncFnOnce(&Connection, Vec<Finding>) -> Result<(), Failure>,
+) -> Result<(), Failure> {
+    let (connection, site) = members.reach(session).await?;
+    let missing = site.as_ref().map(snapshots::stores_out_of_reach).unwrap_or_default();
+    let outcome =
+        if connection.endpoints.is_empty() { Err(missing.into()) } else { work(&connection, missing).await };
+    if let Some(site) = site {
+        site.close().await;
+    }
+    outcome
 }
 
 pub async fn run(command: Command, session: &Session) -> Result<(), Failure> {
     match command {
-        Command::Status(members) => status::run(&members.connection(session).await?, session).await,
-        Command::Latency(args) => latency::run(&args, session).await,
-        Command::Defrag(members) => {
-            let connection = members.connection(session).await?;
-            let done = keelson_etcd::defragment(&connection, Threshold::default(), &session.events()).await?;
-            session.show(&json!({ "members": done }), || sizes(&done));
-            Ok(())
+        Command::Status(members) => {
+            on(&members, session, async |etcd, missing| status::run(etcd, missing, session).await).await
         }
+        Command::Latency(args) => {
+            on(&args.members, session, async |etcd, missing| {
+                latency::run(&args, etcd, missing, session).await
+            })
+            .await
+        }
+        Command::Defrag(members) => {
+            on(&members, session, async |etcd, missing| defrag(etcd, missing, session).await).await
+        }
+        Command::Recover(args) => recover::run(&args, session).await,
+        Command::SnapshotSave(args) => save::run(&args, session).await,
+        Command::SnapshotRestore(args) => Box::pin(restore::run_as_rke(&args, session)).await,
     }
+}
+
+async fn defrag(connection: &Connection, missing: Vec<Finding>, session: &Session) -> Result<(), Failure> {
+    if !missing.is_empty() {
+        return Err(missing.into());
+    }
+    let done = keelson_etcd::defragment(connection, Threshold::default(), &session.events()).await?;
+    session.show(&json!({ "members": done }), || sizes(&done));
+    Ok(())
 }
 
 fn sizes(members: &[Defragmented]) -> String {

@@ -7,9 +7,10 @@ use serde_json::{Value, json};
 use crate::session::Session;
 use crate::table::table;
 
-pub async fn run(connection: &Connection, session: &Session) -> Result<(), Failure> {
+pub async fn run(connection: &Connection, missing: Vec<Finding>, session: &Session) -> Result<(), Failure> {
     let seen = survey(connection).await;
-    let (errors, warnings): (Vec<_>, Vec<_>) = seen.findings().into_iter().partition(Finding::is_error);
+    let (errors, warnings): (Vec<_>, Vec<_>) =
+        missing.into_iter().chain(seen.findings()).partition(Finding::is_error);
     let unasked: Vec<_> = seen.unseen().map(|peer| seen.name_of(peer.id)).collect();
     let alarms = seen
         .alarms

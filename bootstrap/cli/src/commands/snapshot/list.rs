@@ -1,6 +1,7 @@
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use futures::future::join_all;
+use keelson_backup::changes::{Gap, Timeline, Window};
 use keelson_backup::{Form, Summary, catalog};
 use keelson_core::{Failure, Finding, units};
 use serde::Serialize;
@@ -27,6 +28,9 @@ struct Report {
     unverified: Vec<Unverified>,
     /// How many copies were left out as other clusters'.
     hidden: usize,
+    /// Where every revision can be restored.
+    windows: Vec<In<Window>>,
+    gaps: Vec<In<Gap>>,
 }
 
 #[derive(Serialize)]
@@ -38,6 +42,14 @@ struct Snapshot {
     locations: Vec<String>,
     #[serde(skip)]
     stores: Vec<String>,
+}
+
+#[derive(Serialize)]
+struct In<T> {
+    store: String,
+    cluster_id: String,
+    #[serde(flatten)]
+    span: T,
 }
 
 #[derive(Serialize)]
@@ -77,6 +89,15 @@ pub async fn run(args: &Args, session: &Session) -> Result<(), Failure> {
             snapshot.locations.push(store.locate(&record.archive()));
             snapshot.stores.push(store.location());
         }
+        let clusters: BTreeSet<_> = listing.records.iter().map(|record| &record.summary.cluster_id).collect();
+        for cluster_id in
+            clusters.into_iter().filter(|id| stores.cluster_id.as_ref().is_none_or(|own| own == *id))
+        {
+            match Timeline::of(store.as_ref(), &listing.records, cluster_id).await {
+                Ok(timeline) => report.add(&timeline, &store.location(), cluster_id),
+                Err(finding) => events.warn(finding),
+            }
+        }
         for (object, form) in catalog::recognise(store.as_ref(), &listing.unlisted).await {
             report.unverified.push(Unverified {
                 location: store.locate(&object.name),
@@ -90,6 +111,44 @@ pub async fn run(args: &Args, session: &Session) -> Result<(), Failure> {
         session.show(&report, || text(&report));
     }
     if failures.is_empty() { Ok(()) } else { Err(failures.into()) }
+}
+
+impl Report {
+    fn add(&mut self, timeline: &Timeline, store: &str, cluster_id: &str) {
+        let place = || (store.to_owned(), cluster_id.to_owned());
+        for span in timeline.windows().cloned() {
+            let (store, cluster_id) = place();
+            self.windows.push(In { store, cluster_id, span });
+        }
+        for span in timeline.gaps() {
+            let (store, cluster_id) = place();
+            self.gaps.push(In { store, cluster_id, span });
+        }
+    }
+
+    /// Windows and gaps, in the order of time within each store.
+    fn spans(&self) -> String {
+        let mut rows = Vec::new();
+        for In { store, span, .. } in &self.windows {
+            let revisions = format!("revisions {} to {}", span.first_revision, span.last_revision);
+            rows.push((store, span.from, span.until, revisions));
+            rows.extend(
+                span.untimed
+                    .iter()
+                    .map(|(from, until)| (store, *from, *until, "by revision only".to_owned())),
+            );
+        }
+        rows.extend(
+            self.gaps.iter().map(|In { store, span, .. }| {
+                (store, span.from, span.until, format!("gap: {}", span.reason))
+            }),
+        );
+        rows.sort();
+        let rows = rows.into_iter().map(|(store, from, until, what)| {
+            [format!("{from:.3}"), format!("{until:.3}"), store.clone(), what]
+        });
+        table(["FROM", "UNTIL", "STORE", "RESTORABLE WINDOW"], rows)
+    }
 }
 
 fn text(report: &Report) -> String {
@@ -108,6 +167,9 @@ fn text(report: &Report) -> String {
         true => "There are no snapshots.".to_owned(),
         false => table(["NAME", "MADE", "REVISION", "SIZE", "ORIGIN", "CLUSTER", "STORES"], rows),
     }];
+    if !report.windows.is_empty() {
+        parts.push(report.spans());
+    }
     if !report.unverified.is_empty() {
         let row =
             |file: &Unverified| [printable(&file.location), file.form.to_string(), units::bytes(file.size)];

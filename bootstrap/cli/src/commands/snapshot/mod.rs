@@ -1,9 +1,13 @@
 //! `keelson snapshot …`: of the cluster file's cluster, or of any etcd.
 
+mod extract;
 mod inspect;
 mod list;
+mod point;
 mod prune;
-mod save;
+mod rehearse;
+pub mod restore;
+pub mod save;
 mod schedule;
 pub mod source;
 pub mod stores;
@@ -29,6 +33,12 @@ pub enum Command {
     Inspect(source::SnapshotArgs),
     /// Run as a sidecar that takes, uploads and prunes snapshots
     Schedule(schedule::Args),
+    /// Restore the whole cluster, or one member's directory for any etcd
+    Restore(Box<restore::Args>),
+    /// Print objects from a snapshot as YAML that `kubectl apply` takes
+    Extract(extract::Args),
+    /// Restore into a scratch etcd, and check it
+    Rehearse(rehearse::Args),
 }
 
 pub async fn run(command: Command, session: &Session) -> Result<(), Failure> {
@@ -38,6 +48,9 @@ pub async fn run(command: Command, session: &Session) -> Result<(), Failure> {
         Command::Prune(args) => prune::run(&args, session).await,
         Command::Verify(args) => verify::run(&args, session).await,
         Command::Inspect(args) => inspect::run(&args, session).await,
+        Command::Restore(args) => Box::pin(restore::run(&args, session)).await,
+        Command::Extract(args) => extract::run(&args, session).await,
+        Command::Rehearse(args) => rehearse::run(&args, session).await,
         Command::Schedule(args) => schedule::run(&args, session).await,
     }
 }

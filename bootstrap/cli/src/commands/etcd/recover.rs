@@ -1,0 +1,167 @@
+//! `keelson etcd recover`
+
+use std::io::Write;
+use std::path::{Path, PathBuf};
+
+use keelson_backup::restore::{DataDir, Source};
+use keelson_backup::{Keyring, Located, Unpack};
+use keelson_cluster::restore::{Terms, rebuild_quorum};
+use keelson_cluster::{Access, Site, snapshots};
+use keelson_core::{Failure, Finding};
+use keelson_etcd::{AlarmKind, Connection, Member, Survey, clear_quota, survey};
+use serde_json::json;
+
+use super::{EtcdFlags, sizes};
+use crate::commands::site;
+use crate::commands::snapshot::restore::{MemberFlags, show, show_member};
+use crate::commands::up::Bundles;
+use crate::mounts;
+use crate::session::Session;
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// Where the copy of another's etcd goes, before anything is changed
+    #[arg(long, value_name = "DIR", default_value = ".")]
+    copy_to: PathBuf,
+    /// Rebuild from this stopped survivor's data directory: one that was restarted without quorum serves nothing
+    #[arg(long, value_name = "DIR", requires = "data_dir")]
+    from_data_dir: Option<PathBuf>,
+    #[command(flatten)]
+    bundles: Bundles,
+    #[command(flatten)]
+    etcd: EtcdFlags,
+    #[command(flatten)]
+    member: MemberFlags,
+}
+
+pub async fn run(args: &Args, session: &Session) -> Result<(), Failure> {
+    let target = args.member.data_dir()?;
+    target.iter().try_for_each(DataDir::check)?;
+    if let Some((old, target)) = args.from_data_dir.as_ref().zip(target.as_ref()) {
+        mounts::check_input(old).map_err(Failure::bad_input)?;
+        show_member(&target.salvage(old, &session.events()).await?, session);
+        return Ok(());
+    }
+    match args.etcd.connection()? {
+        None if target.is_none() && session.config_path().exists() => {
+            let mut site =
+                site::open_with(session, Access::Change("etcd recover"), args.bundles.verified()?).await?;
+            let outcome = Box::pin(own(&mut site, session)).await;
+            site.close().await;
+            outcome
+        }
+        given => {
+            Box::pin(other(given.unwrap_or_else(EtcdFlags::local), target, &args.copy_to, session)).await
+        }
+    }
+}
+
+async fn own(site: &mut Site, session: &Session) -> Result<(), Failure> {
+    site.standing()?;
+    let connection = site.etcd_connection();
+    let seen = survey(&connection).await;
+    if !seen.has_quorum() || site.has_unfinished_restore().await? {
+        let terms = Terms {
+            dry_run: false,
+            consent: &|what| session.confirm(what),
+            report: &|it| show(it, false, session),
+        };
+        return if rebuild_quorum(site, terms).await? {
+            Ok(())
+        } else {
+            nothing_to_do(&Survey::default(), session)
+        };
+    }
+    if !is_full(&seen) {
+        return nothing_to_do(&seen, session);
+    }
+    session.confirm(CLEARING)?;
+    let copy = snapshots::save(site, None).await?.summary.name;
+    make_room(&connection, &copy, session).await
+}
+
+async fn other(
+    given: Connection,
+    target: Option<DataDir>,
+    copy_to: &Path,
+    session: &Session,
+) -> Result<(), Failure> {
+    let seen = survey(&given).await;
+    seen.mixed_clusters().map_or(Ok(()), Err)?;
+    let Some((survivor, status)) = seen.most_advanced() else { return Err(seen.findings().into()) };
+    if seen.has_quorum() {
+        if !is_full(&seen) {
+            return nothing_to_do(&seen, session);
+        }
+        session.confirm(CLEARING)?;
+        let copy = copy(&given.member_with_quorum().await?.0, copy_to, session).await?;
+        // The alarm comes back unless every member has made room.
+        return make_room(&seen.widen(given), &copy.to_string_lossy(), session).await;
+    }
+    // A member that denies access has said nothing of its quorum.
+    if survivor.error.as_ref().is_some_and(|error| !error.is_transient()) {
+        return Err(seen.findings().into());
+    }
+    let Some(target) = target else {
+        return Err(Finding::error("etcd-no-quorum", "etcd has no quorum, and has to be rebuilt")
+            .evidence(format!("{} is the most advanced survivor, at revision {}", survivor.endpoint, status.revision))
+            .remedy("Run this again with --data-dir NEW_DIRECTORY, --name and --initial-cluster, and start etcd on that.")
+            .into());
+    };
+    let copy = copy(&Member::connect(&survivor.endpoint, &given).await?, copy_to, session).await?;
+    let source = Source {
+        snapshot: copy.to_string_lossy().into_owned(),
+        point: None,
+        stores: Vec::new(),
+        cluster_id: None,
+        s3: Default::default(),
+        keyring: Keyring::default(),
+    };
+    show_member(&target.restore(&source, &session.events()).await?, session);
+    Ok(())
+}
+
+const CLEARING: &str = "take a copy, drop etcd's history, and pause each member in turn to defragment it";
+
+fn is_full(seen: &Survey) -> bool {
+    seen.alarms.iter().any(|alarm| alarm.kind == AlarmKind::NoSpace)
+}
+
+async fn make_room(connection: &Connection, copy: &str, session: &Session) -> Result<(), Failure> {
+    let members = clear_quota(connection, &session.events()).await?;
+    let text = || format!("{}\netcd takes writes again. The copy from before is {copy}.", sizes(&members));
+    session.show(&json!({ "recovered": "quota", "copy": copy, "members": members }), text);
+    Ok(())
+}
+
+fn nothing_to_do(seen: &Survey, session: &Session) -> Result<(), Failure> {
+    seen.findings().into_iter().for_each(|finding| session.events().warn(finding));
+    session.show(&json!({ "recovered": null }), || {
+        "etcd has quorum and room: there is nothing to recover.".to_owned()
+    });
+    Ok(())
+}
+
+/// A bare snapshot, which unlike `snapshot save` needs no quorum. It gets its name once it is verified.
+async fn copy(member: &Member, directory: &Path, session: &Session) -> Result<PathBuf, Failure> {
+    mounts::check_output(directory).map_err(Failure::bad_input)?;
+    let failed = |error: std::io::Error| {
+        Finding::error("store-unwritable", format!("cannot write a copy to {}", directory.display()))
+            .caused_by(&error)
+            .remedy("Give a writable directory with room for the database as --copy-to. Nothing was changed.")
+    };
+    let name = format!("before-recover-{}.db", jiff::Timestamp::now().strftime("%Y%m%dT%H%M%S%.3fZ"));
+    let path = std::path::absolute(directory.join(name)).map_err(failed)?;
+    std::fs::create_dir_all(directory).map_err(failed)?;
+    let mut file =
+        tempfile::Builder::new().prefix(".keelson-partial-").tempfile_in(directory).map_err(failed)?;
+    let mut stream = member.snapshot().await?;
+    while let Some(chunk) = stream.next().await? {
+        file.write_all(&chunk).map_err(failed)?;
+    }
+    file.as_file().sync_all().map_err(failed)?;
+    keelson_backup::open(&Located::file(file.path()), &Keyring::default(), Unpack::Temporary).await?;
+    file.persist(&path).map_err(|error| failed(error.error))?;
+    session.events().step(format!("copied {} to {}", member.endpoint(), path.display()));
+    Ok(path)
+}

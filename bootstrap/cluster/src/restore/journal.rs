@@ -1,0 +1,113 @@
+//! What a swap writes down on the members, so that any later run can take it back.
+//!
+//! `restore.json` is there from before the first container stops until the new data is seen to work.
+//! The directory that it names holds the state from before and, once moved there, the old `etcd/`.
+
+use keelson_core::{Failure, Finding};
+use keelson_plan::State;
+use serde::{Deserialize, Serialize};
+
+use super::on_each;
+use crate::{Machine, Site};
+
+const FORMAT: u32 = 1;
+const MARKER: &str = "restore.json";
+pub(super) const BEFORE: &str = "etcd-before-";
+pub(super) const UNDONE: &str = "etcd-undone-";
+
+/// Sorts by time.
+pub(super) fn kept_before() -> String {
+    format!("{BEFORE}{}", jiff::Timestamp::now().strftime("%Y%m%dT%H%M%S%.3fZ"))
+}
+
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub(super) struct Journal {
+    format: u32,
+    /// A directory beside `etcd/`.
+    pub kept: String,
+    pub members: Vec<String>,
+    /// Where the new data starts.
+    pub revision: i64,
+    /// Whether the hosts held no cluster before.
+    pub founds: bool,
+}
+
+impl Journal {
+    pub fn new(kept: &str, members: Vec<String>, revision: i64, founds: bool) -> Self {
+        Self { format: FORMAT, kept: kept.to_owned(), members, revision, founds }
+    }
+
+    fn parse(bytes: &[u8]) -> Option<Self> {
+        let journal: Self = serde_json::from_slice(bytes).ok()?;
+        let is_ours = [BEFORE, UNDONE].iter().any(|start| journal.kept.starts_with(start))
+            && !journal.kept.contains('/');
+        (journal.format == FORMAT && is_ours).then_some(journal)
+    }
+
+    /// That of a swap that was cut off.
+    pub async fn find(site: &Site) -> Result<Option<Self>, Failure> {
+        let read = async |machine: &Machine| {
+            let Some(bytes) = machine.probe.read(&machine.path(MARKER)).await? else { return Ok(None) };
+            Self::parse(&bytes).map(Some).ok_or_else(|| {
+                Finding::error("restore-unfinished", "a restore was cut off, and its record cannot be read")
+                    .host(machine.name())
+                    .evidence(machine.path(MARKER))
+                    .remedy("Finish it with the release of keelson that began it.")
+            })
+        };
+        Ok(on_each(site.machines.values(), read).await?.into_iter().flatten().next())
+    }
+
+    pub async fn begin(&self, machine: &Machine, before: Option<&State>) -> Result<(), Finding> {
+        machine.probe.make_dir(&machine.path(&self.kept)).await?;
+        match before {
+            Some(state) => machine.probe.write(&state_path(machine, &self.kept), &state.to_bytes()).await,
+            None => Ok(()),
+        }
+    }
+
+    pub async fn mark(&self, machine: &Machine) -> Result<(), Finding> {
+        machine.probe.write(&machine.path(MARKER), serde_json::json!(self).to_string().as_bytes()).await
+    }
+
+    pub async fn unmark(machine: &Machine) -> Result<(), Finding> {
+        machine.probe.remove(&machine.path(MARKER)).await
+    }
+
+    pub fn old_data(&self, machine: &Machine) -> String {
+        machine.path(&format!("{}/etcd", self.kept))
+    }
+}
+
+impl Site {
+    pub async fn has_unfinished_restore(&self) -> Result<bool, Failure> {
+        Ok(Journal::find(self).await?.is_some())
+    }
+}
+
+fn state_path(machine: &Machine, kept: &str) -> String {
+    machine.path(&format!("{kept}/state.json"))
+}
+
+/// The state from before the swap that made `kept`. `None` if the hosts had no cluster.
+pub(super) async fn state_before(site: &Site, kept: &str) -> Result<Option<State>, Failure> {
+    let read = async |machine: &Machine| machine.probe.read(&state_path(machine, kept)).await;
+    let copy = on_each(site.machines.values(), read).await?.into_iter().flatten().next();
+    Ok(copy.map(|bytes| State::parse(&bytes)).transpose()?)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn format_1_stays_readable_and_cannot_name_another_directory() {
+        let frozen = r#"{"format":1,"kept":"etcd-before-20260102T030405.678Z","members":["a"],"revision":7,"founds":false}"#;
+        let wanted = Journal::new("etcd-before-20260102T030405.678Z", vec!["a".into()], 7, false);
+        assert_eq!(Journal::parse(frozen.as_bytes()), Some(wanted));
+        for (from, to) in [("\"format\":1", "\"format\":2"), ("etcd-before-", "state"), ("678Z", "/../etcd")]
+        {
+            assert_eq!(Journal::parse(frozen.replace(from, to).as_bytes()), None, "{to}");
+        }
+    }
+}

@@ -1,0 +1,121 @@
+//! What a restore changes, by kind.
+
+use std::collections::{BTreeMap, HashMap};
+use std::time::Duration;
+
+use etcd_client::GetOptions;
+use futures::future::join_all;
+use keelson_backup::kubernetes::classify;
+use keelson_backup::restore::Fetched;
+use keelson_core::Finding;
+use keelson_etcd::Member;
+use serde::Serialize;
+
+use crate::Site;
+
+const PAGE: i64 = 5000;
+/// A member that is down or stuck must not hold up the restore that mends it.
+const PATIENCE: Duration = Duration::from_secs(10);
+
+#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize)]
+pub struct Loss {
+    pub kind: String,
+    /// Objects that exist now and will not.
+    pub lost: u64,
+    /// Objects that go back to an earlier content.
+    pub reverted: u64,
+    /// Objects that were deleted and come back.
+    pub returned: u64,
+}
+
+/// The member with the highest revision, with or without quorum.
+pub(super) async fn most_advanced(site: &Site) -> Option<(Member, i64)> {
+    let ask = async |member: &Member| {
+        let member = member.clone().with_timeout(PATIENCE);
+        let revision = member.status().await.ok()?.revision;
+        Some((member, revision))
+    };
+    join_all(site.etcd_members().map(|(_, member)| ask(member)))
+        .await
+        .into_iter()
+        .flatten()
+        .max_by_key(|it| it.1)
+}
+
+pub(super) async fn compare(
+    fetched: Fetched,
+    live: Option<Member>,
+) -> Result<(Fetched, Option<Vec<Loss>>), Finding> {
+    let Some(live) = live else { return Ok((fetched, None)) };
+    let Some(now) = revisions(&live).await else { return Ok((fetched, None)) };
+    let mut tally = Tally { now, kinds: BTreeMap::new() };
+    let counting = tokio::task::spawn_blocking(move || {
+        fetched.for_each_key(|change| tally.restored(change.key, change.revision))?;
+        Ok((fetched, Some(tally.finish())))
+    });
+    counting.await.map_err(|error| {
+        Finding::error("internal", "a worker thread ended early").caused_by(&error).remedy("Report this.")
+    })?
+}
+
+/// When each key last changed.
+async fn revisions(member: &Member) -> Option<HashMap<Vec<u8>, i64>> {
+    let (mut keys, mut from) = (HashMap::new(), vec![0]);
+    loop {
+        let options = GetOptions::new().with_from_key().with_keys_only().with_serializable().with_limit(PAGE);
+        let page = member.call(member.client().get(from, Some(options))).await.ok()?;
+        keys.extend(page.kvs().iter().map(|kv| (kv.key().to_vec(), kv.mod_revision())));
+        match page.kvs().last() {
+            Some(last) if page.more() => from = [last.key(), &[0]].concat(),
+            _ => return Some(keys),
+        }
+    }
+}
+
+struct Tally {
+    now: HashMap<Vec<u8>, i64>,
+    kinds: BTreeMap<String, Loss>,
+}
+
+impl Tally {
+    fn of(&mut self, key: &[u8]) -> &mut Loss {
+        self.kinds
+            .entry(classify(key).kind)
+            .or_insert_with_key(|kind| Loss { kind: kind.clone(), ..Loss::default() })
+    }
+
+    fn restored(&mut self, key: &[u8], revision: i64) {
+        match self.now.remove(key) {
+            None => self.of(key).returned += 1,
+            Some(now) if now != revision => self.of(key).reverted += 1,
+            Some(_) => {}
+        }
+    }
+
+    fn finish(mut self) -> Vec<Loss> {
+        for key in std::mem::take(&mut self.now).into_keys() {
+            self.of(&key).lost += 1;
+        }
+        self.kinds.into_values().collect()
+    }
+}
+
+pub(super) fn summary(changes: &[Loss]) -> String {
+    let total = |count: fn(&Loss) -> u64| changes.iter().map(count).sum::<u64>();
+    let (lost, reverted, returned) = (total(|it| it.lost), total(|it| it.reverted), total(|it| it.returned));
+    format!(" ({lost} objects go, {reverted} revert and {returned} come back)")
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn objects_are_counted_by_what_happens_to_them() {
+        let key = |name: &str| format!("/registry/secrets/a/{name}").into_bytes();
+        let now = [(key("same"), 5), (key("edited"), 9), (key("new"), 10), (key("newer"), 11)].into();
+        let mut tally = Tally { now, kinds: BTreeMap::new() };
+        ["same", "edited", "deleted"].iter().for_each(|name| tally.restored(&key(name), 5));
+        assert_eq!(tally.finish(), [Loss { kind: "secrets".into(), lost: 2, reverted: 1, returned: 1 }]);
+    }
+}

@@ -1,0 +1,226 @@
+//! Replaces the whole cluster's data: from a snapshot, from before the last restore, or from a survivor.
+//!
+//! All three verify and stage first, and then go through the one [`swap`], which can always be taken back.
+
+mod identity;
+mod journal;
+mod loss;
+mod salvage;
+mod stage;
+mod swap;
+
+use std::collections::BTreeSet;
+
+use keelson_backup::restore::{
+    BUMP, Fetched, Provenance, Shape, Source, fetch, private_directory, require_etcdutl,
+};
+use keelson_backup::{MacKey, Verified};
+use keelson_core::{Failure, Finding, Secret, units};
+use keelson_plan::state::holds_state;
+use keelson_plan::{State, Wanted};
+use keelson_spec::Role;
+use serde::Serialize;
+
+pub use self::identity::Allow;
+use self::journal::Journal;
+pub use self::loss::Loss;
+pub use self::salvage::{rebuild_quorum, undo};
+use crate::{Consent, Machine, Site, addons, all_ok, each, up};
+
+/// What is done, or with a dry run would be.
+#[derive(Debug, Clone, Serialize)]
+pub struct Outline {
+    #[serde(flatten)]
+    pub provenance: Provenance,
+    /// The revision at which etcd starts again.
+    pub new_revision: i64,
+    pub steps: Vec<String>,
+    /// `None` if no member could say what it holds now.
+    pub changes: Option<Vec<Loss>>,
+    /// Where each member keeps its old data.
+    pub kept: String,
+    /// From stopping the API servers until one was ready again.
+    pub downtime_seconds: Option<f64>,
+}
+
+/// What the caller decides, and is told.
+#[derive(Clone, Copy)]
+pub struct Terms<'a> {
+    pub dry_run: bool,
+    pub consent: Consent<'a>,
+    /// Called once the data is in place, or with a dry run once the plan is known. Converging may still fail.
+    pub report: &'a dyn Fn(&Outline),
+}
+
+/// The state of the keelson cluster that a snapshot is from.
+pub fn state_in(snapshot: &Verified) -> Result<Option<State>, Finding> {
+    snapshot.state().map(State::parse).transpose()
+}
+
+/// The API servers' EncryptionConfiguration as of a snapshot.
+pub fn encryption_config(snapshot: &Verified) -> Result<Option<Secret>, Finding> {
+    Ok(state_in(snapshot)?.map(|state| state.encryption_config()))
+}
+
+pub async fn restore(
+    site: &mut Site,
+    mut source: Source,
+    allow: Allow,
+    terms: Terms<'_>,
+) -> Result<(), Failure> {
+    members(site)?;
+    if let Some(state) = site.state() {
+        source.keyring = source.keyring.with_mac_key(MacKey::new(&state.recovery.mac_key));
+    }
+    let scratch = private_directory()?;
+    // Before the old cluster runs again, whose sidecars could change what `latest` means.
+    let fetched = Box::pin(fetch(&source, scratch.path(), &site.events)).await;
+    let unfinished = swap::take_back_unfinished(site, terms.dry_run).await?;
+    let fetched = fetched?;
+    let theirs = state_in(&fetched.snapshot)?;
+    identity::check(&identity::Claims::of(&fetched.snapshot), site.state(), allow)?;
+    let next = identity::merge(
+        site.state(),
+        theirs.as_ref(),
+        &site.cluster,
+        &site.images.system_images(site.state().map(|state| &state.images)),
+    )?;
+    let mut highest = unfinished.map_or(0, |journal| journal.revision);
+    for cluster_id in
+        site.state().into_iter().chain(&theirs).map(|state| &state.cluster_id).collect::<BTreeSet<_>>()
+    {
+        highest = highest.max(source.highest_revision(cluster_id).await);
+    }
+    Box::pin(replace(site, Replacement { fetched, next, highest, kept: journal::kept_before() }, terms)).await
+}
+
+struct Replacement {
+    fetched: Fetched,
+    /// Before it has followed the file.
+    next: State,
+    /// The highest revision that a client may have seen, besides the running members'.
+    highest: i64,
+    kept: String,
+}
+
+async fn replace(site: &mut Site, replacement: Replacement, terms: Terms<'_>) -> Result<(), Failure> {
+    let Replacement { fetched, next, highest, kept } = replacement;
+    require_etcdutl()?;
+    addons::load(site).await?;
+    let live = loss::most_advanced(site).await;
+    let provenance = fetched.provenance();
+    let highest = highest.max(provenance.revision).max(live.as_ref().map_or(0, |(_, revision)| *revision));
+    let (fetched, changes) = loss::compare(fetched, live.map(|(member, _)| member)).await?;
+    let shape = Shape { bump: highest - provenance.revision + BUMP, shrink: true, ..Shape::default() };
+    let prepared = fetched.prepare(shape, &site.events).await?;
+
+    let before = site.state().cloned();
+    let mut agreed = adopt(site, next).await?;
+    stage::check_room(site, prepared.size).await?;
+    if before.is_none() {
+        up::check_hosts(site).await?;
+    }
+    let names: Vec<_> = members(site)?.iter().map(|machine| machine.name().to_owned()).collect();
+    let journal = Journal::new(&kept, names, prepared.revision, before.is_none());
+    let kept = format!("{}/{kept}", site.cluster.data_dir());
+    let steps = steps(&journal, prepared.size, &kept, &agreed);
+    let mut outline =
+        Outline { provenance, new_revision: prepared.revision, steps, changes, kept, downtime_seconds: None };
+    if terms.dry_run {
+        (terms.report)(&outline);
+        return Ok(());
+    }
+    let lost = outline.changes.as_deref().map(loss::summary).unwrap_or_default();
+    agreed
+        .insert(0, format!("stop the API and replace the cluster's data with {}{lost}", outline.provenance));
+    (terms.consent)(&agreed.join(", and "))?;
+
+    let traits = site.machines.iter().map(|(name, machine)| (name.clone(), machine.traits())).collect();
+    let wanted = Wanted::render(&site.cluster, site.standing()?, &traits)?;
+    stage::stage(site, &wanted, &prepared).await?;
+    let downtime = swap::swap(site, &wanted, &journal, before).await?;
+    outline.downtime_seconds = downtime.map(|span| span.as_millis() as f64 / 1e3);
+    (terms.report)(&outline);
+    converge(site, terms.consent).await
+}
+
+/// Works from the state that the restored cluster will have, and gives what in that needs consent.
+async fn adopt(site: &mut Site, mut next: State) -> Result<Vec<String>, Failure> {
+    // A host that is gone and no longer in the file must not count towards any majority.
+    let mut reached = site.cluster.clone();
+    let departed =
+        site.machines.values().filter(|it| site.state().is_some() && site.cluster.node(it.name()).is_none());
+    reached.nodes.extend(departed.map(|machine| machine.node.clone()));
+    let recorded: Vec<_> = next.nodes.keys().cloned().collect();
+    next.forget_departed(&reached);
+    if site.state().is_none() {
+        next.nodes.clear();
+    }
+    let gone = recorded.iter().filter(|name| site.cluster.node(name).is_none());
+    let mut agreed: Vec<_> = gone.map(|name| format!("remove node {name} from the cluster")).collect();
+    let holders = site.cluster.nodes.iter().filter(|node| holds_state(&node.roles));
+    site.recorded_holders = holders.map(|node| node.name.clone()).collect();
+    site.check_majority()?;
+    let version = site.state().map(|state| state.images.kubernetes.clone());
+    if let Some(from) = version.filter(|from| *from != next.images.kubernetes) {
+        agreed.push(format!("change Kubernetes from {from} to {}", next.images.kubernetes));
+    }
+    site.adopt(next).await?;
+    agreed.extend(up::follow_file(site, up::Keep::Nothing).await?);
+    Ok(agreed)
+}
+
+fn steps(journal: &Journal, size: u64, kept: &str, more: &[String]) -> Vec<String> {
+    let mut steps = vec![
+        format!("stage {} on {}", units::bytes(size), journal.members.join(", ")),
+        "stop the API servers, controllers, snapshot sidecars and etcd".to_owned(),
+        format!("keep the old data in {kept}, and move the staged data in"),
+        format!("start etcd at revision {}, and compare the members", journal.revision),
+        "start the rest, and make the hosts match the file".to_owned(),
+    ];
+    steps.extend_from_slice(more);
+    steps
+}
+
+/// As `up`, but a failure also says that the data is back.
+async fn converge(site: &mut Site, consent: Consent<'_>) -> Result<(), Failure> {
+    // Dropping the nodes that are not in the file was part of the first question.
+    let is_agreed = |what: &str| what.starts_with("delete Node ") || what.starts_with("remove node ");
+    let ask = |what: &str| if what.split(", and ").all(is_agreed) { Ok(()) } else { consent(what) };
+    let Err(Failure { mut findings, .. }) = Box::pin(up::up(site, &ask)).await else { return Ok(()) };
+    let addons = findings.extract_if(.., |finding| finding.code == "addons-pending").count() > 0;
+    let note = match addons {
+        true => Finding::warning("restored-addons-pending", "data restored, addons pending"),
+        false => Finding::warning("restored-not-converged", "data restored, but the cluster is not fully up"),
+    };
+    findings.push(note.evidence("every member serves the restored data").remedy(
+        "Mend the cause above and run `keelson up`, or go back with `keelson snapshot restore --undo`.",
+    ));
+    Err(findings.into())
+}
+
+/// The file's etcd hosts. One that is left out would come back with the old data, as a cluster of its own.
+fn members(site: &Site) -> Result<Vec<&Machine>, Failure> {
+    let found = site.cluster.nodes_with(Role::Etcd).map(|node| site.machine(&node.name));
+    all_ok(found.collect()).map_err(|Failure { mut findings, .. }| {
+        findings.push(
+            Finding::error(
+                "restore-needs-members",
+                "every etcd host of the file must take part, so nothing was changed",
+            )
+            .evidence("a member that is left out would come back with the old data")
+            .remedy(
+                "Bring the host back. If it is lost, take it out of the file or put another in its place.",
+            ),
+        );
+        findings.into()
+    })
+}
+
+/// Does `work` on all at once, and gives every failure.
+async fn on_each<'a, T>(
+    machines: impl IntoIterator<Item = &'a Machine>,
+    work: impl AsyncFn(&'a Machine) -> Result<T, Finding>,
+) -> Result<Vec<T>, Failure> {
+    all_ok(each(machines.into_iter().map(|machine| work(machine))).await)
+}

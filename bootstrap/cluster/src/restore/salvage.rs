@@ -1,0 +1,148 @@
+//! Restores from members' own files: those kept by the last restore, or those of a lost quorum's survivors.
+//!
+//! Both are restores like any other, so revisions only ever go up, and the members may have changed.
+
+use std::path::Path;
+
+use keelson_backup::restore::{Fetched, private_directory};
+use keelson_core::{Failure, Finding};
+use keelson_plan::Component;
+use tokio::io::AsyncWriteExt;
+
+use super::journal::{self, BEFORE, UNDONE};
+use super::stage::{PIECE, local};
+use super::{Replacement, Terms, converge, identity, members, on_each, replace, swap};
+use crate::{Machine, Site};
+
+/// Returns to the data that the last restore replaced. False if that had been done, or only a swap was cut off.
+pub async fn undo(site: &mut Site, terms: Terms<'_>) -> Result<bool, Failure> {
+    members(site)?;
+    let unfinished = swap::take_back_unfinished(site, terms.dry_run).await?;
+    let names = kept_names(site).await?;
+    let last = names.iter().filter_map(|name| name.strip_prefix(BEFORE)).max();
+    let is_done = match &unfinished {
+        Some(journal) => journal.kept.starts_with(BEFORE),
+        None => last.is_some_and(|time| names.contains(&format!("{UNDONE}{time}"))),
+    };
+    if is_done {
+        if site.state().is_some() && !terms.dry_run {
+            Box::pin(crate::up::up(site, terms.consent)).await?;
+        }
+        return Ok(false);
+    }
+    let (time, scratch) =
+        (last.ok_or_else(|| nothing_kept("no host keeps data from before a restore"))?, private_directory()?);
+    let kept = format!("{BEFORE}{time}");
+    let fetched = best_copy(site, &format!("{kept}/etcd"), scratch.path()).await?;
+    let fetched =
+        fetched.ok_or_else(|| nothing_kept("the hosts had no usable etcd data before the last restore"))?;
+    let before = journal::state_before(site, &kept).await?;
+    let next = identity::merge(
+        site.state(),
+        before.as_ref(),
+        &site.cluster,
+        &site.images.system_images(site.state().map(|state| &state.images)),
+    )?;
+    let highest =
+        highest_now(site, scratch.path()).await?.max(unfinished.map_or(0, |journal| journal.revision));
+    Box::pin(replace(site, Replacement { fetched, next, highest, kept: format!("{UNDONE}{time}") }, terms))
+        .await?;
+    Ok(true)
+}
+
+fn nothing_kept(why: &str) -> Finding {
+    Finding::error("nothing-to-undo", "there is no restore to undo")
+        .evidence(why)
+        .remedy("Restore a snapshot instead.")
+}
+
+/// The directories into which a swap has moved old data.
+async fn kept_names(site: &Site) -> Result<Vec<String>, Failure> {
+    let list = async |machine: &Machine| {
+        let mut names = Vec::new();
+        for entry in machine.probe.list(&machine.data_dir).await? {
+            let is_kept = [BEFORE, UNDONE].iter().any(|start| entry.name.starts_with(start));
+            if is_kept && machine.probe.exists(&machine.path(&format!("{}/etcd", entry.name))).await? {
+                names.push(entry.name);
+            }
+        }
+        Ok(names)
+    };
+    Ok(on_each(site.machines.values(), list).await?.concat())
+}
+
+/// A running member is asked later. If none runs, their files say how far the restored data got.
+async fn highest_now(site: &Site, scratch: &Path) -> Result<i64, Failure> {
+    if super::loss::most_advanced(site).await.is_some() {
+        return Ok(0);
+    }
+    let scratch = scratch.join("now");
+    std::fs::create_dir(&scratch).map_err(local)?;
+    Ok(best_copy(site, "etcd", &scratch).await?.map_or(0, |fetched| fetched.provenance().revision))
+}
+
+/// Makes a new etcd cluster of the file's etcd hosts, from the survivor that has applied the most.
+/// False if etcd has quorum after all, as when a recovery was cut off after its swap.
+pub async fn rebuild_quorum(site: &mut Site, terms: Terms<'_>) -> Result<bool, Failure> {
+    members(site)?;
+    let unfinished = swap::take_back_unfinished(site, terms.dry_run).await?;
+    if site.etcd_connection().member_with_quorum().await.is_ok() {
+        return converge(site, terms.consent).await.map(|()| false);
+    }
+    let next = identity::merge(Some(site.standing()?), None, &site.cluster, &[])?;
+    (terms.consent)(
+        "rebuild etcd from its most advanced survivor, losing writes that only the lost members had",
+    )?;
+    let scratch = private_directory()?;
+    // Without quorum it serves no write, and stopped it leaves its file still.
+    on_each(site.machines.values(), async |machine| swap::halt(machine, &[Component::Etcd], 2).await).await?;
+    let copied = best_copy(site, "etcd", scratch.path()).await;
+    on_each(site.machines.values(), swap::start_again).await?;
+    let fetched = copied?.ok_or_else(|| {
+        Finding::error("etcd-no-survivor", "no host that answered has usable etcd data")
+            .evidence(format!("looked for {}/etcd/member/snap/db", site.cluster.data_dir()))
+            .remedy("Run `keelson snapshot restore latest --at end`.")
+    })?;
+    let highest = unfinished.map_or(0, |journal| journal.revision);
+    let replacement = Replacement { fetched, next, highest, kept: journal::kept_before() };
+    Box::pin(replace(site, replacement, terms)).await.map(|()| true)
+}
+
+/// Of the hosts' databases under `folder`, the sound one with the highest revision.
+async fn best_copy(site: &Site, folder: &str, scratch: &Path) -> Result<Option<Fetched>, Finding> {
+    let mut best: Option<(Fetched, std::path::PathBuf)> = None;
+    for (place, machine) in site.machines.values().enumerate() {
+        let (from, copy) =
+            (machine.path(&format!("{folder}/member/snap/db")), scratch.join(format!("copy-{place}.db")));
+        if !machine.probe.exists(&from).await? {
+            continue;
+        }
+        site.events.on(machine.name()).status(format!("copying {from}"));
+        download(machine, &from, &copy).await?;
+        let revision = |fetched: &Fetched| fetched.provenance().revision;
+        let spare = match Fetched::from_member(&copy, &format!("{}:{from}", machine.name())).await {
+            Ok(found) if best.as_ref().is_none_or(|(best, _)| revision(&found) > revision(best)) => {
+                best.replace((found, copy)).map(|(_, path)| path)
+            }
+            Ok(_) => Some(copy),
+            Err(finding) => {
+                site.events.warn(finding.host(machine.name()));
+                Some(copy)
+            }
+        };
+        spare.map_or(Ok(()), std::fs::remove_file).map_err(local)?;
+    }
+    Ok(best.map(|(fetched, _)| fetched))
+}
+
+async fn download(machine: &Machine, from: &str, to: &Path) -> Result<(), Finding> {
+    let (mut file, mut offset) = (tokio::fs::File::create(to).await.map_err(local)?, 0);
+    loop {
+        let piece = machine.probe.read_range(from, offset, PIECE).await?;
+        if piece.is_empty() {
+            return file.flush().await.map_err(local);
+        }
+        file.write_all(&piece).await.map_err(local)?;
+        offset += piece.len() as u64;
+    }
+}

@@ -1,0 +1,257 @@
+//! Stop, swap and start; and the way back.
+//!
+//! No API server runs while the journal is on the hosts. So no client has seen the new data, and going
+//! back is only renaming.
+
+use std::time::{Duration, Instant};
+
+use bollard::query_parameters::StopContainerOptions;
+use keelson_core::{Failure, Finding, Progress, Wait, units};
+use keelson_etcd::survey;
+use keelson_plan::{Component, State, Wanted};
+
+use super::journal::{self, Journal};
+use super::stage::STAGED;
+use super::{members, on_each};
+use crate::containers::previous_name;
+use crate::{Machine, Site, diagnose};
+
+/// In the order in which they stop, with the seconds that each gets. The sidecar needs its to store the last
+/// changes. The others would only wait for watches that never end, or for peers that are stopping too.
+const STOPS: [(&[Component], i32); 3] =
+    [(&Component::CONTROL_PLANE, 0), (&[Component::Snapshots], 6), (&[Component::Etcd], 1)];
+/// They reach the API with credentials that another cluster's authority would not accept.
+const CLIENTS: [Component; 3] = [Component::Agent, Component::Kubelet, Component::Proxy];
+
+/// Gives the API's downtime, unless its servers have to be made anew.
+pub(super) async fn swap(
+    site: &mut Site,
+    wanted: &Wanted,
+    journal: &Journal,
+    before: Option<State>,
+) -> Result<Option<Duration>, Failure> {
+    on_each(members(site)?, async |machine| journal.begin(machine, before.as_ref()).await).await?;
+    let mut stopped = Instant::now();
+    let forward = async {
+        on_each(members(site)?, async |machine| journal.mark(machine).await).await?;
+        site.events.step("stopping the API servers and etcd");
+        stopped = Instant::now();
+        stop(site).await?;
+        on_each(members(site)?, async |machine| move_in(machine, journal).await).await?;
+        site.write_state().await?;
+        site.events.step("swapped the data; starting etcd");
+        let cluster_id = &site.standing()?.cluster_id;
+        on_each(members(site)?, async |machine| start_etcd(machine, wanted, cluster_id).await).await?;
+        await_agreement(site, journal).await?;
+        on_each(members(site)?, Journal::unmark).await
+    };
+    if let Err(Failure { mut findings, .. }) = Box::pin(forward).await {
+        match take_back(site, journal).await {
+            Ok(()) => findings.push(
+                Finding::warning("restore-taken-back", "the restore failed, and the hosts are as they were")
+                    .evidence("the old data is in place again, and what ran before has been started")
+                    .remedy("Mend the cause above, and run the restore again."),
+            ),
+            Err(failure) => findings.extend(failure.findings.into_iter().chain([unfinished(journal)])),
+        }
+        return Err(findings.into());
+    }
+    site.events.step(format!("every member serves the restored data, at revision {}", journal.revision));
+    let state = site.standing()?;
+    let new_authority = before.is_some_and(|old| old.kubernetes_authority != state.kubernetes_authority);
+    let resume = async |machine: &Machine| {
+        if new_authority {
+            halt(machine, &CLIENTS, 1).await?;
+        }
+        resume(machine, wanted).await
+    };
+    if !on_each(site.machines.values(), resume).await?.contains(&true) {
+        return Ok(None);
+    }
+    let look = async || site.ready_api().await.map_or_else(Progress::Pending, |_| Progress::Done(()));
+    // If it does not come, converging finds out why.
+    let ready = site.measuring(Wait::new("the API", &site.pace, &site.events).until(&look)).await;
+    let downtime = ready.ok().map(|()| stopped.elapsed());
+    downtime
+        .iter()
+        .for_each(|span| site.events.step(format!("the API is back after {}", units::duration(*span))));
+    Ok(downtime)
+}
+
+fn unfinished(journal: &Journal) -> Finding {
+    Finding::error("restore-unfinished", "a restore was cut off, and etcd's data may be half swapped")
+        .evidence(format!(
+            "its members are {}, and the old data is kept in {}",
+            journal.members.join(", "),
+            journal.kept
+        ))
+        .remedy("With those hosts in the file and reachable, run the restore again, or with --undo.")
+}
+
+async fn stop(site: &Site) -> Result<(), Failure> {
+    for (components, seconds) in STOPS {
+        on_each(site.machines.values(), async |machine| halt(machine, components, seconds).await).await?;
+    }
+    Ok(())
+}
+
+pub(super) async fn halt(machine: &Machine, components: &[Component], seconds: i32) -> Result<(), Finding> {
+    let halt = async |name: String| {
+        if machine.life(&name).await?.is_none() {
+            return Ok(());
+        }
+        let options = StopContainerOptions { t: Some(seconds), ..Default::default() };
+        let stopped = machine.host.docker().stop_container(&name, Some(options)).await;
+        stopped.map_err(|error| machine.host.error(&format!("stop {name}"), &error))
+    };
+    futures::future::try_join_all(components.iter().map(|it| halt(it.container_name()))).await.map(drop)
+}
+
+/// The old directory is moved even if it is empty: that it has moved shows that `etcd/` is the new data.
+async fn move_in(machine: &Machine, journal: &Journal) -> Result<(), Finding> {
+    let data = machine.path("etcd");
+    machine.probe.make_dir(&data).await?;
+    machine.probe.rename(&data, &journal.old_data(machine)).await?;
+    machine.probe.rename(&machine.path(STAGED), &data).await
+}
+
+async fn start_etcd(machine: &Machine, wanted: &Wanted, cluster_id: &str) -> Result<(), Finding> {
+    let (name, container) =
+        (Component::Etcd.container_name(), &wanted.nodes[machine.name()].containers[&Component::Etcd]);
+    match machine.life(&name).await? {
+        Some(life) if life.hash == container.hash() => return machine.start_container(&name).await,
+        Some(_) if machine.life(&previous_name(Component::Etcd)).await?.is_none() => {
+            machine.set_aside(Component::Etcd).await?
+        }
+        _ => {}
+    }
+    machine.run(container, cluster_id, &[]).await
+}
+
+/// Members that were given different data would form a cluster all the same.
+async fn await_agreement(site: &Site, journal: &Journal) -> Result<(), Failure> {
+    let mut connection = site.etcd_connection();
+    let clients = journal.members.iter().filter_map(|name| site.etcd_on(name));
+    connection.endpoints = clients.map(|member| member.endpoint().to_owned()).collect();
+    let look = async || {
+        for name in &journal.members {
+            let (Ok(machine), Some(member)) = (site.machine(name), site.etcd_on(name)) else { continue };
+            let Err(error) = member.clone().with_timeout(Duration::from_secs(3)).revision().await else {
+                continue;
+            };
+            let crashes =
+                on_each(journal.members.iter().filter_map(|name| site.machines.get(name)), async |it| {
+                    diagnose::crash(site, it, Component::Etcd, 0).await
+                });
+            return match crashes.await.unwrap_or_default().into_iter().flatten().next() {
+                Some(crash) => Progress::Failed(crash),
+                None => Progress::Pending(format!("{}: {}", machine.name(), error.detail)),
+            };
+        }
+        Progress::Done(())
+    };
+    // etcd reads its whole database before it serves.
+    let size = on_each(members(site)?, async |it| it.probe.list(&it.path("etcd/member/snap")).await).await?;
+    let floor =
+        Duration::from_secs(size.iter().flatten().map(|file| file.size >> 20).max().unwrap_or(0) + 120);
+    let wait = Wait::new("the restored etcd", &site.pace, &site.events).floor(floor);
+    site.measuring(wait.until(&look)).await?;
+    let faults: Vec<_> = survey(&connection).await.findings().into_iter().filter(Finding::is_error).collect();
+    if faults.is_empty() { Ok(()) } else { Err(faults.into()) }
+}
+
+/// Starts the stopped containers that are still the wanted ones. True if an API server is among them.
+async fn resume(machine: &Machine, wanted: &Wanted) -> Result<bool, Finding> {
+    let Some(node) = wanted.nodes.get(machine.name()) else { return Ok(false) };
+    let mut serves = false;
+    for component in Component::CONTROL_PLANE.into_iter().chain([Component::Snapshots]) {
+        let (name, hash) = (component.container_name(), node.containers.get(&component).map(|it| it.hash()));
+        if machine.life(&name).await?.is_some_and(|life| Some(life.hash) == hash) {
+            machine.start_container(&name).await?;
+            serves |= component == Component::ApiServer;
+        }
+    }
+    if let Some(etcd) = node.containers.get(&Component::Etcd) {
+        machine.tidy(Component::Etcd, Some(&etcd.hash())).await?;
+    }
+    Ok(serves)
+}
+
+/// Puts the hosts back as they were before a swap that was cut off, and gives its journal.
+pub(super) async fn take_back_unfinished(site: &mut Site, dry_run: bool) -> Result<Option<Journal>, Failure> {
+    let Some(journal) = Journal::find(site).await? else { return Ok(None) };
+    if dry_run {
+        site.events.warn(unfinished(&journal));
+    } else {
+        site.events.step("an earlier restore was cut off; putting the old data back first");
+        take_back(site, &journal).await?;
+    }
+    Ok(Some(journal))
+}
+
+/// Every step can run twice.
+async fn take_back(site: &mut Site, journal: &Journal) -> Result<(), Failure> {
+    // One that is still in the file would come back half swapped. One that left it is lost.
+    if journal
+        .members
+        .iter()
+        .any(|name| site.cluster.node(name).is_some() && !site.machines.contains_key(name))
+    {
+        return Err([site.missing_hosts(), vec![unfinished(journal)]].concat().into());
+    }
+    let before = journal::state_before(site, &journal.kept).await?;
+    let is_member = |machine: &&Machine| journal.members.iter().any(|name| name == machine.name());
+    // Marks may be half removed, and the next run must not take this for a finished swap.
+    on_each(site.machines.values().filter(is_member), async |machine| journal.mark(machine).await).await?;
+    stop(site).await?;
+    on_each(site.machines.values().filter(is_member), async |machine| move_out(machine, journal).await)
+        .await?;
+    match before {
+        Some(before) => {
+            let generation = site.state().map_or(0, |state| state.generation).max(before.generation) + 1;
+            site.adopt(State { generation, ..before }).await?;
+            site.write_state().await?;
+        }
+        None if !journal.founds => {}
+        None => {
+            on_each(site.machines.values(), async |machine| {
+                machine.probe.remove(&machine.path("state")).await
+            })
+            .await?;
+            site.forget_state();
+        }
+    }
+    on_each(site.machines.values(), start_again).await?;
+    on_each(site.machines.values(), Journal::unmark).await?;
+    // The data has moved out of it, so only the copy of the state goes.
+    on_each(site.machines.values(), async |machine| machine.probe.remove(&machine.path(&journal.kept)).await)
+        .await
+        .map(drop)
+}
+
+async fn move_out(machine: &Machine, journal: &Journal) -> Result<(), Finding> {
+    let (data, old) = (machine.path("etcd"), journal.old_data(machine));
+    if machine.probe.exists(&old).await? {
+        machine.probe.remove(&data).await?;
+        machine.probe.rename(&old, &data).await?;
+    }
+    machine.probe.remove(&machine.path(STAGED)).await?;
+    if machine.life(&previous_name(Component::Etcd)).await?.is_some() {
+        machine.put_back(Component::Etcd).await?;
+    }
+    if !machine.has_etcd_data().await? {
+        machine.remove_container(&Component::Etcd.container_name()).await?;
+    }
+    Ok(())
+}
+
+pub(super) async fn start_again(machine: &Machine) -> Result<(), Finding> {
+    for component in STOPS.iter().rev().flat_map(|(components, _)| *components) {
+        // Without its data, etcd would found an empty cluster.
+        let may_start = *component != Component::Etcd || machine.has_etcd_data().await?;
+        if may_start && machine.life(&component.container_name()).await?.is_some() {
+            machine.start_container(&component.container_name()).await?;
+        }
+    }
+    Ok(())
+}

@@ -1,0 +1,205 @@
+//! One member's data directory, for any etcd.
+//!
+//! The work is done inside the directory, which may be a mount point. `member` appears by one rename.
+
+use std::fs::{self, DirBuilder, File};
+use std::io;
+use std::os::unix::fs::DirBuilderExt;
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use keelson_core::{Events, Failure, Finding};
+use serde::Serialize;
+
+use super::{Fetched, Membership, Provenance, Shape, Source, fetch, require_etcdutl};
+use crate::blocking;
+
+const WORK: &str = ".keelson-restore";
+
+#[derive(Debug, Clone)]
+pub struct DataDir {
+    pub path: PathBuf,
+    pub membership: Membership,
+    /// See [`Shape::bump`]. Every member needs the same.
+    pub bump: i64,
+}
+
+#[derive(Debug, Clone, Serialize)]
+pub struct Restored {
+    #[serde(flatten)]
+    pub provenance: Provenance,
+    /// The revision at which etcd will start.
+    pub new_revision: i64,
+    pub data_dir: PathBuf,
+}
+
+impl DataDir {
+    /// Never overwrites data. If it fails, the directory is as it was.
+    pub async fn restore(&self, source: &Source, events: &Events) -> Result<Restored, Failure> {
+        let claim = self.claim()?;
+        let work = claim.path.join(WORK);
+        let fetched = tokio::select! {
+            fetched = Box::pin(fetch(source, &work, events)) => fetched?,
+            error = write_behind(work.join("snapshot.db")), if source.point.is_none() => {
+                return Err(unwritable(&self.path, &error).into());
+            }
+        };
+        require_etcdutl()?;
+        let cluster_id =
+            fetched.snapshot.manifest.as_ref().map(|manifest| manifest.summary.cluster_id.clone());
+        let restored = self.fill(fetched, events).await?;
+        if let Some(cluster_id) = cluster_id.filter(|_| self.bump > 0) {
+            let highest = source.highest_revision(&cluster_id).await;
+            if highest >= restored.new_revision {
+                events.warn(too_low(&restored.provenance, highest));
+            }
+        }
+        Ok(restored)
+    }
+
+    /// The same from the data directory of a member that is stopped, which is only read.
+    pub async fn salvage(&self, old: &Path, events: &Events) -> Result<Restored, Failure> {
+        let claim = self.claim()?;
+        let (from, copy) = (old.join("member/snap/db"), claim.path.join(WORK).join("snapshot.db"));
+        let unusable = |why: String| {
+            Finding::error("member-data-unusable", format!("cannot take the data in {}", old.display()))
+                .evidence(why)
+                .remedy("Give a member's data directory, and stop that member first.")
+        };
+        let database = File::open(&from).map_err(|error| unusable(format!("{}: {error}", from.display())))?;
+        if let Err(fs::TryLockError::WouldBlock) = database.try_lock_shared() {
+            return Err(unusable("etcd is running on it".to_owned()).into());
+        }
+        tokio::fs::copy(&from, &copy).await.map_err(|error| unwritable(&self.path, &error))?;
+        Ok(self.fill(Fetched::from_member(&copy, &from.to_string_lossy()).await?, events).await?)
+    }
+
+    fn claim(&self) -> Result<Claim, Failure> {
+        self.membership.check().map_err(Failure::bad_input)?;
+        Claim::of(&self.path)
+    }
+
+    async fn fill(&self, fetched: Fetched, events: &Events) -> Result<Restored, Finding> {
+        let prepared = fetched.prepare(Shape { bump: self.bump, ..Shape::default() }, events).await?;
+        let (provenance, new_revision) = (prepared.provenance.clone(), prepared.revision);
+        let (made, path) = (prepared.into_data_dir(&self.membership).await?, self.path.clone());
+        blocking(move || publish(&made, &path).map_err(|error| unwritable(&path, &error))).await?;
+        Ok(Restored { provenance, new_revision, data_dir: self.path.clone() })
+    }
+
+    /// Whether [`DataDir::restore`] would take the directory. It changes nothing.
+    pub fn check(&self) -> Result<(), Failure> {
+        self.membership.check().map_err(Failure::bad_input)?;
+        if self.path.exists() { refuse_data(&self.path) } else { Ok(()) }
+    }
+}
+
+impl Membership {
+    /// etcdutl checks the rest, but only after the snapshot has been read.
+    fn check(&self) -> Result<(), Finding> {
+        if self
+            .initial_cluster
+            .split(',')
+            .any(|peer| peer.split_once('=').is_some_and(|(name, _)| name == self.name))
+        {
+            return Ok(());
+        }
+        Err(Finding::error(
+            "membership-invalid",
+            format!("--initial-cluster has no member named {}", self.name),
+        )
+        .evidence(&self.initial_cluster)
+        .remedy("Give it as NAME=PEER_URL,… with this member's --name among them."))
+    }
+}
+
+/// The bump cannot follow the store by itself: members restored from different stores would then differ.
+fn too_low(restored: &Provenance, highest: i64) -> Finding {
+    let enough = highest - restored.revision + super::BUMP;
+    Finding::warning("bump-too-low", "clients may have seen later revisions than the restored etcd starts at")
+        .evidence(format!("the store knows of revision {highest}"))
+        .remedy(format!("Restart every client, or restore all members again with --bump-revision {enough}."))
+}
+
+/// Lets the disk work while the snapshot is still being unpacked, so that the last sync has little to do.
+/// It ends only if a write fails, which the kernel reports once.
+async fn write_behind(path: PathBuf) -> io::Error {
+    loop {
+        tokio::time::sleep(Duration::from_millis(20)).await;
+        if let Ok(file) = tokio::fs::File::open(&path).await
+            && let Err(error) = file.sync_data().await
+        {
+            return error;
+        }
+    }
+}
+
+fn publish(made: &Path, data_dir: &Path) -> io::Result<()> {
+    for part in ["member/snap/db", "member/snap", "member"] {
+        File::open(made.join(part))?.sync_all()?;
+    }
+    fs::rename(made.join("member"), data_dir.join("member"))?;
+    std::path::absolute(data_dir)?.ancestors().take(2).try_for_each(|folder| File::open(folder)?.sync_all())
+}
+
+/// The right to fill a directory. Dropping it clears the work away.
+struct Claim {
+    path: PathBuf,
+    created: bool,
+    _lock: File,
+}
+
+impl Claim {
+    fn of(path: &Path) -> Result<Self, Failure> {
+        let failed = |error: io::Error| unwritable(path, &error);
+        let created = !path.exists();
+        let mut private = DirBuilder::new();
+        private.recursive(true).mode(0o700).create(path).map_err(failed)?;
+        let lock = File::open(path).map_err(failed)?;
+        if let Err(fs::TryLockError::WouldBlock) = lock.try_lock() {
+            return Err(holds_data(path, "another restore is writing to it"));
+        }
+        refuse_data(path)?;
+        // What a killed restore left.
+        let _ = fs::remove_dir_all(path.join(WORK));
+        private.create(path.join(WORK)).map_err(failed)?;
+        Ok(Self { path: path.to_owned(), created, _lock: lock })
+    }
+}
+
+impl Drop for Claim {
+    fn drop(&mut self) {
+        let _ = fs::remove_dir_all(self.path.join(WORK));
+        if self.created {
+            let _ = fs::remove_dir(&self.path);
+        }
+    }
+}
+
+fn refuse_data(path: &Path) -> Result<(), Failure> {
+    let mut names = fs::read_dir(path)
+        .map_err(|error| unwritable(path, &error))?
+        .flatten()
+        .map(|entry| entry.file_name());
+    match names.find(|name| name != WORK && name != "lost+found") {
+        Some(name) => Err(holds_data(path, &format!("it holds {}", name.display()))),
+        None => Ok(()),
+    }
+}
+
+fn holds_data(path: &Path, why: &str) -> Failure {
+    Failure::bad_input(
+        Finding::error(
+            "data-dir-not-empty",
+            format!("{} is not empty, and is never overwritten", path.display()),
+        )
+        .evidence(why)
+        .remedy("Restore into a new directory. Then stop etcd, move the old one aside and the new one in."),
+    )
+}
+
+fn unwritable(path: &Path, error: &io::Error) -> Finding {
+    Finding::error("data-dir-unwritable", format!("cannot write to {}", path.display()))
+        .caused_by(error)
+        .remedy("Give a directory that this user can write to, on a disk with room for the database.")
+}

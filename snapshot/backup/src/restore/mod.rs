@@ -1,0 +1,24 @@
+//! From a snapshot, and perhaps the change log, to what etcd can start on.
+//!
+//! [`fetch`] verifies everything and changes nothing. [`Fetched::prepare`] makes the database, by editing
+//! the file: no server runs, so no lease expires on the way. `etcdutl` then writes the membership.
+
+mod data_dir;
+mod extract;
+mod fetch;
+mod pages;
+mod prepare;
+mod program;
+mod rehearse;
+mod replay;
+mod scratch;
+mod seat;
+
+pub use self::data_dir::{DataDir, Restored};
+pub use self::extract::{Selection, extract, included_encryption_config};
+pub use self::fetch::{Fetched, Provenance, Source, fetch};
+pub use self::prepare::{BUMP, Prepared, Shape};
+pub use self::program::require_etcdutl;
+pub use self::rehearse::{Rehearsal, rehearse};
+pub use self::scratch::private_directory;
+pub use self::seat::{MemberFiles, Membership};

@@ -1,0 +1,135 @@
+//! Makes the database that members start on.
+
+use std::collections::BTreeSet;
+use std::fs::File;
+use std::os::unix::fs::OpenOptionsExt;
+use std::path::{Path, PathBuf};
+
+use keelson_core::{Events, Finding};
+
+use super::pages::{Buckets, Entries, Pages};
+use super::{Fetched, Provenance};
+use crate::bolt::{self, Database};
+use crate::changes::{encode_lease, revision_key};
+use crate::{blocking, mvcc, scratch_failed};
+
+/// How far revisions jump: what etcd's guide suggests, a week at 1,500 writes a second.
+pub const BUMP: i64 = 1_000_000_000;
+/// How an alarm's key, the protobuf message `AlarmMember`, ends if it is NOSPACE.
+const NOSPACE: &[u8] = b"\x10\x01";
+
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
+pub struct Shape {
+    /// Added to the revision, with everything before marked compacted. Zero keeps revisions and history.
+    pub bump: i64,
+    /// Leaves out history and free pages even where that takes another pass over the data.
+    pub shrink: bool,
+    /// For a scratch server, which has to be read without the users' passwords.
+    pub without_auth: bool,
+}
+
+/// A database that lacks only its membership.
+#[derive(Debug)]
+pub struct Prepared {
+    pub provenance: Provenance,
+    /// The revision at which etcd will start.
+    pub revision: i64,
+    pub size: u64,
+    pub(super) path: PathBuf,
+}
+
+impl Fetched {
+    pub async fn prepare(self, shape: Shape, events: &Events) -> Result<Prepared, Finding> {
+        let events = events.clone();
+        blocking(move || {
+            let alarms = entries(&self.snapshot.database, "alarm")?;
+            alarms.keys().for_each(|alarm| events.warn(dropped_alarm(alarm)));
+            // A file that filled its quota would fill it again.
+            let shape = Shape { shrink: shape.shrink || !alarms.is_empty(), ..shape };
+            let path = self.edit(shape)?;
+            let size = path.metadata().map_err(|error| scratch_failed(&error))?.len();
+            let revision = self.revision().saturating_add(shape.bump);
+            Ok(Prepared { provenance: self.provenance(), revision, size, path })
+        })
+        .await
+    }
+
+    /// Without changes to replay, the keys stay where they are and only the small buckets are written.
+    fn edit(&self, shape: Shape) -> Result<PathBuf, bolt::Error> {
+        let database = &self.snapshot.database;
+        let mut buckets: Buckets = database.buckets()?.into_iter().collect();
+        let rewrite = shape.shrink || self.replay.is_some();
+        let path = if rewrite { self.path.with_extension("replayed") } else { self.path.clone() };
+        let file = if rewrite { create(&path)? } else { database.file().try_clone()? };
+        let mut pages = Pages::after(&file, database.page_size(), if rewrite { 0 } else { database.size() });
+        let mut leased = BTreeSet::new();
+        if rewrite {
+            let mut tree = pages.tree();
+            let copy = |key: &[u8], stored: &[u8]| {
+                leased.insert(mvcc::decode(key, stored)?.lease);
+                Ok(tree.push(key, stored)?)
+            };
+            if shape.bump > 0 {
+                self.for_each_live(copy)?
+            } else {
+                self.for_each_entry(copy)?
+            }
+            buckets.insert(b"key".to_vec(), tree.finish()?);
+        }
+        for (name, header) in buckets.iter_mut().filter(|(name, _)| *name != b"key") {
+            let mut content = entries(database, &String::from_utf8_lossy(name))?;
+            match name.as_slice() {
+                b"alarm" => content.clear(),
+                b"auth" if shape.without_auth => drop(content.remove(b"authEnabled".as_slice())),
+                b"meta" if shape.bump > 0 => {
+                    // etcd never starts below its compaction, so this one mark both bumps and compacts.
+                    let mark = revision_key(self.revision().saturating_add(shape.bump), 0, false);
+                    content.insert(b"finishedCompactRev".to_vec(), mark.clone());
+                    content.insert(b"scheduledCompactRev".to_vec(), mark);
+                }
+                b"lease" => {
+                    let recorded = self.replay.iter().flat_map(|replay| &replay.leases);
+                    for (id, ttl) in recorded.filter(|(id, _)| leased.contains(id)) {
+                        content.entry(id.to_be_bytes().to_vec()).or_insert_with(|| encode_lease(*id, *ttl));
+                    }
+                }
+                _ => {}
+            }
+            *header = pages.bucket(&content)?;
+        }
+        pages.commit(&buckets)?;
+        if rewrite {
+            std::fs::remove_file(&self.path)?;
+        }
+        Ok(path)
+    }
+}
+
+pub(super) fn entries(database: &Database, bucket: &str) -> Result<Entries, bolt::Error> {
+    let mut entries = Entries::new();
+    database.for_each(bucket, |key, value| {
+        entries.insert(key.to_vec(), value.to_vec());
+        Ok(())
+    })?;
+    Ok(entries)
+}
+
+pub(super) fn create(path: &Path) -> std::io::Result<File> {
+    File::options().read(true).write(true).create(true).truncate(true).mode(0o600).open(path)
+}
+
+/// An alarm is stored under a member's ID, so after a restore it would block writes and belong to nobody.
+fn dropped_alarm(key: &[u8]) -> Finding {
+    if key.ends_with(NOSPACE) {
+        Finding::warning("snapshot-had-nospace", "etcd was full when this snapshot was taken")
+            .evidence("it carries the alarm NOSPACE, which the restored data does not")
+            .remedy("If etcd fills again, raise quota-backend-bytes or delete keys.")
+    } else {
+        Finding::warning(
+            "snapshot-had-corrupt",
+            "etcd had found a corrupt member when this snapshot was taken",
+        )
+        .evidence("it carries the alarm CORRUPT, which the restored data does not")
+        .remedy("The snapshot may be from that member. Prefer one from before the alarm.")
+    }
+}

@@ -1,0 +1,50 @@
+//! Outside programs, from the image or from `PATH`.
+
+use std::os::unix::fs::PermissionsExt;
+use std::path::PathBuf;
+
+use keelson_core::Finding;
+use tokio::process::Command;
+
+const ETCDUTL: &str = "etcdutl";
+
+/// Lets a restore fail before it has read anything.
+pub fn require_etcdutl() -> Result<(), Finding> {
+    find(ETCDUTL).map(drop)
+}
+
+pub(super) fn etcdutl() -> Result<Command, Finding> {
+    command(ETCDUTL)
+}
+
+/// It gets no environment: `ETCD_*` variables meant for the real etcd would override or clash with its flags.
+pub(super) fn command(name: &str) -> Result<Command, Finding> {
+    let mut command = Command::new(find(name)?);
+    command.env_clear().stdin(std::process::Stdio::null()).kill_on_drop(true);
+    command.envs(std::env::vars_os().filter(|(name, _)| name == "PATH" || name == "LD_LIBRARY_PATH"));
+    Ok(command)
+}
+
+pub(super) fn find(name: &str) -> Result<PathBuf, Finding> {
+    let path = std::env::var_os("PATH").unwrap_or_default();
+    let runs =
+        |file: &PathBuf| file.metadata().is_ok_and(|it| it.is_file() && it.permissions().mode() & 0o111 != 0);
+    let found = std::env::split_paths(&path).map(|folder| folder.join(name)).find(runs);
+    found.and_then(|file| std::path::absolute(file).ok()).ok_or_else(|| {
+        Finding::error("program-missing", format!("this needs {name}, which is not in PATH"))
+            .evidence(format!("PATH is {}", path.to_string_lossy()))
+            .remedy(format!("Run the command from keelson's image, which has it, or install {name}."))
+    })
+}
+
+pub(super) fn failed(name: &str, output: &str) -> Finding {
+    let lines: Vec<_> =
+        output.lines().filter(|line| !line.starts_with(['\t', ' ']) && !line.is_empty()).collect();
+    let telling = lines.iter().rposition(|line| {
+        ["Error:", "panic:", "\"fatal\"", "\"panic\""].iter().any(|mark| line.contains(mark))
+    });
+    let shown = telling.map_or(&lines[lines.len().saturating_sub(5)..], |place| &lines[place..=place]);
+    Finding::error("program-failed", format!("{name} failed"))
+        .evidence(shown.join("\n"))
+        .remedy(format!("Act on its message. {name} should be of the version that the cluster runs."))
+}

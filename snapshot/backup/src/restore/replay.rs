@@ -1,0 +1,126 @@
+//! Reads segments, checks that each follows from the one before, and spools their changes.
+
+use std::collections::BTreeMap;
+use std::fs::File;
+use std::io::{self, BufRead, BufReader, BufWriter, Read, Seek, Write};
+use std::path::Path;
+
+use futures::{FutureExt, StreamExt, stream};
+use keelson_core::{Events, Finding};
+
+use crate::changes::{Name, Point, Route, Segment};
+use crate::store::Store;
+use crate::{Authenticity, Keyring, Verified, bolt, scratch_failed};
+
+const READS_AT_ONCE: usize = 3;
+
+/// The entries that follow a snapshot's own in the `key` bucket.
+#[derive(Debug)]
+pub(super) struct Replay {
+    spool: File,
+    pub revision: i64,
+    /// Of the last revision, in Unix milliseconds.
+    pub time: Option<i64>,
+    pub leases: BTreeMap<i64, i64>,
+    tip: Option<String>,
+}
+
+impl Replay {
+    pub async fn read(
+        store: &dyn Store,
+        route: &Route,
+        base: &Verified,
+        keyring: &Keyring,
+        scratch: &Path,
+        events: &Events,
+    ) -> Result<Self, Finding> {
+        let spool = tempfile::tempfile_in(scratch).map_err(|error| scratch_failed(&error))?;
+        let (revision, tip) = (base.contents.revision, base.contents.tip.clone());
+        let mut replay = Self { spool, revision, time: None, leases: BTreeMap::new(), tip };
+        let reads: Vec<_> =
+            route.segments.iter().map(|name| Segment::fetch(store, name, keyring).boxed()).collect();
+        let mut segments = stream::iter(reads).buffered(READS_AT_ONCE);
+        while let Some((segment, authenticity)) = segments.next().await.transpose()? {
+            if base.authenticity == Authenticity::Authentic && authenticity != Authenticity::Authentic {
+                return Err(Finding::error(
+                    "changes-forged",
+                    "a segment of the change log was altered or forged",
+                )
+                .evidence(format!(
+                    "{} lacks the MAC that its snapshot has",
+                    store.locate(&segment.name.to_string())
+                ))
+                .remedy("Restore to a revision before it, and find out who can write to the store."));
+            }
+            replay.apply(segment, route.stop)?;
+            events.status(format!("reading changes: revision {}", replay.revision));
+        }
+        Ok(replay)
+    }
+
+    fn apply(&mut self, segment: Segment, stop: Point) -> Result<(), Finding> {
+        let Ok(known) = usize::try_from(self.revision + 1 - segment.name.first) else {
+            return Err(other_history(&segment.name, self.revision));
+        };
+        let theirs = match known.checked_sub(1) {
+            None => segment.previous.clone(),
+            Some(place) => segment.revisions.get(place).map(|revision| revision.tip()),
+        };
+        if matches!((&self.tip, &theirs), (Some(ours), Some(theirs)) if ours != theirs) {
+            return Err(other_history(&segment.name, self.revision));
+        }
+        let wanted = segment.revisions.iter().skip(known).take_while(|revision| match stop {
+            Point::Time(time) => revision.time <= time.as_millisecond(),
+            Point::Revision(last) => revision.number <= last,
+            Point::End => true,
+        });
+        let (mut spool, mut last) = (BufWriter::with_capacity(256 << 10, &self.spool), None);
+        let write = || {
+            for revision in wanted {
+                for (key, entry) in revision.keyed() {
+                    spool.write_all(&[key.len() as u8])?;
+                    spool.write_all(&(entry.stored.len() as u32).to_be_bytes())?;
+                    spool.write_all(&key)?;
+                    spool.write_all(&entry.stored)?;
+                }
+                last = Some(revision);
+            }
+            spool.flush()
+        };
+        write().map_err(|error| scratch_failed(&error))?;
+        if let Some(last) = last {
+            (self.revision, self.time, self.tip) = (last.number, Some(last.time), Some(last.tip()));
+        }
+        self.leases.extend(&segment.leases);
+        Ok(())
+    }
+
+    pub fn for_each(
+        &self,
+        mut visit: impl FnMut(&[u8], &[u8]) -> Result<(), bolt::Error>,
+    ) -> Result<(), bolt::Error> {
+        (&self.spool).rewind()?;
+        let (mut input, mut buffer) = (BufReader::with_capacity(256 << 10, &self.spool), Vec::new());
+        while !input.fill_buf()?.is_empty() {
+            let key_length = read_entry(&mut input, &mut buffer)?;
+            visit(&buffer[..key_length], &buffer[key_length..])?;
+        }
+        Ok(())
+    }
+}
+
+fn read_entry(input: &mut impl Read, buffer: &mut Vec<u8>) -> io::Result<usize> {
+    let mut lengths = [0; 5];
+    input.read_exact(&mut lengths)?;
+    let [key, stored @ ..] = lengths;
+    buffer.resize(usize::from(key) + u32::from_be_bytes(stored) as usize, 0);
+    input.read_exact(buffer).map(|()| key.into())
+}
+
+fn other_history(segment: &Name, revision: i64) -> Finding {
+    Finding::error("changes-other-history", "the recorded changes do not follow from this snapshot")
+        .evidence(format!("{segment} is of another history at revision {revision}"))
+        .remedy(
+            "etcd was restored in between. Give `latest`, or a scheduled snapshot, as the one to start from.",
+        )
+}

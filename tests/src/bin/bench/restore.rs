@@ -1,0 +1,127 @@
+//! `snapshot restore` beside `unzip` and `etcdutl`, the change log's cost, and a cluster's downtime.
+
+use std::path::Path;
+use std::process::Command;
+use std::time::{Duration, Instant};
+
+use keelson_etcd_fixture::Etcd;
+use keelson_tests::{
+    EVERY_ROLE, Lab, Running, cluster_file, eventually, fill_etcd, free_port, keelson, run, tool,
+};
+use tempfile::TempDir;
+use tokio::runtime::Runtime;
+
+use crate::measure::{Cost, measure, typical};
+use crate::report::{figure, ratio};
+
+const ROUNDS: usize = 3;
+const WRITERS: usize = 16;
+const BURST: Duration = Duration::from_secs(3);
+
+/// `restore`: one member's directory at about 500 MB, and the change log.
+pub fn one_member() {
+    let runtime = Runtime::new().expect("threads");
+    data_dir(&runtime);
+    change_log(&runtime);
+}
+
+fn command(folder: &Path, words: &str) -> Command {
+    let mut command = keelson();
+    command.current_dir(folder).env("PATH", tool("")).args(words.split_whitespace());
+    command
+}
+
+fn data_dir(runtime: &Runtime) {
+    let folder = TempDir::new().expect("a directory");
+    let folder = folder.path();
+    let program = |name: &Path, words: &str| {
+        measure(Command::new(name).current_dir(folder).args(words.split_whitespace()))
+    };
+    runtime.block_on(async {
+        let etcd = Etcd::start().await;
+        fill_etcd(&etcd.client().await, 375).await;
+        program(&tool("etcdctl"), &format!("{} snapshot save db", etcd.flags()[0]));
+        measure(&mut command(folder, &format!("snapshot save --to . --name bench {}", etcd.flags()[0])));
+    });
+    program("zip".as_ref(), "-qm db.zip db");
+    let (mut ours, mut theirs) = (Vec::new(), Vec::new());
+    for _ in 0..ROUNDS {
+        ours.push(measure(&mut command(folder, "snapshot restore ./bench.tar.zst --data-dir ours")));
+        let unzip = program("unzip".as_ref(), "-q db.zip");
+        let restore = program(&tool("etcdutl"), "snapshot restore db --data-dir theirs");
+        theirs.push(Cost { seconds: unzip.seconds + restore.seconds, ..restore });
+        program("rm".as_ref(), "-r ours theirs db");
+    }
+    let [ours, theirs] = [ours, theirs].map(typical);
+    ratio("restore --data-dir, beside unzip and etcdutl", "s", ours.seconds, theirs.seconds, Some(0.5));
+    figure("memory of restore --data-dir", "MiB", ours.mebibytes, Some(100.0));
+}
+
+/// Bursts with and without the sidecar take turns, each pair on a new etcd, and in alternating order.
+fn change_log(runtime: &Runtime) {
+    let (mut alone, mut recorded, mut replays) = (0.0, 0.0, Vec::new());
+    for round in 0..4 {
+        let (etcd, folder) = (runtime.block_on(Etcd::start()), TempDir::new().expect("a directory"));
+        if round % 2 == 0 {
+            alone += runtime.block_on(burst(&etcd));
+        }
+        let words =
+            format!("snapshot schedule --to . --listen 127.0.0.1:{} {}", free_port(), etcd.flags()[0]);
+        let sidecar = Running::start(&mut command(folder.path(), &words));
+        eventually("recording", 60, || {
+            sidecar.output().contains("recording changes").then_some(()).ok_or(sidecar.output())
+        });
+        recorded += runtime.block_on(burst(&etcd));
+        run(Command::new("kill").arg(sidecar.id().to_string())).ok();
+        sidecar.finish().ok();
+        if round % 2 == 1 {
+            alone += runtime.block_on(burst(&etcd));
+        }
+        let replay = run(&mut command(
+            folder.path(),
+            "snapshot restore latest --at end --from . --data-dir new --output json",
+        ));
+        replays
+            .push(replay.exits(0).json()["replayed"].as_f64().expect("a count") / replay.took.as_secs_f64());
+    }
+    figure("etcd's writes, not recorded", "a second", alone / 4.0, None);
+    figure("cost of recording to etcd's writes", "%", (1.0 - recorded / alone) * 100.0, Some(5.0));
+    figure(
+        "replay, with the whole restore's time",
+        "revisions a second",
+        replays.iter().sum::<f64>() / 4.0,
+        None,
+    );
+}
+
+/// Puts of 1 KiB a second.
+async fn burst(etcd: &Etcd) -> f64 {
+    let (client, started, mut writers) = (etcd.client().await, Instant::now(), tokio::task::JoinSet::new());
+    for writer in 0..WRITERS {
+        let mut client = client.clone();
+        writers.spawn(async move {
+            let mut count = 0;
+            while started.elapsed() < BURST {
+                let value: String = std::iter::repeat_with(|| fastrand::digit(8)).take(1024).collect();
+                client
+                    .put(format!("/registry/configmaps/{writer}/{}", count % 500), value, None)
+                    .await
+                    .expect("a put");
+                count += 1;
+            }
+            count
+        });
+    }
+    f64::from(writers.join_all().await.into_iter().sum::<u32>()) / started.elapsed().as_secs_f64()
+}
+
+/// `restore-cluster`: three members.
+pub fn cluster() {
+    let (_lab, [a, b, c]) = Lab::start(["node1:loaded", "node2:loaded", "node3:loaded"]);
+    a.up(&cluster_file(&[(&a, EVERY_ROLE), (&b, "etcd"), (&c, "etcd")]));
+    a.keelson("snapshot save --name bench").exits(0);
+    let restore = a.keelson("snapshot restore bench --yes --output json");
+    let downtime = restore.exits(0).json()["downtime_seconds"].as_f64().expect("a downtime");
+    figure("API downtime in a restore of three members", "s", downtime, None);
+    figure("the whole restore", "s", restore.took.as_secs_f64(), None);
+}
