@@ -10,7 +10,7 @@ const ETCD: &str = "--endpoints https://127.0.0.1:2379 \
 
 #[tokio::test]
 async fn snapshots_beside_another_etcd_and_of_our_own_cluster() {
-    let (lab, [host]) = Lab::start(["node1:appliance"]);
+    let (lab, [host]) = Lab::start(["node1:loaded"]);
     host.sh(&format!(
         "mkdir -p /var/lib/minio/bucket
         MINIO_ROOT_USER=tester MINIO_ROOT_PASSWORD={SECRET_KEY} MINIO_UPDATE=off MINIO_BROWSER=off \

@@ -143,6 +143,7 @@ impl Sidecar {
             _ = tidy => {}
             () = async { shared.stop.cancelled().await; sleep(SHUTDOWN).await } => {}
         }
+        background.shutdown().await;
         shared.events.step("stopped");
     }
 }

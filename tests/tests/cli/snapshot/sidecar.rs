@@ -154,3 +154,17 @@ async fn it_waits_for_etcd_and_takes_a_first_snapshot_only_if_one_is_overdue() {
         desk.run(&format!("schedule {} --to out {bad}", flags(&etcd))).exits(2);
     }
 }
+
+#[tokio::test]
+async fn renewed_certificates_are_picked_up() {
+    let (etcd, stranger) = tokio::join!(Etcd::builder().tls().start(), Etcd::builder().tls().start());
+    let desk = Desk::new();
+    let install = |from: &Etcd| desk.sh(&format!("cp {0}/ca.crt {0}/client.* .", from.pki().display()));
+    install(&stranger);
+    let files = "--cacert ca.crt --cert client.crt --key client.key";
+    let sidecar = Sidecar::start(&desk, &format!("--endpoints {} {files} --to out", etcd.endpoint(0)));
+    sidecar.until("a refusal", |it| it.get("healthz").contains("etcd-tls"));
+    install(&etcd);
+    sidecar.until("a snapshot", |it| it.saves() > 0 && it.get("healthz") == "ok\n200");
+    sidecar.stop();
+}

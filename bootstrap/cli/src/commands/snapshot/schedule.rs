@@ -4,6 +4,7 @@ use std::time::Duration;
 
 use keelson_backup::{Retention, Schedule, Sidecar};
 use keelson_core::{Event, Events, Failure, units};
+use keelson_etcd::Connection;
 
 use super::prune::KeepFlags;
 use super::save::SaveFlags;
@@ -11,6 +12,7 @@ use super::stop_on_signal;
 use crate::commands::etcd::EtcdFlags;
 use crate::session::Session;
 
+const LOOK_AT_CERTIFICATES: Duration = Duration::from_secs(5);
 /// For a store that is given no retention.
 const DEFAULT_RETENTION: Retention =
     Retention { last: Some(24), within: None, hourly: None, daily: Some(7), weekly: Some(4) };
@@ -44,6 +46,18 @@ fn duration(text: &str) -> Result<Duration, &'static str> {
 }
 
 impl Args {
+    /// Waits for the files of `--cacert`, `--cert` and `--key` to change: kubeadm renews them every year.
+    async fn renewed(&self, known: &Connection) -> Connection {
+        loop {
+            tokio::time::sleep(LOOK_AT_CERTIFICATES).await;
+            // An error is a renewal that is half done.
+            match self.save.etcd.connection() {
+                Ok(Some(found)) if self.settings.is_none() && found != *known => return found,
+                _ => {}
+            }
+        }
+    }
+
     fn sidecar(&self, session: &Session) -> Result<Sidecar, Failure> {
         let schedule = self.cron.as_deref().map_or_else(|| Schedule::every(self.every), Schedule::cron);
         let mut destinations = self.save.destinations(session)?;
@@ -66,7 +80,7 @@ impl Args {
 
 pub async fn run(args: &Args, session: &Session) -> Result<(), Failure> {
     let stop = stop_on_signal()?;
-    let sidecar = match &args.settings {
+    let mut sidecar = match &args.settings {
         Some(path) => Sidecar::from_settings(path).map_err(Failure::bad_input)?,
         None => args.sidecar(session)?,
     };
@@ -76,6 +90,18 @@ pub async fn run(args: &Args, session: &Session) -> Result<(), Failure> {
         Event::Warning(finding) => tracing::warn!(target: "keelson", "{finding}"),
         Event::Status { .. } => {}
     });
-    sidecar.run(events, stop).await;
+    while !stop.is_cancelled() {
+        let this_run = stop.child_token();
+        let renewal = async {
+            let renewed = this_run.run_until_cancelled(args.renewed(&sidecar.etcd)).await;
+            this_run.cancel();
+            renewed
+        };
+        if let ((), Some(etcd)) = tokio::join!(sidecar.clone().run(events.clone(), this_run.clone()), renewal)
+        {
+            events.step("etcd's certificates have changed on disk");
+            sidecar.etcd = etcd;
+        }
+    }
     Ok(())
 }
