@@ -10,7 +10,7 @@ const WORDS: [&str; 12] = [
 const BASE64: &[u8; 64] = b"ABCDEFGHIJKLMNOPQRSTUVWXYZabcdefghijklmnopqrstuvwxyz0123456789+/";
 
 /// Writes so many MiB of values: two thirds repetitive JSON, and a third Secrets of random base64, as Helm
-/// stores its releases. The database comes out about a third larger. Gives the number of keys.
+/// stores its releases. The database comes out about a fifth larger. Gives the number of keys.
 pub async fn fill_etcd(client: &Client, mebibytes: usize) -> usize {
     let (mut client, mut random) = (client.clone(), Rng::with_seed(mebibytes as u64));
     let (mut keys, mut bytes) = (0, 0);

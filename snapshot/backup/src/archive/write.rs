@@ -9,10 +9,11 @@ use zstd::stream::raw::CParameter;
 use super::{DATABASE, MANIFEST, PIECE, SEAL_HEADER};
 use crate::IncludedFile;
 
+/// The fastest that beats zip on Kubernetes data. Negative levels leave base64 uncompressed.
 const LEVEL: i32 = 1;
 /// Together these bound the compressor's memory, whatever the size of the database.
 const MOST_WORKERS: usize = 4;
-const JOB_SIZE: u32 = 2 << 20;
+const JOB_SIZE: u32 = 1 << 20;
 
 pub(crate) struct ArchiveWriter<W: Write> {
     encoder: zstd::Encoder<'static, Hashing<BufWriter<W>>>,

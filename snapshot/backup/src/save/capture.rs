@@ -27,7 +27,7 @@ pub(super) async fn capture(
     let Some(first) = stream.next().await? else { return Err(cut(member, "it was empty".to_owned())) };
     let size = first.remaining().saturating_add(first.len() as u64 + HASH);
 
-    let (sender, receiver) = mpsc::channel(8);
+    let (sender, receiver) = mpsc::channel(4);
     let (request, spool) = (request.clone(), spool.clone());
     let packing =
         blocking(move || pack(receiver, Summary { database_size: size, ..summary }, &request, &spool));

@@ -10,7 +10,7 @@ use tempfile::TempDir;
 use crate::measure::{Cost, measure, typical};
 use crate::report::{figure, ratio};
 
-const ROUNDS: usize = 5;
+const ROUNDS: usize = 3;
 /// Nobody has the secret key, and nothing here is read back.
 const RECIPIENT: &str = "age18rkus9trfuqj2pamm9l3rhcgh9mjwwh4gck6hw4rpygpy9h3rqjshqn9ad";
 
@@ -21,7 +21,7 @@ struct Bench {
 
 /// `snapshot`: time and size, at about 500 MB.
 pub fn run() {
-    let bench = Bench::with(375);
+    let bench = Bench::with(390);
     let (mut bare, mut local, mut uploaded) = (Vec::new(), Vec::new(), Vec::new());
     let mut folder = scratch();
     for _ in 0..ROUNDS {
@@ -44,7 +44,7 @@ pub fn run() {
 
 /// `snapshot-memory`: at about 200 MB and 2 GB.
 pub fn memory() {
-    for mebibytes in [150, 1500] {
+    for mebibytes in [160, 1560] {
         let (bench, folder) = (Bench::with(mebibytes), scratch());
         let (local, uploaded) = (bench.save(folder.path()), bench.upload());
         let size = megabytes(&bench.etcd.data_dir(0).join("member/snap/db"));

@@ -21,8 +21,8 @@ use crate::naming;
 use crate::store::{Body, Store};
 
 const MARKERS: &str = ".uploading";
-/// With S3's 10,000 parts, this allows 60 GB.
-const PART: usize = 6 << 20;
+/// The least that S3 takes. Its 10,000 parts then allow 50 GB.
+const PART: usize = 5 << 20;
 const PARTS_AT_ONCE: usize = 3;
 /// After this long, an upload is dead whoever began it.
 const ABANDONED_SECONDS: i64 = 86_400;
