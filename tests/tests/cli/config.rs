@@ -80,3 +80,20 @@ fn rke_config_names_the_file() {
         .exits(0)
         .mentions("first-node");
 }
+
+/// Arguments are read in order, so the help comes only if all before it parse. Nothing is run.
+#[test]
+fn rkes_spellings_of_commands_parse() {
+    let help_after = |args: &str| run(keelson().args(args.split(' ')).arg("--help"));
+    for args in [
+        "etcd snapshot-save --name nightly --config old.yml",
+        "etcd snapshot-restore --name nightly --config old.yml",
+        "remove --force",
+        "cert rotate --rotate-ca",
+        "cert rotate --service kubelet",
+    ] {
+        help_after(args).exits(0);
+    }
+    help_after("remove --forse").exits(2);
+    help_after("etcd snapshot-safe").exits(2);
+}
