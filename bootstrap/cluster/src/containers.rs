@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, HashMap};
 use bollard::errors::Error;
 use bollard::models::{
     ContainerCreateBody, ContainerSummaryStateEnum, ContainerUpdateBody, HostConfig,
-    HostConfigCgroupnsModeEnum, HostConfigLogConfig, RestartPolicy, RestartPolicyNameEnum,
+    HostConfigCgroupnsModeEnum, HostConfigLogConfig, ResourcesUlimits, RestartPolicy, RestartPolicyNameEnum,
 };
 use bollard::query_parameters::{
     CreateContainerOptions, ListContainersOptions, LogsOptions, RemoveContainerOptions,
@@ -143,7 +143,11 @@ impl Machine {
         }
         self.remove_container(&name).await?;
         let mut body = self.describe(container, &directory);
-        body.env.get_or_insert_default().extend_from_slice(unhashed_env);
+        let env = body.env.get_or_insert_default();
+        env.retain(|entry| {
+            !unhashed_env.iter().any(|given| given.split('=').next() == entry.split('=').next())
+        });
+        env.extend_from_slice(unhashed_env);
         let labels = [
             (CLUSTER_LABEL, cluster_id),
             (COMPONENT_LABEL, container.component.as_str()),
@@ -171,6 +175,14 @@ impl Machine {
             }),
             // Relabelling would change the host's own directories.
             security_opt: Some(vec!["label=disable".into()]),
+            // Engines' defaults range from 1,024 to a billion, and pods inherit containerd's.
+            ulimits: self.facts.cap_sys_resource.then(|| {
+                vec![ResourcesUlimits {
+                    name: Some("nofile".into()),
+                    soft: Some(1 << 20),
+                    hard: Some(1 << 20),
+                }]
+            }),
             oom_score_adj: (self.facts.cap_sys_resource && container.component != Component::Snapshots)
                 .then_some(-997),
             ..Default::default()

@@ -20,9 +20,35 @@ pub struct Observation {
     pub addon_consents: Vec<String>,
 }
 
+/// An election takes a second or two, and what is taken for down is restarted all at once.
+const LOOKS_BEFORE_DOWN: usize = 4;
+
 pub async fn observe(site: &Site, wanted: &Wanted, addons: &[Addon]) -> Result<Observation, Failure> {
+    for _ in 1..LOOKS_BEFORE_DOWN {
+        let observed = look(site, wanted, addons).await?;
+        let is_at_risk = |(name, host): (&String, &HostSeen)| {
+            let wanted = wanted.nodes.get(name).into_iter().flat_map(|node| &node.containers);
+            wanted.filter(|(component, _)| matches!(component, Component::Etcd | Component::ApiServer)).any(
+                |(component, wanted)| {
+                    host.containers
+                        .get(component)
+                        .is_some_and(|seen| !seen.works && seen.hash != wanted.hash())
+                },
+            )
+        };
+        if !observed.seen.hosts.iter().any(is_at_risk) {
+            return Ok(observed);
+        }
+        tokio::time::sleep(std::time::Duration::from_millis(u64::from(site.standing()?.tuning.raft().1) * 2))
+            .await;
+    }
+    look(site, wanted, addons).await
+}
+
+async fn look(site: &Site, wanted: &Wanted, addons: &[Addon]) -> Result<Observation, Failure> {
     let hosts = each(site.machines.values().map(|machine| host(site, machine, wanted)));
     let (hosts, etcd) = tokio::join!(hosts, etcd(site));
+    etcd.split.clone().map_or(Ok(()), Err)?;
     let mut hosts: BTreeMap<_, _> = all_ok(hosts)?.into_iter().collect();
     for (name, host) in &mut hosts {
         if let Some(container) = host.containers.get_mut(&Component::Etcd) {
@@ -65,8 +91,12 @@ async fn host(site: &Site, machine: &Machine, wanted: &Wanted) -> Result<(String
             containers.insert(component, ContainerSeen { hash, works, unsettled: previous.is_some() });
         }
     }
+    let has_runtime = machine.probe.exists(&machine.path("runtime")).await?;
     let state_generation = state.map(|state| state.map_or(0, |state| state.generation));
-    Ok((machine.name().to_owned(), HostSeen { containers, missing_images, state_generation, has_etcd_data }))
+    Ok((
+        machine.name().to_owned(),
+        HostSeen { containers, missing_images, state_generation, has_etcd_data, has_runtime },
+    ))
 }
 
 impl Machine {
@@ -82,6 +112,8 @@ pub struct EtcdView {
     /// The nodes whose member has quorum.
     pub answering: Vec<String>,
     pub leader: Option<u64>,
+    /// Set when the members that answer are not of one cluster.
+    pub split: Option<Finding>,
 }
 
 pub async fn etcd(site: &Site) -> EtcdView {
@@ -100,7 +132,14 @@ pub async fn etcd(site: &Site) -> EtcdView {
         learner: peer.learner,
         started: peer.started,
     };
+    let split = healthy.iter().any(|(.., other)| other.cluster_id != status.cluster_id).then(|| {
+let describe = |(name, _, status): &(&str, _, keelson_etcd::Status)| format!("{name}: cluster {:x}, revision {}", status.cluster_id, status.revision);
+Finding::error("etcd-split", "the etcd hosts do not hold one and the same cluster")
+.evidence(healthy.iter().map(describe).collect::<Vec<_>>().join("\n"))
+.remedy("On the host whose data is wrong, remove keelson-etcd and move its etcd/member away; then run `keelson up`.")
+});
     EtcdView {
+        split,
         members: member.members().await.ok().map(|peers| peers.into_iter().map(convert).collect()),
         answering: healthy.iter().map(|(name, ..)| (*name).to_owned()).collect(),
         leader: status.leader,

@@ -36,8 +36,9 @@ async fn node(site: &Site, name: &str) -> Result<Value, String> {
     found.ok_or_else(|| "it is not registered".to_owned())
 }
 
+/// And under no pressure, which a replacement could neither cause nor cure.
 pub async fn is_node_ready(site: &Site, name: &str) -> bool {
-    node(site, name).await.is_ok_and(|node| api::is_ready(&node))
+    node(site, name).await.is_ok_and(|node| api::is_ready(&node) && diagnose::node_trouble(&node).is_none())
 }
 
 pub async fn node_ready(site: &Site, machine: &Machine) -> Result<(), Finding> {

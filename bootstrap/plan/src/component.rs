@@ -9,6 +9,9 @@ use serde::Serialize;
 /// Where a container that does not run in the host's file system finds its files.
 pub const FILES_MOUNT: &str = "/etc/keelson";
 
+/// Keeps an etcd whose data has gone from starting as a new, empty cluster.
+pub const ETCD_NEVER_FOUNDS: &str = "ETCD_INITIAL_CLUSTER_STATE=existing";
+
 /// In the order in which a host starts them.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub enum Component {

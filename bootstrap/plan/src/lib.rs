@@ -14,8 +14,8 @@ mod tuning;
 pub mod version;
 mod wanted;
 
+pub use component::{Component, Container, ETCD_NEVER_FOUNDS, FILES_MOUNT};
 pub use components::{snapshot_directory, snapshot_recipients};
-pub use component::{Component, Container, FILES_MOUNT};
 pub use seen::{ApiSeen, ContainerSeen, EtcdMember, HostSeen, Seen};
 pub use state::State;
 pub use steps::{Plan, Step, Task, plan};

@@ -21,6 +21,8 @@ pub struct HostSeen {
     pub missing_images: Vec<String>,
     pub state_generation: Option<u64>,
     pub has_etcd_data: bool,
+    /// It has a runtime of ours, which goes last when a host is cleaned.
+    pub has_runtime: bool,
 }
 
 #[derive(Debug, Clone, Default)]

@@ -111,6 +111,14 @@ fn a_cluster_grows_loses_a_host_shrinks_and_outlives_its_certificates() {
         acknowledged.lines().count()
     );
 
+    lab.step("the lone host gets another address");
+    let moved = format!("{}0", b.address);
+    b.sh(&format!("ip address add {moved}/24 dev eth0"));
+    let file =
+        cluster_file(&[(&b, EVERY_ROLE)]).replace("user:", &format!("internal_address: {moved}, user:"));
+    change(&lab, &b, &file, 1);
+    assert_eq!(b.kubectl("get node node2 -o jsonpath={.status.addresses[0].address}"), moved);
+
     lab.step("certificates expire, and are renewed with the API down");
     b.keelson("cert rotate --valid-for 45s").ok();
     eventually("the certificates expire", 60, || {

@@ -22,7 +22,9 @@ impl Run<'_> {
     pub(super) async fn join_etcd(&self, node: &str) -> Result<(), Finding> {
         let machine = self.site.machine(node)?;
         let url = self.wanted.nodes.get(node).map(|wanted| peer_url(wanted.address)).unwrap_or_default();
-        if !self.members(node).await?.iter().any(|member| member.peer_url == url) {
+        let members = self.members(node).await?;
+        if !members.iter().any(|member| member.peer_url == url) {
+            self.check_holds_no_member(node, &members).await?;
             self.set_etcd_data_aside(machine).await?;
         }
         let admit =
@@ -36,7 +38,7 @@ impl Run<'_> {
         {
             self.remove_member(&url).await?;
             machine.remove_container(&Component::Etcd.container_name()).await?;
-            machine.probe.remove(&machine.path("etcd")).await?;
+            machine.probe.remove(&machine.path("etcd/member")).await?;
             self.events(node).step("the learner was taken out of etcd again");
         }
         joined
@@ -83,6 +85,14 @@ impl Run<'_> {
         };
         self.wait(node, "the etcd learner to catch up").until(&look).await?;
         self.await_health(machine, container, &Before::default()).await
+    }
+
+    pub(super) async fn move_member(&self, node: &str, url: &str) -> Result<(), Finding> {
+        let update = async |via: &Member, members: &[EtcdMember]| match members {
+            [lone] => via.update_peer_url(lone.id, url).await,
+            _ => Ok(()),
+        };
+        self.change_members(node, "etcd to take its new address", "", update).await
     }
 
     pub(super) async fn remove_member(&self, url: &str) -> Result<(), Finding> {
@@ -147,12 +157,25 @@ impl Run<'_> {
         }
     }
 
+    /// Joining would stop that member, and its vote may be needed.
+    async fn check_holds_no_member(&self, node: &str, members: &[EtcdMember]) -> Result<(), Finding> {
+        let Some(local) = self.site.etcd_on(node) else { return Ok(()) };
+        let id = local.status().await.ok().map(|status| status.member_id);
+        members.iter().find(|member| Some(member.id) == id).map_or(Ok(()), |member| {
+Err(Finding::error("etcd-address-changed", "this host is an etcd member under another address")
+.host(node)
+.evidence(format!("{} is at {}", member.name, member.peer_url))
+.remedy("Put its address back. To move it, take its etcd role away, run `up`, and give it back with the new address."))
+})
+    }
+
     /// Data of a member that etcd no longer knows cannot be used, and is kept all the same.
     async fn set_etcd_data_aside(&self, machine: &Machine) -> Result<(), Finding> {
         machine.remove_container(&Component::Etcd.container_name()).await?;
         if machine.has_etcd_data().await? {
-            let aside = machine.path(&format!("etcd-removed-{}", now()));
-            machine.probe.rename(&machine.path("etcd"), &aside).await?;
+            // Within the directory, which may be a disk of its own.
+            let aside = machine.path(&format!("etcd/removed-{}", now()));
+            machine.probe.rename(&machine.path("etcd/member"), &aside).await?;
             self.events(machine.name()).step(format!("the data of a removed etcd member is now in {aside}"));
         }
         Ok(())

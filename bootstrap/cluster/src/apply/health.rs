@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 use keelson_core::node::{AGENT_PORT, CONTAINERD_SOCKET};
 use keelson_core::{Finding, Progress};
 use keelson_host::protocol::{Outcome, Target};
-use keelson_plan::{Component, Container};
+use keelson_plan::{Component, Container, ETCD_NEVER_FOUNDS};
 
 use super::Run;
 use crate::api::text;
@@ -50,7 +50,9 @@ impl Run<'_> {
             machine.stop_container(&name).await?;
             before.lease = self.lease(machine.name()).await.ok().flatten();
         }
-        machine.run(container, &self.state.cluster_id, &[]).await?;
+        let env =
+            Vec::from_iter((container.component == Component::Etcd).then(|| ETCD_NEVER_FOUNDS.to_owned()));
+        machine.run(container, &self.state.cluster_id, &env).await?;
         Ok(before)
     }
 

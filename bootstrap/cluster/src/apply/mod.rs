@@ -105,6 +105,7 @@ impl<'a> Run<'a> {
             Step::SendImages { node, .. } => site.images.deliver(site, node, self.wanted).await?,
             Step::FoundEtcd { node } => self.found_etcd(node).await?,
             Step::JoinEtcd { node } => self.join_etcd(node).await?,
+            Step::MoveMember { node, peer_url } => self.move_member(node, peer_url).await?,
             Step::RemoveMember { peer_url, .. } => self.remove_member(peer_url).await?,
             Step::Start { node, component } => self.start(node, *component).await?,
             Step::GrantAccess => self.grant_access().await?,

@@ -1,7 +1,7 @@
 //! Replaces what works, keeping the way back open until the successors are seen to work too.
 
 use keelson_core::{Failure, Finding};
-use keelson_plan::{Component, peer_url, quorum};
+use keelson_plan::{Component, Container, peer_url, quorum};
 
 use super::Run;
 use super::health::Before;
@@ -66,14 +66,14 @@ impl Run<'_> {
             for component in components {
                 if machine.life(&previous_name(*component)).await?.is_some() {
                     machine.put_back(*component).await?;
-                    self.await_health(
-                        machine,
-                        self.container(machine.name(), *component)?,
-                        &Before::default(),
-                    )
-                    .await?;
-                    restored.push(component.as_str());
+                    restored.push(*component);
                 }
+            }
+            for component in &restored {
+                // It listens where its own flags say, not where the failed ones did.
+                let command = machine.life(&component.container_name()).await?.unwrap_or_default().command;
+                let previous = Container { command, ..self.container(machine.name(), *component)?.clone() };
+                self.await_health(machine, &previous, &Before::default()).await?;
             }
             Ok::<_, Finding>(())
         };
@@ -85,7 +85,7 @@ impl Run<'_> {
             .evidence(if restored.is_empty() {
                 "nothing had been stopped".into()
             } else {
-                format!("put back: {}", restored.join(", "))
+                format!("put back: {}", Vec::from_iter(restored.iter().map(|it| it.as_str())).join(", "))
             })
             .remedy("Mend the cause above, and run `keelson up` again."),
             Err(cause) => {
@@ -104,7 +104,7 @@ impl Run<'_> {
             machine.tidy(*component, None).await?;
             if *component == Component::Etcd {
                 self.check_not_a_member(node).await?;
-                machine.probe.remove(&machine.path("etcd")).await?;
+                machine.probe.remove(&machine.path("etcd/member")).await?;
             }
         }
         Ok(())

@@ -96,6 +96,7 @@ impl Site {
         let departed: Vec<_> = departed.map(|(name, recorded)| site.departed_node(name, recorded)).collect();
         if let Some(state) = state.as_mut().filter(|_| !departed.is_empty()) {
             site.connect(departed).await;
+            site.leave_out_mistaken(state);
             site.lock(access).await?;
             site.admit_departed(state).await;
         }
@@ -105,6 +106,25 @@ impl Site {
             site.adopt(state).await?;
         }
         Ok(site)
+    }
+
+    /// A departed node's address may by now lead to another host, even one that stays, which must not be cleaned.
+    fn leave_out_mistaken(&mut self, state: &State) {
+        let staying: Vec<_> =
+            self.cluster.nodes.iter().filter_map(|node| self.addresses.get(&node.name).copied()).collect();
+        for (name, recorded) in &state.nodes {
+            let Some(machine) = self.machines.get(name).filter(|_| self.cluster.node(name).is_none()) else {
+                continue;
+            };
+            let has = |address: &Ipv4Addr| machine.facts.interface_with(*address).is_some();
+            if !has(&recorded.cluster_address) || staying.iter().any(has) {
+                let finding = Finding::warning(
+                    "host-not-cleaned",
+                    format!("{} now leads to another node's host", recorded.address),
+                );
+                self.leave_out(name, finding.host(name).evidence("it is left as it is").remedy("Nothing."));
+            }
+        }
     }
 
     /// As it was recorded; a key that was inline in the file is taken from a node that is still there.

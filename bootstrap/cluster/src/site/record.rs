@@ -77,15 +77,13 @@ impl Site {
         unreadable.into_iter().for_each(|finding| self.events.warn(finding));
         let claim = Claim {
             cluster_name: &self.cluster.name,
-            takes_orphans: matches!(access, Access::Remove),
+            takes_orphans: matches!(access, Access::Remove) && self.unreachable.is_empty(),
             recipient: files::read_recovery_key(&self.path).ok().flatten().map(|key| key.recipient()),
-            holders: self.machines.values().filter(|machine| holds_state(&machine.node.roles)).count(),
+            holders: self.cluster.nodes.iter().filter(|node| holds_state(&node.roles)).count(),
         };
-        ownership::judge(&holdings, &claim).map_err(|refusals| match has_copy {
-            true => refusals.into(),
-            // The state may be on a host that did not answer.
-            false => [self.missing_hosts(), refusals].concat().into(),
-        })
+        // What would show the hosts to be ours may be on one that did not answer.
+        ownership::judge(&holdings, &claim)
+            .map_err(|refusals| [self.missing_hosts(), refusals].concat().into())
     }
 
     /// Takes a newer state from a host that left the file, and leaves alone one that is now someone else's.

@@ -66,7 +66,9 @@ impl Setting<'_> {
         ];
         if self.node.has(Role::Etcd) {
             all.push(etcd::container(self)?);
-            all.extend(self.cluster.backup.as_ref().map(|backup| snapshots::container(self, backup)).transpose()?);
+            all.extend(
+                self.cluster.backup.as_ref().map(|backup| snapshots::container(self, backup)).transpose()?,
+            );
         }
         if self.node.has(Role::ControlPlane) {
             all.extend([

@@ -20,7 +20,10 @@ pub(super) struct Formed {
 impl<'a> Planner<'a> {
     pub(super) fn form_etcd(&mut self) -> Result<Formed, Finding> {
         match &self.seen.etcd {
-            Some(members) => Ok(self.change_members(members.clone())),
+            Some(members) => {
+                let formed = self.follow_lone_address(members.clone());
+                Ok(self.change_members(formed))
+            }
             None => self.reach_quorum(),
         }
     }
@@ -53,8 +56,25 @@ impl<'a> Planner<'a> {
         Ok(formed)
     }
 
-    fn change_members(&mut self, members: Vec<EtcdMember>) -> Formed {
+    /// A lone member whose host has a new address cannot leave and join again, so it is told the address.
+    fn follow_lone_address(&mut self, members: Vec<EtcdMember>) -> Formed {
         let mut formed = Formed { members, ..Formed::default() };
+        if let [member] = &mut formed.members[..]
+            && let Some((name, node, _)) =
+                self.hosts_with(Role::Etcd).find(|(name, _, host)| *name == member.name && host.has_etcd_data)
+            && member.peer_url != peer_url(node.address)
+        {
+            member.peer_url = peer_url(node.address);
+            formed.changes.push(self.add(
+                Step::MoveMember { node: name.into(), peer_url: member.peer_url.clone() },
+                self.prepared(name),
+                &[],
+            ));
+        }
+        formed
+    }
+
+    fn change_members(&mut self, mut formed: Formed) -> Formed {
         let mut joining = Vec::new();
         for (name, node, host) in self.hosts_with(Role::Etcd) {
             let url = peer_url(node.address);

@@ -139,6 +139,8 @@ impl<'a> Planner<'a> {
         let wanted = self.wanted.nodes.get(name).and_then(|node| node.containers.get(&component));
         let Some((wanted, host)) = wanted.zip(self.seen.hosts.get(name)) else { return Gap::None };
         match host.containers.get(&component) {
+            // A roll may need the API, so the only server cannot wait for one.
+            Some(_) if component == Component::ApiServer && self.seen.api.is_none() => Gap::Start,
             Some(seen) if seen.unsettled && self.seen.etcd.is_some() => Gap::Replace,
             Some(seen) if seen.works && seen.hash == wanted.hash() => Gap::None,
             Some(seen) if seen.works => Gap::Replace,

@@ -43,7 +43,7 @@ impl<'a> Planner<'a> {
         let at_once =
             self.wanted.upgrade.control_planes.of(control.len()).min(control.len().saturating_sub(1).max(1));
         last = self.replace(&control, &Component::CONTROL_PLANE, at_once, last);
-        last = self.demote(last);
+        last = self.demote(&others, last);
         last = self.replace(&control, &Component::NODE, at_once, last);
         last = self.replace(&others, &Component::NODE, self.wanted.upgrade.workers.of(others.len()), last);
         let all = [control, others].concat();
@@ -95,7 +95,23 @@ impl<'a> Planner<'a> {
 
     /// Stops the control plane on hosts that stay as workers, and at once has their agents take over
     /// the API's port: those hosts' other components could not come back without it.
-    fn demote(&mut self, mut last: Id) -> Id {
+    fn demote(&mut self, others: &[&'a str], mut last: Id) -> Id {
+        let serves = |name: &&str| {
+            self.seen.hosts.get(*name).is_some_and(|host| host.containers.contains_key(&Component::ApiServer))
+        };
+        let (demoted, workers): (Vec<_>, Vec<_>) = others.iter().copied().partition(serves);
+        if !demoted.is_empty() {
+            // The workers' proxies must know the servers that stay before these stop.
+            last = self.replace(
+                &workers,
+                &[Component::Agent],
+                self.wanted.upgrade.workers.of(others.len()),
+                last,
+            );
+            for name in workers {
+                self.started.entry((name, Component::Agent)).or_insert(last);
+            }
+        }
         for (name, node, host) in
             self.hosts().filter(|(_, node, _)| !node.roles.contains(&Role::ControlPlane))
         {
@@ -142,7 +158,9 @@ impl<'a> Planner<'a> {
             let node = || name.clone();
             let registered = api.nodes.contains_key(name);
             let host = self.seen.hosts.get(name);
-            if host.is_some_and(|host| !host.containers.is_empty() || host.state_generation.is_some()) {
+            if host.is_some_and(|host| {
+                !host.containers.is_empty() || host.state_generation.is_some() || host.has_runtime
+            }) {
                 last = self.add(Step::CleanHost { node: node() }, [last], &[]);
             }
             if registered {

@@ -23,6 +23,11 @@ pub enum Step {
     JoinEtcd {
         node: String,
     },
+    /// Gives a lone member its host's new address.
+    MoveMember {
+        node: String,
+        peer_url: String,
+    },
     RemoveMember {
         member: String,
         peer_url: String,
@@ -75,6 +80,7 @@ impl Step {
             Self::SendImages { node, .. }
             | Self::FoundEtcd { node }
             | Self::JoinEtcd { node }
+            | Self::MoveMember { node, .. }
             | Self::Start { node, .. }
             | Self::MarkNode { node }
             | Self::Replace { node, .. }
@@ -105,6 +111,7 @@ impl fmt::Display for Step {
             Self::SendImages { images, .. } => write!(f, "send {} of its images", images.len()),
             Self::FoundEtcd { .. } => write!(f, "start etcd as a founding member"),
             Self::JoinEtcd { .. } => write!(f, "join etcd"),
+            Self::MoveMember { peer_url, .. } => write!(f, "move etcd to {peer_url}"),
             Self::RemoveMember { member, peer_url } => write!(f, "remove etcd member {member} ({peer_url})"),
             Self::Start { component, .. } => write!(f, "start {component}"),
             Self::GrantAccess => write!(f, "grant the components their rights"),

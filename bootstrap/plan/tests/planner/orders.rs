@@ -1,7 +1,7 @@
 //! What happens in which order, and what is refused.
 
 use fastrand::Rng;
-use keelson_plan::{HostSeen, Step};
+use keelson_plan::{Component, ContainerSeen, HostSeen, Step, plan};
 use keelson_spec::Cluster;
 
 use crate::world::{ALL, World, cluster, inputs};
@@ -108,4 +108,26 @@ fn a_cluster_that_lost_its_data_is_never_founded_again() {
     let mut world = World::running(&file);
     world.hosts.insert("n1".into(), HostSeen::default());
     assert_eq!(refusal(&mut world, &file), "etcd-quorum-lost");
+}
+
+#[test]
+fn a_cut_off_removal_brings_the_only_api_server_back_first_and_finishes_cleaning() {
+    let mut world = World::running(&cluster(&[(1, ALL), (2, "worker")], ""));
+    world.hosts.insert("n2".into(), HostSeen { has_runtime: true, ..HostSeen::default() });
+    let file = cluster(&[(1, ALL)], "");
+    let (wanted, _) = world.plan(&file, &world.state.follow(&inputs(&file, world.version)).unwrap()).unwrap();
+    let mut seen = world.observe();
+    seen.api = None;
+    let cut_off = ContainerSeen { unsettled: true, ..ContainerSeen::default() };
+    seen.hosts.get_mut("n1").unwrap().containers.insert(Component::ApiServer, cut_off);
+    assert!(plan(&wanted, &seen).unwrap().steps().any(|step| step.to_string() == "n1: start kube-apiserver"));
+    assert!(steps(&mut world, &file).contains(&"n2: remove keelson's containers and data".into()));
+}
+
+#[test]
+fn workers_learn_of_a_new_control_plane_before_the_old_one_stops() {
+    let mut world = World::running(&cluster(&[(1, ALL), (2, "worker"), (3, "worker")], ""));
+    let steps = steps(&mut world, &cluster(&[(1, "etcd, worker"), (2, "controlplane"), (3, "worker")], ""));
+    let at = |text: &str| steps.iter().position(|step| step.starts_with(text)).unwrap();
+    assert!(at("n3: replace agent") < at("n1: remove kube-apiserver"), "{steps:?}");
 }
