@@ -18,7 +18,7 @@ mod store;
 pub use bundle::Bundle;
 pub use create::{Created, Recipe, Sources, create};
 pub use deliver::{
-    Delivered, KEPT_REPORT, Kept, KeptReport, Library, Target, Wanted, await_kept, missing, receive, stored,
+    Delivered, KEPT_REPORT, Kept, KeptReport, Library, Target, Wanted, await_kept, receive, stored,
 };
 pub use digest::Digest;
 pub use inventory::{ImageRecord, Inventory};

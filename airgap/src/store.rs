@@ -161,7 +161,9 @@ impl Store {
             if listed.is_for_pods() {
                 entry = entry.annotated(key::PODS, "true");
             }
-            replaced.extend(Some(std::mem::replace(listed, entry)).filter(|old| old.digest != image.entry.digest));
+            replaced.extend(
+                Some(std::mem::replace(listed, entry)).filter(|old| old.digest != image.entry.digest),
+            );
         }
         for blob in distinct(images.iter().flat_map(Image::blobs)) {
             File::open(self.root.join(blob.digest.path()))?.sync_data()?;

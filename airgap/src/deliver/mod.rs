@@ -54,11 +54,6 @@ pub struct Delivered {
     pub bytes: u64,
 }
 
-/// Which of these the host lacks, going by names alone. [`Library::missing`] also notices a moved tag.
-pub async fn missing(host: &Host, probe: &Probe, data_dir: &str, wanted: &Wanted) -> Result<Wanted, Finding> {
-    lacking(host, probe, data_dir, wanted, |_, _| false).await
-}
-
 /// What a host's store holds, system images aside.
 pub async fn stored(host: &Host, probe: &Probe, data_dir: &str) -> Result<Vec<String>, Finding> {
     let index = read_index(host, probe, data_dir).await?;

@@ -5,6 +5,7 @@
 #![allow(clippy::print_stdout, clippy::print_stderr)]
 
 mod addons;
+mod airgap;
 mod measure;
 mod policy;
 mod report;
@@ -17,6 +18,7 @@ use std::process::ExitCode;
 
 const TOPICS: &[(&str, fn())] = &[
     ("up", up::run),
+    ("airgap", airgap::run),
     ("addons", addons::run),
     ("scale", scale::run),
     ("policy", policy::run),
