@@ -77,9 +77,8 @@ impl Bundle {
 
     /// The images of addons and applications.
     pub fn other_images(&self) -> Vec<String> {
-        let is_other = |image: &&Image| {
-            image.entry.annotation(key::ROLE).is_none() && image.entry.annotation(key::APPLIANCE).is_none()
-        };
+        let is_other =
+            |image: &&Image| image.entry.is_application() && image.entry.annotation(key::APPLIANCE).is_none();
         self.images().iter().filter(is_other).map(|image| image.name.to_string()).collect()
     }
 

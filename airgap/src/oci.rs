@@ -32,6 +32,8 @@ pub mod key {
     pub const NAME: &str = "io.containerd.image.name";
     pub const REF_NAME: &str = "org.opencontainers.image.ref.name";
     pub const ROLE: &str = "io.keelson.role";
+    /// A system image that an addon uses too.
+    pub const APPLICATION: &str = "io.keelson.application";
     pub const COMPONENTS: &str = "io.keelson.components";
     pub const APPLIANCE: &str = "io.keelson.appliance";
     /// In a host's store: containerd must have this image.
@@ -93,6 +95,10 @@ impl Descriptor {
     /// One image may fill several.
     pub fn roles(&self) -> Vec<Role> {
         self.annotation(key::ROLE).unwrap_or_default().split(',').filter_map(Role::parse).collect()
+    }
+
+    pub fn is_application(&self) -> bool {
+        self.annotation(key::ROLE).is_none() || self.annotation(key::APPLICATION).is_some()
     }
 
     pub fn is_for_pods(&self) -> bool {

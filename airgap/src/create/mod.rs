@@ -258,6 +258,13 @@ fn label(
         annotations.retain(|key, _| [key::NAME, key::REF_NAME, key::COMPONENTS].contains(&key.as_str()));
         if let Some(roles) = roles.get(name) {
             annotations.insert(key::ROLE.to_owned(), roles.join(","));
+            if recipe
+                .images
+                .iter()
+                .any(|image| parse_name(image).is_ok_and(|image| image.canonical() == *name))
+            {
+                annotations.insert(key::APPLICATION.to_owned(), "true".to_owned());
+            }
         }
         if appliance.is_some_and(|appliance| appliance.canonical() == *name) {
             annotations.insert(key::APPLIANCE.to_owned(), "true".to_owned());

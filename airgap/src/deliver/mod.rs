@@ -18,7 +18,7 @@ use serde::Serialize;
 pub use self::kept::{KEPT_REPORT, Kept, KeptReport, await_kept};
 pub use self::library::Library;
 pub use self::receive::receive;
-use crate::oci::{Descriptor, Index, key};
+use crate::oci::{Descriptor, Index};
 use crate::{engine, parse_name, store};
 
 /// Image names, by the engine that runs them.
@@ -57,8 +57,7 @@ pub struct Delivered {
 /// What a host's store holds, system images aside.
 pub async fn stored(host: &Host, probe: &Probe, data_dir: &str) -> Result<Vec<String>, Finding> {
     let index = read_index(host, probe, data_dir).await?;
-    let others =
-        index.manifests.iter().filter(|entry| entry.is_for_pods() && entry.annotation(key::ROLE).is_none());
+    let others = index.manifests.iter().filter(|entry| entry.is_for_pods() && entry.is_application());
     Ok(others.filter_map(Descriptor::name).map(|name| name.to_string()).collect())
 }
 

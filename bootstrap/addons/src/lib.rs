@@ -30,7 +30,7 @@ pub use addon::Addon;
 pub use apply::{apply, apply_objects, list, pending};
 pub use change::{Change, Summary};
 pub use dns::coredns;
-pub use load::{download, load, urls};
+pub use load::{bundle_key, download, load, urls};
 pub use record::Timing;
 pub use run::{Gate, Options};
 pub use troubles::troubles;

@@ -87,6 +87,14 @@ fn is_url(entry: &str) -> bool {
     entry.starts_with("http://") || entry.starts_with("https://")
 }
 
+/// What a bundle calls a URL's manifest. Its query tells versions apart but may be a token, so only a digest stays.
+pub fn bundle_key(url: &str) -> String {
+    match url.split_once('?') {
+        Some((_, query)) => format!("{}?{}", name_of(url), &crate::json::sha256(query)[..12]),
+        None => name_of(url),
+    }
+}
+
 /// An entry without what may hold a credential, and without what may be spelt in two ways.
 fn name_of(entry: &str) -> String {
     if let Some((scheme, rest)) = entry.split_once("://").filter(|_| is_url(entry)) {
@@ -215,6 +223,8 @@ mod tests {
     #[test]
     fn names_hold_no_credential_and_never_shadow_ours() {
         assert_eq!(name_of("https://me:pw@h.example/a@1.yaml?token=t"), "https://h.example/a@1.yaml");
+        assert_eq!(bundle_key("https://me:pw@h.example/a.yaml"), "https://h.example/a.yaml");
+        assert_eq!(bundle_key("https://h.example/a.yaml?abc"), "https://h.example/a.yaml?ba7816bf8f01");
         assert_eq!(name_of("./addons/"), "addons");
         assert_eq!(name_of("coredns"), "./coredns");
     }

@@ -41,7 +41,9 @@ impl Resolver {
         } else if all_usable(resolved_servers) {
             Self::Resolved
         } else {
-            Self::Only(host_servers.iter().filter(|server| usable(server)).cloned().collect())
+            let keep = |servers: &[String]| Vec::from_iter(servers.iter().filter(|it| usable(it)).cloned());
+            let own = keep(host_servers);
+            Self::Only(if own.is_empty() { keep(resolved_servers) } else { own })
         }
     }
 
@@ -108,6 +110,10 @@ mod tests {
         assert_eq!(choose(&["192.0.2.1"], &[]), Resolver::Host);
         assert_eq!(choose(&["127.0.0.53"], &["192.0.2.1"]), Resolver::Resolved);
         assert_eq!(choose(&["::1", "192.0.2.1"], &[]), Resolver::Only(list(&["192.0.2.1"])));
+        assert_eq!(
+            choose(&["127.0.0.53"], &["192.0.2.1", "fe80::1%2"]),
+            Resolver::Only(list(&["192.0.2.1"]))
+        );
         assert!(!choose(&["127.0.0.11"], &[]).has_upstream() && !choose(&[], &[]).has_upstream());
     }
 

@@ -18,7 +18,8 @@ if [ -f "${AWS_CA_BUNDLE:-}" ]; then
   AWS_CA_BUNDLE=/run/aws-ca.pem
 fi
 # By name alone, so that no value shows in the process list.
-for name in $(env | sed -nE 's/^((AWS|ETCDCTL|KEELSON)_[A-Z0-9_]+|RKE_CONFIG)=.*/\1/p'); do
+passed='(AWS|ETCDCTL|KEELSON)_[A-Z0-9_]+|RKE_CONFIG|MINISIGN_PASSWORD|(HTTPS?|NO)_PROXY|(https?|no)_proxy'
+for name in $(env | sed -nE "s/^($passed)=.*/\\1/p"); do
   set -- -e "$name" "$@"
 done
 exec docker run --rm -i --net=host --security-opt label=disable \

@@ -9,7 +9,7 @@ use keelson_plan::state::holds_state;
 use super::members;
 use crate::{Machine, Site};
 
-/// They may hold Secrets, so no worker gets them.
+/// They may hold Secrets and are applied as an administrator, so no worker keeps or gives them.
 pub(super) const DIRECTORY: &str = "state/addon-manifests";
 
 fn path(machine: &Machine, url: &str) -> String {
@@ -22,12 +22,14 @@ fn holders(site: &Site) -> impl Iterator<Item = &Machine> {
 
 /// The file's URLs that need not be downloaded: from the bundles, else as an earlier bundle had them.
 pub(crate) async fn manifests(site: &Site) -> BTreeMap<String, Vec<u8>> {
-    let mut found: BTreeMap<_, _> =
+    let bundled: BTreeMap<_, _> =
         site.images.library.bundles().iter().rev().flat_map(Bundle::manifests).collect();
-    let urls = keelson_addons::urls(&site.cluster);
-    found.retain(|url, _| urls.contains(&url.as_str()));
-    for url in urls {
-        for machine in site.machines.values() {
+    let mut found = BTreeMap::new();
+    for url in keelson_addons::urls(&site.cluster) {
+        found.extend(
+            bundled.get(&keelson_addons::bundle_key(url)).map(|bytes| (url.to_owned(), bytes.clone())),
+        );
+        for machine in holders(site) {
             if found.contains_key(url) {
                 break;
             }

@@ -11,6 +11,7 @@ use keelson_airgap::{Bundle, Library, Target, Wanted as Names};
 use keelson_core::{Events, Finding};
 use keelson_host::Host;
 use keelson_images::{Role, SystemImages};
+use keelson_plan::state::holds_state;
 use keelson_plan::{Wanted, WantedNode};
 use keelson_spec::{Cluster, Node, Registry};
 use tokio::sync::OnceCell;
@@ -137,8 +138,11 @@ fn members(site: &Site) -> impl Iterator<Item = &Machine> {
     site.machines.values().filter(|machine| site.cluster.node(machine.name()).is_some())
 }
 
+/// In the order in which their stores are believed: a worker must not choose what a control plane runs.
 fn targets(site: &Site) -> Vec<Target<'_>> {
-    site.machines.values().map(target).collect()
+    let mut machines = Vec::from_iter(site.machines.values());
+    machines.sort_by_key(|machine| !holds_state(&machine.node.roles));
+    machines.into_iter().map(target).collect()
 }
 
 fn target(machine: &Machine) -> Target<'_> {

@@ -1,4 +1,4 @@
-//! What a run with a bundle makes sure of, since its hosts may be unable to pull anything.
+//! What a run makes sure of when its hosts may be unable to pull anything.
 
 use keelson_addons::Addon;
 use keelson_core::{Failure, Finding};
@@ -10,7 +10,10 @@ use crate::{Machine, Site, all_ok, each};
 
 /// Names every host that cannot run the bundles' images, and every image that nothing at hand has.
 pub(crate) async fn check(site: &Site, addons: &[Addon]) -> Result<(), Failure> {
-    if site.images.given == 0 {
+    let has_bundle = site.images.given > 0;
+    let has_way_out = |it: &Machine| it.facts.routes.iter().any(|route| route.destination.prefix_len() == 0);
+    let pulls = !site.cluster.system_images.is_empty() || addons.iter().any(|it| !it.images().is_empty());
+    if !has_bundle && (!pulls || members(site).any(has_way_out)) {
         return Ok(());
     }
     let system = &site.standing()?.images;
@@ -25,7 +28,10 @@ pub(crate) async fn check(site: &Site, addons: &[Addon]) -> Result<(), Failure> 
     let mut errors = Vec::new();
     match site.images.library.check_available(&names, &targets(site)).await {
         Ok(()) => {}
-        Err(absent) if site.cluster.waived_checks.contains(absent.code) => site.events.warn(absent),
+        // A host with no default route may still reach a registry on its own network.
+        Err(absent) if !has_bundle || site.cluster.waived_checks.contains(absent.code) => {
+            site.events.warn(absent)
+        }
         Err(absent) => errors.push(absent),
     }
     errors.extend(wrong_architectures(site));

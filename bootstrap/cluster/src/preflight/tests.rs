@@ -189,6 +189,14 @@ fn a_dropped_port_is_blamed_on_the_host_that_its_failures_share() {
 }
 
 #[test]
+fn a_control_plane_that_one_worker_reaches_is_not_blamed_for_the_others() {
+    let cut = |path: &Path| (path.port == Port::Tcp(6443) && path.from >= 2).then_some(Outcome::Dropped);
+    let mut blamed = brief(&world(&[ALL, "worker", "worker", "worker"], "").with_network(cut));
+    blamed.sort();
+    assert_eq!(blamed, ["Error port-dropped n3", "Error port-dropped n4"]);
+}
+
+#[test]
 fn a_refusal_is_a_firewall_only_where_something_listens() {
     let refuse = |path: &Path| (path.port == Port::Tcp(10250) && path.to == 1).then_some(Outcome::Refused);
     let mut world = world(&ONE_AND_TWO, "").standing();

@@ -59,12 +59,12 @@ fn ends(tried: &Tried) -> [End; 2] {
     [(tried.path.from, tried.path.port, false), (tried.path.to, tried.path.port, true)]
 }
 
-/// The host that most failures share. Between equals: one whose end works with nobody else, then one
-/// that the cluster can do without, then the receiver, where firewalls mostly are.
+/// The host with the most failures at an end that works with nobody. Between equals: the one that most failures
+/// share, then one that the cluster can do without, then the receiver, where firewalls mostly are.
 fn culprit(hosts: &[Survey], failed: &[&Tried], working: &BTreeSet<End>) -> Option<usize> {
     let mut scores = BTreeMap::<usize, [usize; 4]>::new();
     for end @ (host, _, receives) in failed.iter().flat_map(|tried| ends(tried)) {
-        let signs = [true, !working.contains(&end), !holds_state(&hosts[host].node.roles), receives];
+        let signs = [!working.contains(&end), true, !holds_state(&hosts[host].node.roles), receives];
         for (score, sign) in scores.entry(host).or_default().iter_mut().zip(signs) {
             *score += usize::from(sign);
         }

@@ -134,7 +134,11 @@ impl Probe {
 
     /// Where `path` is or would be. Leaves nothing behind.
     pub async fn fsync_latency(&self, path: &str) -> Result<FsyncLatency, Finding> {
-        self.ask(format!("time the disk of {path}"), Request::FsyncLatency { path: path.into() }, &[]).await
+        /// An fsync on a frozen volume never returns, so it is counted as this long.
+        const FROZEN: Duration = Duration::from_secs(15);
+        let asked =
+            self.ask(format!("time the disk of {path}"), Request::FsyncLatency { path: path.into() }, &[]);
+        timeout(FROZEN, asked).await.unwrap_or(Ok(FsyncLatency { mean: FROZEN, worst: FROZEN, samples: 1 }))
     }
 
     /// Takes the host's one lock for as long as this probe lives. `holder` is what others are told.

@@ -120,7 +120,11 @@ pub async fn run(args: Args, session: &Session) -> Result<(), Failure> {
         images,
         archives: args.archives,
         appliance: args.appliance.map(|name| name.to_string()),
-        manifests: needs.manifests,
+        manifests: needs
+            .manifests
+            .into_iter()
+            .map(|(url, bytes)| (keelson_addons::bundle_key(&url), bytes))
+            .collect(),
         sign_with,
     };
     let default_cache = directory.join(".keelson-cache");

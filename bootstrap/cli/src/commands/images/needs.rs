@@ -75,7 +75,10 @@ impl Args {
             system.names.retain(|role, _| !cluster.system_images.contains_key(role.as_str()));
         }
         for url in keelson_addons::urls(cluster) {
-            let bundled = needs.bundles.iter().find_map(|bundle| bundle.manifests().remove(url));
+            let bundled = needs
+                .bundles
+                .iter()
+                .find_map(|bundle| bundle.manifests().remove(&keelson_addons::bundle_key(url)));
             let bytes = match bundled.filter(|_| from == Manifests::FromBundles) {
                 Some(bytes) => bytes,
                 None => keelson_addons::download(url).await?,
