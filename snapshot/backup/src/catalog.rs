@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use futures::{FutureExt, StreamExt, TryStreamExt, stream};
+use futures::{FutureExt, StreamExt, stream};
 use keelson_core::Finding;
 
 use crate::open::HEAD;
@@ -31,14 +31,24 @@ pub async fn list(store: &dyn Store) -> Result<Listing, Finding> {
         naming::of_record(name).is_some() && object.size <= LARGEST_RECORD as u64
     });
     let names: Vec<_> = candidates.map(|(name, _)| name).collect();
-    let reads = names.into_iter().map(|name| {
-        async move { Ok::<_, Finding>((store.get_bytes(&name, LARGEST_RECORD).await?, name)) }.boxed()
-    });
-    let read: Vec<_> = stream::iter(reads.collect::<Vec<_>>()).buffered(READS_AT_ONCE).try_collect().await?;
+    let reads = names
+        .into_iter()
+        .map(|name| async move { (store.get_bytes(&name, LARGEST_RECORD).await, name) }.boxed());
+    let mut read = stream::iter(reads.collect::<Vec<_>>()).buffered(READS_AT_ONCE);
 
     let mut listing = Listing::default();
-    // A record that has gone meanwhile was pruned.
-    for (json, object) in read.into_iter().filter_map(|(json, object)| Some((json?, object))) {
+    while let Some((answer, object)) = read.next().await {
+        let json = match answer {
+            Ok(Some(json)) => json,
+            // It was pruned meanwhile.
+            Ok(None) => continue,
+            // Another user's or another cluster's file must not close the whole store.
+            Err(finding) if finding.code == "s3-denied" || finding.evidence.contains("Permission denied") => {
+                listing.warnings.push(finding.into_warning());
+                continue;
+            }
+            Err(finding) => return Err(finding),
+        };
         let name = naming::of_record(&object).unwrap_or_default();
         let fault = match Record::from_json(&json) {
             Ok(record) if record.summary.name != name => format!("it describes {:?}", record.summary.name),

@@ -68,7 +68,9 @@ impl Connection {
     }
 
     pub(crate) fn url(&self, endpoint: &str) -> Result<String, Error> {
-        let bad = |why: &str| Error::new(endpoint, Cause::Settings, why);
+        // What comes before an @ may be a password.
+        let bad =
+            |why: &str| Error::new(endpoint.rsplit('@').next().unwrap_or(endpoint), Cause::Settings, why);
         let default_scheme = if self.tls.is_some() { "https" } else { "http" };
         let (scheme, rest) = endpoint.trim().split_once("://").unwrap_or((default_scheme, endpoint.trim()));
         if scheme == "unix" && rest.starts_with('/') {
@@ -164,5 +166,6 @@ mod tests {
         for bad in ["", "unix://a", "http://a/v3", "http://u:p@a", "a:port", "a b"] {
             assert_eq!(secure.url(bad).unwrap_err().cause, Cause::Settings, "{bad}");
         }
+        assert!(!format!("{:?}", secure.url("https://root:hunter2@a:2379")).contains("hunter2"));
     }
 }

@@ -47,7 +47,15 @@ impl Feed {
         }
         // Starting at the revision itself shows its changes, and avoids etcd's loss of deletes at a compaction.
         let mut feed = Self::start(member, position.revision, now).await?;
-        let Some(tip) = &position.tip else { return Ok(Some(feed)) };
+        let Some(tip) = &position.tip else {
+            // This history has no change left at that revision, so one that shows a change there is another.
+            let is_other = now > position.revision
+                && {
+                    let mut look = Self::start(member, position.revision, now).await?;
+                    matches!(timeout(QUIET * 3, look.next()).await, Ok(Ok(first)) if first.revision.number == position.revision)
+                };
+            return Ok((!is_other).then_some(feed));
+        };
         // A restore can land on this very revision, with no change at it to show.
         let Ok(first) = timeout(QUIET * 3, feed.next()).await else { return Ok(None) };
         match first {

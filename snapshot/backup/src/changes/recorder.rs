@@ -117,9 +117,13 @@ impl Recorder {
         self.saved.mark_unchanged();
         let cluster_id = self.cluster_id.as_deref().unwrap_or(etcd_cluster_id);
         let records = catalog::list(self.to.store.as_ref()).await?.records;
-        Ok(records
-            .into_iter()
-            .rfind(|it| it.summary.origin == Origin::Scheduled && it.summary.cluster_id == cluster_id))
+        // One from a clock that was far ahead would stay the newest, and no later one could start a window.
+        let horizon = jiff::Timestamp::now() + jiff::SignedDuration::from_mins(5);
+        Ok(records.into_iter().rfind(|Record { summary, .. }| {
+            summary.origin == Origin::Scheduled
+                && summary.cluster_id == cluster_id
+                && summary.created <= horizon
+        }))
     }
 
     /// Returns without an error to stop, or to begin again at once.

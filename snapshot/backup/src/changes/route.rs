@@ -55,21 +55,26 @@ pub(crate) fn routes(
     // A revision may occur in several histories, and then the newest is meant.
     windows.sort_by_key(|(_, window)| Reverse(window.known_end()));
     let stop = match (point, windows.first()) {
-        (Point::End, Some((_, newest))) => Point::Revision(newest.known_end().1),
+        // Hosts' clocks differ, so within the newest history only revisions tell which store has the most.
+        (Point::End, Some((_, newest))) => {
+            let alike = windows.iter().filter(|(_, window)| window.shares_history_with(newest));
+            Point::Revision(
+                alike.map(|(_, window)| window.known_end().1).fold(newest.known_end().1, i64::max),
+            )
+        }
         _ => point,
     };
     let Some(&(_, wanted)) = windows.iter().find(|(_, window)| window.reaches(stop, window.known_end()))
     else {
         return Err(outside(&windows, point));
     };
-    let same_history =
-        |window: &Window| window.etcd_cluster_id() == wanted.etcd_cluster_id() && window.until >= wanted.from;
-    let routes: Vec<_> = (windows.iter())
+    let mut routes: Vec<_> = (windows.iter())
         .filter(|(_, window)| {
-            same_history(window) && window.reaches(stop, (window.until, window.last_revision))
+            window.shares_history_with(wanted) && window.reaches(stop, (window.until, window.last_revision))
         })
         .filter_map(|(store, window)| window.route(*store, stop, is_base))
         .collect();
+    routes.sort_by_key(|route| route.untimed.is_some());
     match wanted.missing() {
         _ if !routes.is_empty() => Ok(routes),
         Some(missing) => {
@@ -85,6 +90,11 @@ pub(crate) fn routes(
 }
 
 impl Window {
+    /// Whether it went on into the time of `newer`, on the same etcd.
+    fn shares_history_with(&self, newer: &Window) -> bool {
+        self.etcd_cluster_id() == newer.etcd_cluster_id() && self.until >= newer.from
+    }
+
     fn reaches(&self, stop: Point, (until, last): (Timestamp, i64)) -> bool {
         match stop {
             Point::Time(time) => (self.from..=until).contains(&time),
@@ -170,6 +180,16 @@ mod tests {
         ] {
             assert_eq!(best(&whole, base, point), wanted, "{base:?} {point}");
         }
+    }
+
+    #[test]
+    fn a_fast_clock_or_a_late_reader_does_not_choose_the_store() {
+        let of = |segment: Name| Timeline::new(&[snapshot("a", 10, 10)], vec![segment]);
+        let whole = || of(segment("a", 11, 40, "h"));
+        let ahead = of(Name { until: 70_000, ..segment("a", 11, 30, "h") });
+        assert_eq!(routes(&[ahead, whole()], None, Point::End).unwrap()[0].stop, Point::Revision(40));
+        let late = of(Name { late: true, until: 41_000, ..segment("a", 11, 40, "h") });
+        assert_eq!(best(&[late, whole()], None, Point::Time(moment(25_000))), "1 a 1");
     }
 
     #[test]

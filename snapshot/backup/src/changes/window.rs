@@ -156,7 +156,9 @@ impl Window {
         let meets = self.last_revision == next.first_revision && self.tip == next.bases[0].summary.tip;
         let overlaps = self.last_revision > next.first_revision
             && histories.is_some_and(|(ours, theirs)| ours == theirs);
-        self.etcd_cluster_id() == next.etcd_cluster_id() && (meets || overlaps)
+        // Uploaded after an outage, when a later snapshot had taken the chain over.
+        let is_inside = next.segments.is_empty() && self.stranded.is_none() && self.surrounds(&next.bases[0]);
+        self.etcd_cluster_id() == next.etcd_cluster_id() && (meets || overlaps || is_inside)
     }
 
     fn join(&mut self, next: Window) {
@@ -170,7 +172,7 @@ impl Window {
         self.stranded = next.stranded.filter(|(first, _)| first.first > self.last_revision + 1);
     }
 
-    /// Whether a manual snapshot seems to be of this history. A replay checks it.
+    /// Whether a snapshot with no chain seems to be of this history. A replay checks it.
     fn surrounds(&self, record: &Record) -> bool {
         let summary = &record.summary;
         (self.from..=self.until).contains(&summary.created)
@@ -242,6 +244,13 @@ pub(super) mod tests {
             Timeline::new(&records, chain.map(|(base, first, last)| segment(base, first, last, "h")).into());
         assert_eq!((spans(&timeline), timeline.gaps()), (vec![(10, 30)], vec![]));
         assert_eq!((timeline.windows[0].segments.len(), timeline.windows[0].bases.len()), (3, 3));
+    }
+
+    #[test]
+    fn a_snapshot_that_never_got_a_chain_does_not_split_its_window() {
+        let records = [snapshot("a", 10, 10), snapshot("b", 20, 20), snapshot("c", 30, 30)];
+        let timeline = Timeline::new(&records, vec![segment("a", 11, 32, "h"), segment("c", 31, 40, "h")]);
+        assert_eq!((spans(&timeline), timeline.gaps()), (vec![(10, 40)], vec![]));
     }
 
     #[test]

@@ -196,7 +196,11 @@ async fn on_site(
         }
         return Ok(());
     };
-    let args = flags.naming(snapshot);
+    // The cluster's own stores would otherwise hide a file that `snapshot verify` takes.
+    let is_here = flags.stores.from.is_empty()
+        && !snapshot.contains('/')
+        && keelson_backup::Located::is_direct(snapshot);
+    let args = flags.naming(&if is_here { format!("./{snapshot}") } else { snapshot.to_owned() });
     let own = site.state().map(|state| state.cluster_id.clone());
     let stores = match args.stores.from.is_empty() {
         true => Stores::of_site(site)?,
