@@ -40,7 +40,7 @@ fn assert_fails_soon(outcome: &Outcome, code: &str, parts: &[&str]) {
 
 #[test]
 fn addons_work_or_say_why_not() {
-    let (lab, [node]) = Lab::start(["node1:appliance"]);
+    let (lab, [node]) = Lab::start(["node1:loaded"]);
     node.write("cluster.yml", cluster_file(&[(&node, EVERY_ROLE)]) + INCLUDE + "addon_job_timeout: 5000\n");
 
     lab.step("a bad manifest is refused before anything is applied");
@@ -147,7 +147,7 @@ fn a_held_deletion_names_the_finalizer(node: &Host) {
 #[test]
 #[ignore = "long: make test-full"]
 fn a_network_plugin_installs_and_a_stall_is_called_a_stall() {
-    let (lab, [node]) = Lab::start(["node1:appliance"]);
+    let (lab, [node]) = Lab::start(["node1:loaded"]);
     node.write("cluster.yml", cluster_file(&[(&node, EVERY_ROLE)]) + INCLUDE + "network: {plugin: none}\n");
 
     lab.step("a network plugin that fails is blamed, and not the DNS that waits for it");

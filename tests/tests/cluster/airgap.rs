@@ -60,6 +60,11 @@ fn a_cluster_comes_up_from_a_bundle_and_keeps_its_images() {
     first.write("cluster.yml", format!("{alone}{addons}"));
     up("--bundle site.tar --public-key theirs.pub").exits(1).finding("bundle-signature");
     first.sh("head -c -2000 site.tar >short.tar");
+    first
+        .keelson("bundle load site.tar --public-key theirs.pub --output json")
+        .exits(1)
+        .finding("bundle-signature");
+    first.keelson("bundle load short.tar --output json").exits(1).finding("bundle-damaged");
     up("--bundle short.tar").exits(1).mentions("stand-in:1").finding("bundle-damaged");
     first.write(
         "cluster.yml",

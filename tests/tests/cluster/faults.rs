@@ -141,7 +141,7 @@ fn kubelet_settings(host: &Host) -> String {
 #[test]
 #[ignore = "long: make test-full"]
 fn doctor_names_each_fault_of_a_standing_cluster() {
-    let (lab, [plane, here, late]) = Lab::start(["node1", "node2:appliance", "node3"]);
+    let (lab, [plane, here, late]) = Lab::start(["node1:loaded", "node2:loaded", "node3:loaded"]);
     let file = cluster_file(&[(&plane, "controlplane, etcd"), (&here, "worker"), (&late, "worker")]);
     here.write(
         "cluster.yml",
@@ -224,11 +224,13 @@ fn doctor_names_each_fault_of_a_standing_cluster() {
 #[test]
 #[ignore = "long: make test-full"]
 fn up_names_the_setting_or_the_worker_at_fault() {
-    let (lab, [plane, worker]) = Lab::start(["node1:appliance", "node2"]);
+    let (lab, [plane, worker]) = Lab::start(["node1:loaded", "node2:loaded"]);
     let alone = cluster_file(&[(&plane, EVERY_ROLE)]);
     let up = |file: String| {
         plane.write("cluster.yml", file);
-        plane.keelson("up --output json")
+        let outcome = plane.keelson("up --output json");
+        eprintln!("TOOK {:?}", outcome.took);
+        outcome
     };
     let both = cluster_file(&[(&plane, EVERY_ROLE), (&worker, "worker")]);
 

@@ -1,6 +1,8 @@
 //! Whole-cluster restores.
 
-use keelson_tests::{EVERY_ROLE, Host, Lab, WORKLOAD_IMAGE, cluster_file, eventually, runbook};
+use std::process::Command;
+
+use keelson_tests::{EVERY_ROLE, Host, Lab, WORKLOAD_IMAGE, cluster_file, eventually, run, runbook};
 
 const DATA: &str = "/var/lib/keelson";
 
@@ -26,6 +28,24 @@ fn assert_back(host: &Host, token: &str) {
         "curl -sk -o /dev/null -w '%{{http_code}}' -H 'Authorization: Bearer {token}' https://127.0.0.1:6443/api"
     );
     assert_eq!(host.sh(&asked), "200");
+}
+
+fn assert_told_to_list_again(host: &Host, seen: &str) {
+    let watch = format!("get --raw '/api/v1/configmaps?watch=1&timeoutSeconds=5&resourceVersion={seen}'");
+    host.try_kubectl(&watch).mentions("too old resource version");
+}
+
+/// Kills a restore once it has made `sign` in the data directory.
+fn kill_restore_at(host: &Host, sign: &str) {
+    host.sh("touch /run/before");
+    let running = host.spawn_keelson("--name restoring", "snapshot restore good --yes");
+    host.sh(&format!(
+        "timeout 60 sh -c 'until find {DATA}/{sign} -maxdepth 0 -cnewer /run/before 2>/dev/null | grep -q .
+          do sleep 0.01; done'
+        docker kill restoring
+        while docker ps -a | grep -q 'keelson-probe\\|restoring'; do sleep 0.1; done"
+    ));
+    running.finish().exits(137);
 }
 
 #[test]
@@ -59,19 +79,19 @@ fn a_restore_brings_back_what_was_deleted_and_cannot_make_things_worse() {
         .finding("restore-taken-back");
     eventually("the old data", 60, || host.try_kubectl("get configmap later").result());
 
-    lab.step("killed while staging, stopping and starting");
+    lab.step("killed in the middle of the swap, and undone");
+    kill_restore_at(&host, "etcd-before-*/etcd");
+    host.keelson("up --output json").exits(1).finding("restore-unfinished");
+    host.keelson("snapshot restore --undo --yes").exits(0);
+    host.kubectl("get configmap later");
+
+    lab.step("killed while staging, stopping and starting, and finished");
     for sign in ["etcd-staged", "restore.json", "etcd-before-*/etcd"] {
-        let running = host.spawn_keelson("--name restoring", "snapshot restore good --yes");
-        host.sh(&format!(
-            "timeout 60 sh -c 'until [ -e {DATA}/{sign} ]; do sleep 0.01; done' && docker kill restoring
-            while docker ps -a | grep -q 'keelson-probe\\|restoring'; do sleep 0.1; done"
-        ));
-        running.finish();
+        kill_restore_at(&host, sign);
     }
     eprintln!("{}", host.keelson("etcd snapshot-restore --name good --yes").exits(0));
     assert_back(&host, &token);
-    let watch = format!("get --raw '/api/v1/configmaps?watch=1&timeoutSeconds=5&resourceVersion={seen}'");
-    host.try_kubectl(&watch).mentions("too old resource version");
+    assert_told_to_list_again(&host, &seen);
     assert!(!host.try_kubectl("get configmap later").succeeded());
 
     lab.step("undo, and one object from the snapshot");
@@ -101,10 +121,17 @@ fn refusals(host: &Host) {
         sed -i 's/\"key_id\": \"./\"key_id\": \"x/; s/\"cluster_id\": \"/&x/' manifest.json
         tar --zstd -cf ../forged.tar.zst snapshot.db state.json manifest.json"
     ));
-    host.keelson("snapshot restore ./cut.tar.zst --yes").exits(1).mentions("truncated");
+    // A forger can end it with a checksum too: a skippable zstd frame of 32 bytes.
+    host.sh(r#"printf "$(echo 5b2a4d1820000000$(sha256sum forged.tar.zst | cut -c-64) | sed 's/../\\x&/g')" >>forged.tar.zst"#);
+    host.keelson("snapshot restore cut.tar.zst --yes").exits(1).mentions("truncated");
     refused("./forged.tar.zst", "snapshot-unauthenticated");
     refused("./forged.tar.zst --allow-unverified", "snapshot-of-other-cluster");
     refused("latest --at 2001-01-01T00:00:00Z", "outside-window");
+    let chain = format!("cd $(ls -d {DATA}/snapshots/changes/*/ | tail -n 1)");
+    eventually("three segments", 30, || host.try_sh(&format!("{chain}; [ $(ls | wc -l) -ge 3 ]")).result());
+    host.sh(&format!("{chain}; mkdir /root/lost; mv $(ls | sed -n 2p) /root/lost"));
+    refused("latest --at end", "changes-missing");
+    host.sh(&format!("{chain}; mv /root/lost/* ."));
     host.keelson("snapshot restore good --output json").exits(2).finding("consent-needed");
 }
 
@@ -148,6 +175,14 @@ fn three_lost_hosts_are_restored_from_the_bucket_onto_three_others_of_which_two_
     d.load_workload();
     assert_eq!(d.kubectl("get nodes -o name"), "node/node4\nnode/node5\nnode/node6");
     d.kubectl("get configmap last");
+    assert_told_to_list_again(&d, &last.to_string());
+
+    lab.step("a wrong key leaves the running cluster untouched");
+    let before = d.containers();
+    d.write("wrong.key", run(&mut Command::new("age-keygen")).ok());
+    let wrong = "snapshot restore latest --from s3://bucket/prod --identity wrong.key --yes --output json";
+    d.spawn_keelson(&variables, wrong).finish().exits(1).finding("wrong-key");
+    assert_eq!(d.containers(), before);
 
     lab.step("two of three members are lost");
     d.kubectl("create configmap newest");

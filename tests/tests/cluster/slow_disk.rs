@@ -11,7 +11,7 @@ const FIXED_LIMIT: u64 = 45;
 #[test]
 #[ignore = "long: make test-full"]
 fn a_slow_disk_is_waited_for() {
-    let (lab, [node]) = Lab::start(["node1:appliance"]);
+    let (lab, [node]) = Lab::start(["node1:loaded"]);
     node.write("bulk.yaml", "");
     node.slow_disk(30);
     node.up(&(cluster_file(&[(&node, EVERY_ROLE)]) + "addons_include: [bulk.yaml]\n"))

@@ -10,7 +10,7 @@ const MAPS: usize = 100;
 const THROTTLES: [(u32, bool); 4] = [(0, true), (100, true), (30, true), (10, false)];
 
 pub fn run() {
-    let (_lab, [node]) = Lab::start(["node1:appliance"]);
+    let (_lab, [node]) = Lab::start(["node1:loaded"]);
     let nodes = cluster_file(&[(&node, EVERY_ROLE)]);
     node.up(&nodes);
     node.load_workload();

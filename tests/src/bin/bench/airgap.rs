@@ -14,7 +14,13 @@ pub fn run() {
               done >images.txt; sync");
     let peer = seconds(&first.try_sh("docker save $(<images.txt) | gzip >images.tar.gz; sync images.tar.gz"));
     let create = "bundle create --out images.tar --system-images none --from engine --image-list images.txt";
-    report::ratio("create, of the node and kube-proxy images", "s", seconds(&first.keelson(create)), peer, Some(0.5));
+    report::ratio(
+        "create, of the node and kube-proxy images",
+        "s",
+        seconds(&first.keelson(create)),
+        peer,
+        Some(0.5),
+    );
     let size = |file: &str| first.sh(&format!("stat -c %s {file}")).parse::<f64>().expect("a size") / MIB;
     report::ratio("its size", "MiB", size("images.tar"), size("images.tar.gz"), Some(0.8));
 
@@ -28,9 +34,18 @@ pub fn run() {
     hosts.iter().for_each(Host::destroy);
     let hosts = lab.add(names);
     let [a, b, c] = &hosts;
-    first.write("cluster.yml", cluster_file(&[(&first, EVERY_ROLE), (a, "worker"), (b, "worker"), (c, "worker")]));
+    first.write(
+        "cluster.yml",
+        cluster_file(&[(&first, EVERY_ROLE), (a, "worker"), (b, "worker"), (c, "worker")]),
+    );
     first.sh("sync");
-    report::ratio("their delivery to three workers (ours with pause and CoreDNS)", "s", seconds(&first.keelson("bundle load")), peer, Some(0.6));
+    report::ratio(
+        "their delivery to three workers (ours with pause and CoreDNS)",
+        "s",
+        seconds(&first.keelson("bundle load")),
+        peer,
+        Some(0.6),
+    );
     let repeat = first.keelson("bundle load --output json").exits(0).json();
     let sent =
         repeat["hosts"].as_array().expect("hosts").iter().map(|host| host["bytes"].as_f64().expect("bytes"));

@@ -83,7 +83,7 @@ fn cluster(pods: usize) -> (Objects, Local) {
 
 /// From starting `kubectl create` to the first answer of a pod on another host, which the policy opens.
 fn effect() {
-    let (_lab, [first, second]) = Lab::start(["node1:appliance", "node2"]);
+    let (_lab, [first, second]) = Lab::start(["node1:loaded", "node2:loaded"]);
     first.up(&cluster_file(&[(&first, EVERY_ROLE), (&second, "worker")]));
     first.start_pod("target", &second);
     let address = first.kubectl("get pod/target -o jsonpath={.status.podIP}");

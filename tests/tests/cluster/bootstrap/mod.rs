@@ -2,6 +2,7 @@
 
 mod footprint;
 mod refusals;
+mod rke_keys;
 mod security;
 mod workload;
 
@@ -204,8 +205,12 @@ fn a_single_node_needs_no_file_and_is_not_taken_by_another_cluster() {
         assert_eq!(host.sh("chmod +x /usr/local/bin/keelson; keelson kubectl get pods -o name"), "pod/idle");
     });
 
-    lab.step("another cluster's file names this host");
-    refusals::assert_other_clusters_host_is_refused(&other, &host);
+    lab.check("another cluster's file names this host", || {
+        refusals::assert_other_clusters_host_is_refused(&other, &host)
+    });
+    lab.check("the keys that RKE's users fill in take effect", || {
+        rke_keys::assert_filled_in_keys_take_effect(&host)
+    });
 }
 
 #[test]

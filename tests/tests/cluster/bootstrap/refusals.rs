@@ -93,7 +93,7 @@ fn a_host_that_runs_kubeadm_is_refused_and_goes_on() {
 #[test]
 #[ignore = "long: make test-full"]
 fn two_clusters_of_one_name_are_not_mixed() {
-    let (_lab, [one, two]) = Lab::start(["node1:appliance", "node2:appliance"]);
+    let (_lab, [one, two]) = Lab::start(["node1:loaded", "node2:loaded"]);
     for host in [&one, &two] {
         host.up(&cluster_file(&[(host, EVERY_ROLE)]));
     }

@@ -8,7 +8,7 @@ nodes:
   user: deploy
   docker_socket: /var/run/docker.sock
   ssh_key: ""
-  ssh_key_path: ~/.ssh/id_ed25519
+  ssh_key_path: ~/.ssh/id_rsa
   ssh_cert: ""
   ssh_cert_path: ""
   labels: {}
@@ -28,7 +28,7 @@ addons_include: []
 system_images:
   etcd: rancher/coreos-etcd:v3.4.3-rancher1
   kubernetes: rancher/hyperkube:v1.18.3-rancher2
-ssh_key_path: ~/.ssh/id_ed25519
+ssh_key_path: ~/.ssh/id_rsa
 ssh_agent_auth: false
 kubernetes_version: ""
 cluster_name: ""

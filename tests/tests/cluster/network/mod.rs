@@ -11,7 +11,7 @@ const LAST_ADDRESS: &str = "/var/lib/keelson/agent/addresses/keelson/last_reserv
 
 #[test]
 fn policies_hold_and_the_network_mends_itself() {
-    let (lab, hosts) = Lab::start(["node1:appliance", "node2", "node3"]);
+    let (lab, hosts) = Lab::start(["node1:loaded", "node2:loaded", "node3:loaded"]);
     let [first, second, third] = &hosts;
     // As Docker leaves a host on which it switched forwarding on, and as RHEL's own rules end.
     second.sh("iptables -P FORWARD DROP");
