@@ -129,6 +129,7 @@ impl Report {
 pub(crate) fn is_placeholder(text: &str) -> bool {
     ["${", "{{", "%{", "$("].iter().any(|mark| text.contains(mark))
         || text.starts_with('$')
+        || (text.len() > 2 && text.starts_with('%') && text.ends_with('%'))
         || (text.contains('<') && text.contains('>'))
 }
 

@@ -277,13 +277,17 @@ fn unknown(at: &At, scope: &str, name: &str, report: &mut Report) {
         ),
         _ => (
             Finding::warning("config-unknown-key", format!("`{shown_name}` is not a key {}", place(scope))),
-            spelling.map_or("Remove it, or start its name with `x-` if it is your own.".into(), |near| {
-                format!("Did you mean `{near}`?")
-            }),
+            spelling.map_or(String::new(), |near| format!("Did you mean `{near}`?")),
         ),
     };
-    report.add(finding.line(at.line).evidence("it has no effect, and had none in RKE").remedy(&hint));
-    report.fix(at, Edit::Done, format!("Removed: it is not a key, and had no effect in RKE. {hint}"));
+    let note = format!("Removed: it is not a key, and had no effect in RKE. {hint}");
+    report.fix(at, Edit::Done, note.trim_end());
+    let remedy = if hint.is_empty() {
+        "Remove it, or start its name with `x-` if it is your own.".to_owned()
+    } else {
+        hint
+    };
+    report.add(finding.line(at.line).evidence("it has no effect, and had none in RKE").remedy(remedy));
 }
 
 /// The known name that `name` is most likely a slip for.

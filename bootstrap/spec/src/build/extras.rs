@@ -1,6 +1,7 @@
 //! The flags, mounts and variables that every service takes. Their values may be secrets, and are not quoted.
 
 use std::path::Path;
+use std::rc::Rc;
 
 use keelson_core::Finding;
 
@@ -16,6 +17,10 @@ const RKE_PKI_PREFIX: &str = "/etc/kubernetes/ssl/kube-";
 const RKE_DIRECTORY: &str = "/etc/kubernetes";
 const KUBELET_SEES_HOST: &str =
     "The kubelet sees every path where the host has it. To move one, mount or link it on the host.";
+const ETCD_DATA_STAYS: &str = "etcd's data lies in keelson's data directory, where a restore looks for it. \
+                               To put it on another disk, set `prefix_path`.";
+/// Where RKE's etcd container has its data, and where keelson's does.
+const ETCD_DATA: [&str; 2] = ["/var/lib/rancher/etcd", "/var/lib/etcd"];
 
 pub(super) fn extras(root: &At, service: &str, minor: u32, report: &mut Report) -> Extras {
     let at = root.get("services").get(service);
@@ -53,28 +58,42 @@ pub(super) fn extras(root: &At, service: &str, minor: u32, report: &mut Report) 
 
 fn binds(at: &At, service: &str, report: &mut Report) -> Vec<String> {
     let mut kept = Vec::new();
-    let mut unused_line = None;
+    let mut unused = Vec::new();
     for bind in at.items() {
         let Some(text) = bind.text() else { continue };
-        let parts: Vec<_> = text.split(':').map(|part| part.trim_end_matches('/')).collect();
-        let is_absolute = text.split(':').nth(1).is_some_and(|target| target.starts_with('/'));
-        if text.starts_with(':') || !is_absolute || parts.len() > 3 {
+        let parts: Vec<&str> = text.split(':').collect();
+        let target = parts.get(1).copied().unwrap_or(text);
+        if text.starts_with(':') || !target.starts_with('/') || parts.len() > 3 {
             report.invalid(&bind, "`source:target[:options]`, with an absolute target");
-        } else if service == "kubelet" && parts[0] != parts[1] {
-            report.warn_ignored(&bind, KUBELET_SEES_HOST);
-            unused_line.get_or_insert(bind.line);
+        } else if let Some(why) = why_unused(service, &parts) {
+            report.warn_ignored(&bind, why);
+            unused.push((bind.line, why));
             continue;
         }
         kept.push(Value::text(text).at(bind.line));
     }
-    let binds = kept.iter().filter_map(|item| item.text().map(str::to_owned)).collect();
-    if let Some(line) = unused_line {
-        let edit =
-            if kept.is_empty() { Edit::Remove } else { Edit::Set(Value::List(kept.into()).at(at.line)) };
-        let note = format!("Removed the mounts whose source and target differ. {KUBELET_SEES_HOST}");
-        report.fix(&At { line, ..at.clone() }, edit, note);
+    let kept = Rc::new(kept);
+    unused.dedup_by_key(|(_, why)| *why);
+    for (line, why) in unused {
+        let rest = Value::List(Rc::clone(&kept)).at(at.line);
+        let edit = if kept.is_empty() { Edit::Remove } else { Edit::Set(rest) };
+        report.fix(&At { line, ..at.clone() }, edit, format!("Removed the mounts without effect. {why}"));
     }
-    binds
+    kept.iter().filter_map(|item| item.text().map(str::to_owned)).collect()
+}
+
+/// What happens in place of a mount, given as its parts, that cannot do what it is meant to.
+fn why_unused(service: &str, parts: &[&str]) -> Option<&'static str> {
+    let is_etcd_data = |target: &str| ETCD_DATA.iter().any(|data| Path::new(target).starts_with(data));
+    match (service, parts) {
+        ("kubelet", [source, target, ..]) if Path::new(source) != Path::new(target) => {
+            Some(KUBELET_SEES_HOST)
+        }
+        ("kubelet", _) => None,
+        (_, [_]) => Some("For a path alone Docker mounts an empty volume. Write `path:path` for the host's."),
+        ("etcd", [_, target, ..]) if is_etcd_data(target) => Some(ETCD_DATA_STAYS),
+        _ => None,
+    }
 }
 
 /// RKE mounts this directory into every component, so its users' flags name files there with no bind.
@@ -124,11 +143,16 @@ impl Flags<'_> {
                 );
                 return false;
             }
+            "data-dir" | "wal-dir" if self.service == "etcd" => {
+                report.ignored(at, ETCD_DATA_STAYS);
+                return false;
+            }
             "cloud-provider" if !["", "external"].contains(&value) => {
                 refuse_in_tree_provider(at, value, report);
                 report.fix(at, Edit::Remove, "Removed. Kubernetes has no in-tree cloud providers any more.");
             }
             "feature-gates" => self.check_list("gate", "the feature gate", value, at, report),
+            "runtime-config" => self.check_list("api", "the API version", value, at, report),
             "enable-admission-plugins" | "disable-admission-plugins" | "admission-control" => {
                 self.check_list("admission", "the admission plugin", value, at, report);
             }

@@ -62,7 +62,8 @@ pub(crate) fn cluster(tree: &Item, versions_at_hand: &[String], report: &mut Rep
         system_images: images::system_images(&root, &version.will_run, report),
         registries: images::registries(&root.get("private_registries"), report),
         upgrade: upgrade(&root.get("upgrade_strategy"), report),
-        external_cloud_provider: external_cloud_provider(&root.get("cloud_provider"), report),
+        external_cloud_provider: external_cloud_provider(&root.get("cloud_provider"), report)
+            || kubelet_has_external_provider(&root),
         waived_checks: root.get("waived_checks").strings().into_iter().collect(),
         kubernetes_version: version.wanted,
         lines: Lines::default(),
@@ -155,6 +156,13 @@ fn external_cloud_provider(at: &At, report: &mut Report) -> bool {
         );
     }
     false
+}
+
+/// Guides for Hetzner and OpenStack give this flag alone. Its nodes must wait for the provider all the same.
+fn kubelet_has_external_provider(root: &At) -> bool {
+    let flags = root.get("services.kubelet.extra_args").entries();
+    let is_provider = |name: &str| name.trim_start_matches('-') == "cloud-provider";
+    flags.iter().any(|(name, at)| is_provider(name) && at.text() == Some("external"))
 }
 
 fn refuse_in_tree_provider(at: &At, provider: &str, report: &mut Report) {

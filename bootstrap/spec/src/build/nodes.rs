@@ -127,6 +127,11 @@ fn login(at: &At, root: &At, report: &mut Report) -> Login {
     };
     let inline = |name| at.get(name).secret().map(Credential::Inline);
     let key = inline("ssh_key").or_else(|| path(at.get("ssh_key_path").or(root.get("ssh_key_path")), report));
+    let agent = at.get("ssh_agent_auth").is_true() || root.get("ssh_agent_auth").is_true();
+    if !agent && matches!(&key, Some(Credential::Path(file)) if file.starts_with('<') && file.ends_with('>'))
+    {
+        report.placeholder(&at.get("ssh_key_path").or(root.get("ssh_key_path")), "the private key's path");
+    }
     let shares_key = key == path(root.get("ssh_key_path"), report);
     let certificate = at.get("ssh_cert_path");
     let certificate = if shares_key { certificate.or(root.get("ssh_cert_path")) } else { certificate };
@@ -135,7 +140,7 @@ fn login(at: &At, root: &At, report: &mut Report) -> Login {
         port: at.get("port").number().unwrap_or(22),
         key,
         certificate: inline("ssh_cert").or_else(|| path(certificate, report)),
-        agent: at.get("ssh_agent_auth").is_true() || root.get("ssh_agent_auth").is_true(),
+        agent,
     }
 }
 

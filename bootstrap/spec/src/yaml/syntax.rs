@@ -172,7 +172,9 @@ fn cause_in(line: &str) -> Option<Finding> {
         Some(typographic_quotes())
     } else {
         let is_directive = line.trim_start().starts_with("${");
-        (is_directive || ["{{", "{%", "%{", "<%"].iter().any(|mark| line.contains(mark))).then(template)
+        let is_marked = ["{{", "{%", "%{", "<%"].iter().any(|mark| line.contains(mark));
+        let is_between_percents = line.contains(": %") && line.trim_end().ends_with('%');
+        (is_directive || is_marked || is_between_percents).then(template)
     }
 }
 

@@ -27,6 +27,7 @@ fn what_would_give_another_cluster_is_refused() {
         ("network: {plugin: aci}", "config-network-plugin"),
         ("services: {kube-controller: {cluster_cidr: '10.42.0.0/16,fd00::/56'}}", "config-ipv6"),
         ("services: {kube-controller: {extra_args: {pod-eviction-timeout: 1m}}}", "config-removed-flag"),
+        ("services: {kube-api: {extra_args: {runtime-config: batch/v2alpha1=true}}}", "config-removed-flag"),
         (
             "services: {scheduler: {extra_args: {feature-gates: 'A=true,TTLAfterFinished=true'}}}",
             "config-removed-flag",
@@ -103,6 +104,7 @@ fn placeholders_are_not_addresses() {
         "10.0.xx.1",
         "${master_ip}",
         "$NODE",
+        "%first_host%",
         "NODE1_IP",
         "IP_ADDRESS_1",
         "0.0.0.0",
@@ -115,6 +117,12 @@ fn placeholders_are_not_addresses() {
     for address in ["ip-10-0-0-1", "ip-10-0-0-1.ec2.internal", "Node1", "x.example.test."] {
         assert_eq!(read(file(address)).findings, [], "{address}");
     }
+}
+
+#[test]
+fn a_placeholder_is_not_a_keys_path() {
+    only(with("ssh_key_path: <your key>"), "config-placeholder", 3);
+    assert_eq!(read(with("ssh_key_path: <your key>\nssh_agent_auth: true")).findings, []);
 }
 
 #[test]

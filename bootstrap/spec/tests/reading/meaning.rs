@@ -194,6 +194,37 @@ fn the_kubelet_keeps_only_mounts_that_move_nothing() {
 }
 
 #[test]
+fn a_mount_may_be_a_path_alone() {
+    assert_eq!(read(with("services: {kubelet: {extra_binds: [/srv/drivers]}}")).findings, []);
+    let file = with("services: {scheduler: {extra_binds: [/srv/policy, '/a:/b']}}");
+    only(&file, "config-key-ignored", 3);
+    assert_eq!(cluster(&file).scheduler.binds, ["/a:/b"]);
+    only(with("services: {kubelet: {extra_binds: [drivers]}}"), "config-invalid-value", 3);
+}
+
+#[test]
+fn etcds_data_stays_where_a_restore_looks_for_it() {
+    for setting in [
+        "extra_args: {data-dir: /fast/data}",
+        "extra_args: {wal-dir: /fast/wal}",
+        "extra_binds: ['/fast:/var/lib/rancher/etcd/wal']",
+        "extra_binds: ['/fast:/var/lib/etcd']",
+    ] {
+        let file = with(&format!("services: {{etcd: {{{setting}}}}}"));
+        assert!(only(&file, "config-key-ignored", 3).evidence.contains("`prefix_path`"));
+        assert_eq!(cluster(&file), cluster(ONE_NODE));
+        assert_eq!(read(migrate(file.as_bytes(), &[]).unwrap().text.expose()).findings, []);
+    }
+}
+
+#[test]
+fn the_kubelets_flag_alone_asks_for_an_external_cloud_provider() {
+    let file = with("services: {kubelet: {extra_args: {cloud-provider: external}}}");
+    assert!(cluster(file).external_cloud_provider);
+    assert!(!cluster(ONE_NODE).external_cloud_provider);
+}
+
+#[test]
 fn the_schema_has_the_keys_and_their_texts() {
     let schema = schema();
     let node = &schema["properties"]["nodes"]["items"];

@@ -69,6 +69,12 @@ services: {kube-api: {pod_security_configuration: restricted, extra_args: {featu
 }
 
 #[test]
+fn a_key_that_is_gone_comes_with_no_advice_to_remove_it() {
+    let migration = migrate(&with("colour: blue"));
+    assert_eq!(migration.changes[0].message, "Removed: it is not a key, and had no effect in RKE.");
+}
+
+#[test]
 fn what_only_the_author_can_decide_is_left_to_them() {
     for (rest, code) in [
         ("services: {etcd: {external_urls: ['https://etcd.test']}}", "config-external-etcd"),

@@ -116,6 +116,7 @@ fn damage_from_pasting_is_named() {
         ("nodes:\n  - address: 192.0.2.1\n      user: admin\n", "config-indentation", 3),
         ("nodes:\n  - address: 192.0.2.1\n    user:admin\n    role: [etcd]\n", "config-syntax", 3),
         ("nodes:\n  - address: 192.0.2.1\n    user：admin\n    role: [etcd]\n", "config-pasted-character", 3),
+        ("nodes:\n  - address: %first_host%\n", "config-placeholder", 2),
         ("nodes:\n{% for host in hosts %}\n  - address: {{ host }}\n", "config-placeholder", 2),
         (
             "nodes:\n  - address: {{ host }}\n    role: [controlplane, etcd, worker]\n",
