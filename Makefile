@@ -18,7 +18,7 @@ demo: dev
 # ONLY=word runs the tests with that word in their names.
 test test-full: dev
 	$(DEV) KEELSON_LAB=$(or $(KEELSON_LAB),keelson-test) $(LAB) prepare
-	$(DEV) cargo test $(EVERYTHING) --no-fail-fast -- $(LONG) $(ONLY)
+	$(DEV) PATH="$$($(LAB) tools):$$PATH" cargo test $(EVERYTHING) --no-fail-fast -- $(LONG) $(ONLY)
 test-full: LONG := --include-ignored
 
 image: release

@@ -13,6 +13,9 @@ pub(crate) const NAME: &str = "coredns";
 /// A root zone without names: with no upstream, every outside name gets NXDOMAIN at once.
 const EMPTY_ZONE: &str = ". 30 IN SOA ns.invalid. hostmaster.invalid. 1 7200 1800 86400 30\n";
 
+/// Marks the replicas that keep apart. A lone one, which replaces them when the cluster shrinks, may join them.
+const SPREAD_LABEL: &str = "keelson.io/spread";
+
 const TOLERATED: [&str; 5] = [
     "CriticalAddonsOnly",
     "node-role.kubernetes.io/control-plane",
@@ -31,7 +34,7 @@ pub fn coredns(cluster: &Cluster, image: &str, has_upstream: bool) -> Addon {
     let tolerations = tolerations(dns);
     let spread = cluster.nodes.iter().filter(|node| can_host(node, dns, &tolerations)).count() > 1;
     let pod_metadata = json!({
-        "labels": {"k8s-app": "kube-dns"},
+        "labels": {"k8s-app": "kube-dns", SPREAD_LABEL: spread.to_string()},
         // A new Corefile is rolled out, so that one that does not load is noticed.
         "annotations": {"keelson.io/corefile": sha256(&corefile)},
     });
@@ -131,7 +134,7 @@ fn pod(dns: &Dns, image: &str, tolerations: Vec<Value>, spread: bool) -> Value {
     if spread {
         // A mere preference would put both replicas on the first node to become Ready.
         pod["affinity"] = json!({"podAntiAffinity": {"requiredDuringSchedulingIgnoredDuringExecution": [{
-            "labelSelector": {"matchLabels": {"k8s-app": "kube-dns"}},
+            "labelSelector": {"matchLabels": {"k8s-app": "kube-dns", SPREAD_LABEL: "true"}},
             "topologyKey": "kubernetes.io/hostname",
         }]}});
     }

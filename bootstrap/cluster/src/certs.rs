@@ -11,7 +11,7 @@ use keelson_core::{Failure, Finding, cause_chain};
 pub use keelson_plan::Component;
 use keelson_plan::State;
 use keelson_plan::state::Identity;
-use keelson_spec::Role;
+use keelson_spec::{Cluster, Role};
 use rustls::pki_types::pem::PemObject;
 use rustls::pki_types::{CertificateDer, ServerName};
 use serde::Serialize;
@@ -49,6 +49,9 @@ pub enum Rotation {
 
 pub async fn rotate(site: &mut Site, rotation: &Rotation, consent: Consent<'_>) -> Result<(), Failure> {
     site.standing()?;
+    if matches!(rotation, Rotation::EncryptionKey) {
+        check_key_is_ours(&site.cluster).map_err(Failure::bad_input)?;
+    }
     let begin = |state: &mut State| {
         Ok(match rotation {
             Rotation::Leaves(components, lifetime) => state.renew(
@@ -78,6 +81,24 @@ pub async fn rotate(site: &mut Site, rotation: &Rotation, consent: Consent<'_>) 
     all_ok(each(servers).await)?;
     site.events.step("every port serves its current certificate");
     Ok(())
+}
+
+/// Under the operator's own configuration a new key of ours would encrypt nothing.
+fn check_key_is_ours(cluster: &Cluster) -> Result<(), Finding> {
+    let api = &cluster.api_server;
+    let setting = if api.extras.args.contains_key("encryption-provider-config") {
+        "services.kube-api.extra_args.encryption-provider-config"
+    } else if api.custom_encryption.is_some() {
+        "services.kube-api.secrets_encryption_config.custom_config"
+    } else {
+        return Ok(());
+    };
+    Err(Finding::error("encryption-key-not-ours", "the cluster's encryption keys are your own")
+        .line(cluster.lines.of(setting))
+        .evidence(format!("the file sets {setting}"))
+        .remedy(
+            "Add a key to that configuration, run `keelson up`, and store the Secrets again with kubectl.",
+        ))
 }
 
 /// Only a handshake shows which certificate a port serves.
@@ -133,4 +154,21 @@ async fn served_serial(address: std::net::SocketAddr, trusted: &str) -> std::io:
         .connect(ServerName::from(address.ip()), stream)
         .await?;
     Ok(stream.get_ref().1.peer_certificates().and_then(|chain| keelson_pki::serial_of(chain.first()?)))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_our_own_encryption_key_is_rotated() {
+        let check = |api: &str| {
+            let node = "{address: 192.0.2.1, user: u, role: [controlplane, etcd, worker]}";
+            let file = format!("nodes: [{node}]\nservices: {{kube-api: {{{api}}}}}");
+            check_key_is_ours(&keelson_spec::read(file.as_bytes(), &[]).cluster.unwrap())
+        };
+        assert_eq!(check(""), Ok(()));
+        let refusal = check("extra_args: {encryption-provider-config: /etc/keys.yaml}").unwrap_err();
+        assert_eq!((&*refusal.code, refusal.line), ("encryption-key-not-ours", Some(2)));
+    }
 }

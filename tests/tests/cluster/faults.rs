@@ -236,7 +236,7 @@ fn up_names_the_setting_or_the_worker_at_fault() {
 
     plane.write(
         "/etc/audit/policy.yaml",
-        "{apiVersion: audit.k8s.io/v1, kind: Policy, rules: 'level: Metadata'}",
+        "apiVersion: audit.k8s.io/v1\nkind: Policy\nrules: 'level: Metadata'\n",
     );
     for (service, flag, code, text) in [
         ("kube-api", "oidc-ca-file: /etc/audit/absent.crt", "flag-file-missing", "/etc/audit/absent.crt"),

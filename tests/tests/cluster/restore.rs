@@ -138,7 +138,7 @@ fn refusals(host: &Host) {
 #[test]
 #[ignore = "long: make test-full"]
 fn three_lost_hosts_are_restored_from_the_bucket_onto_three_others_of_which_two_are_then_lost() {
-    let (mut lab, [store, a, b, c]) = Lab::start(["store", "node1:loaded", "node2:loaded", "node3:loaded"]);
+    let (mut lab, [store, a, b, c]) = Lab::start(["store9", "node1:loaded", "node2:loaded", "node3:loaded"]);
     store.sh("mkdir -p /var/lib/minio/bucket
         MINIO_ROOT_USER=tester MINIO_ROOT_PASSWORD=not-a-real-secret MINIO_UPDATE=off MINIO_BROWSER=off \
           /lab/tools/minio server --address :9000 /var/lib/minio >/var/log/minio.log 2>&1 </dev/null &");

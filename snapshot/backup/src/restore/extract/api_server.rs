@@ -115,8 +115,14 @@ impl Client {
             each(&self.get(["apis"]).await?["groups"]).into_iter().flat_map(|group| each(&group["versions"]));
         let grouped: Vec<_> =
             versions.filter_map(|it| Some(format!("apis/{}", it["groupVersion"].as_str()?))).collect();
-        if !grouped.iter().any(|path| path == "apis/apps/v1") {
-            return Err("its API groups are not registered yet".to_owned());
+        // The index is whole from the start; the groups are registered one by one after it.
+        let index = each(&self.get([]).await?["paths"]);
+        let mut served = index.iter().filter_map(|path| path.as_str()?.strip_prefix('/'));
+        let is_awaited = |path: &&str| {
+            path.starts_with("apis/") && path.split('/').count() == 3 && !grouped.iter().any(|it| it == path)
+        };
+        if let Some(path) = served.find(is_awaited) {
+            return Err(format!("{path} is not registered yet"));
         }
         let mut paths = BTreeMap::new();
         for path in ["api/v1".to_owned()].into_iter().chain(grouped) {
