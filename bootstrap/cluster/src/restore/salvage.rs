@@ -6,7 +6,7 @@ use std::path::Path;
 
 use keelson_backup::restore::{Fetched, private_directory};
 use keelson_core::{Failure, Finding};
-use keelson_plan::Component;
+use keelson_plan::{Component, State};
 use tokio::io::AsyncWriteExt;
 
 use super::journal::{self, BEFORE, UNDONE};
@@ -93,19 +93,36 @@ pub async fn rebuild_quorum(site: &mut Site, terms: Terms<'_>) -> Result<bool, F
     (terms.consent)(
         "rebuild etcd from its most advanced survivor, losing writes that only the lost members had",
     )?;
+    let (highest, kept) = (unfinished.map_or(0, |journal| journal.revision), journal::kept_before());
+    let Err(failure) = Box::pin(replace_from_survivor(site, next, highest, &kept, terms)).await else {
+        return Ok(true);
+    };
+    // Once a swap has begun, it alone knows what may run.
+    let is_untouched = matches!(site.has_unfinished_restore().await, Ok(false))
+        && kept_names(site).await.is_ok_and(|names| !names.contains(&kept));
+    if is_untouched && let Err(more) = on_each(site.machines.values(), swap::start_again).await {
+        return Err([failure.findings, more.findings].concat().into());
+    }
+    Err(failure)
+}
+
+/// etcd stays stopped from the copy to the swap. Started again it might find its quorum, and acknowledge
+/// writes that the copy lacks.
+async fn replace_from_survivor(
+    site: &mut Site,
+    next: State,
+    highest: i64,
+    kept: &str,
+    terms: Terms<'_>,
+) -> Result<(), Failure> {
     let scratch = private_directory()?;
-    // Without quorum it serves no write, and stopped it leaves its file still.
     on_each(site.machines.values(), async |machine| swap::halt(machine, &[Component::Etcd], 2).await).await?;
-    let copied = best_copy(site, "etcd", scratch.path()).await;
-    on_each(site.machines.values(), swap::start_again).await?;
-    let fetched = copied?.ok_or_else(|| {
+    let fetched = best_copy(site, "etcd", scratch.path()).await?.ok_or_else(|| {
         Finding::error("etcd-no-survivor", "no host that answered has usable etcd data")
             .evidence(format!("looked for {}/etcd/member/snap/db", site.cluster.data_dir()))
             .remedy("Run `keelson snapshot restore latest --at end`.")
     })?;
-    let highest = unfinished.map_or(0, |journal| journal.revision);
-    let replacement = Replacement { fetched, next, highest, kept: journal::kept_before() };
-    Box::pin(replace(site, replacement, terms)).await.map(|()| true)
+    Box::pin(replace(site, Replacement { fetched, next, highest, kept: kept.to_owned() }, terms)).await
 }
 
 /// Of the hosts' databases under `folder`, the sound one with the highest revision.
