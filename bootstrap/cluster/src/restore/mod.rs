@@ -24,7 +24,7 @@ use serde::Serialize;
 pub use self::identity::Allow;
 use self::journal::Journal;
 pub use self::loss::Loss;
-pub use self::salvage::{rebuild_quorum, undo};
+pub use self::salvage::{is_left_stopped, rebuild_quorum, undo};
 use crate::{Consent, Machine, Site, addons, all_ok, each, up};
 
 /// What is done, or with a dry run would be.

@@ -81,6 +81,21 @@ async fn highest_now(site: &Site, scratch: &Path) -> Result<i64, Failure> {
     Ok(best_copy(site, "etcd", &scratch).await?.map_or(0, |fetched| fetched.provenance().revision))
 }
 
+/// Whether a swap was made here and something that it stops does not run, as after a run that was cut off.
+pub async fn is_left_stopped(site: &Site) -> Result<bool, Failure> {
+    if kept_names(site).await?.is_empty() {
+        return Ok(false);
+    }
+    for machine in site.machines.values() {
+        for component in Component::CONTROL_PLANE.into_iter().chain([Component::Snapshots]) {
+            if machine.life(&component.container_name()).await?.is_some_and(|life| !life.running) {
+                return Ok(true);
+            }
+        }
+    }
+    Ok(false)
+}
+
 /// Makes a new etcd cluster of the file's etcd hosts, from the survivor that has applied the most.
 /// False if etcd has quorum after all, as when a recovery was cut off after its swap.
 pub async fn rebuild_quorum(site: &mut Site, terms: Terms<'_>) -> Result<bool, Failure> {

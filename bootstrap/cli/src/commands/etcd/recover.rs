@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 
 use keelson_backup::restore::{DataDir, Source};
 use keelson_backup::{Keyring, Located, Unpack};
-use keelson_cluster::restore::{Terms, rebuild_quorum};
+use keelson_cluster::restore::{Terms, is_left_stopped, rebuild_quorum};
 use keelson_cluster::{Access, Site, snapshots};
 use keelson_core::{Failure, Finding};
 use keelson_etcd::{AlarmKind, Connection, Member, Survey, clear_quota, survey};
@@ -60,7 +60,9 @@ async fn own(site: &mut Site, session: &Session) -> Result<(), Failure> {
     site.standing()?;
     let connection = site.etcd_connection();
     let seen = survey(&connection).await;
-    if !seen.has_quorum() || site.has_unfinished_restore().await? {
+    let is_cut_off =
+        site.has_unfinished_restore().await? || (!is_full(&seen) && is_left_stopped(site).await?);
+    if !seen.has_quorum() || is_cut_off {
         let terms = Terms {
             dry_run: false,
             consent: &|what| session.confirm(what),
