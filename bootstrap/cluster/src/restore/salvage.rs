@@ -9,7 +9,7 @@ use keelson_core::{Failure, Finding};
 use keelson_plan::{Component, State};
 use tokio::io::AsyncWriteExt;
 
-use super::journal::{self, BEFORE, UNDONE};
+use super::journal::{self, BEFORE, Journal, UNDONE};
 use super::stage::{PIECE, local};
 use super::{Replacement, Terms, converge, identity, members, on_each, replace, swap};
 use crate::{Machine, Site};
@@ -17,12 +17,15 @@ use crate::{Machine, Site};
 /// Returns to the data that the last restore replaced. False if that had been done, or only a swap was cut off.
 pub async fn undo(site: &mut Site, terms: Terms<'_>) -> Result<bool, Failure> {
     members(site)?;
+    if !terms.dry_run {
+        note_undone(site).await?;
+    }
     let unfinished = swap::take_back_unfinished(site, terms.dry_run).await?;
-    let names = kept_names(site).await?;
+    let (names, listed) = (kept_names(site).await?, entry_names(site).await?);
     let last = names.iter().filter_map(|name| name.strip_prefix(BEFORE)).max();
     let is_done = match &unfinished {
         Some(journal) => journal.kept.starts_with(BEFORE),
-        None => last.is_some_and(|time| names.contains(&format!("{UNDONE}{time}"))),
+        None => is_undone(last, &names, &listed),
     };
     if is_done {
         if site.state().is_some() && !terms.dry_run {
@@ -48,6 +51,29 @@ pub async fn undo(site: &mut Site, terms: Terms<'_>) -> Result<bool, Failure> {
     Box::pin(replace(site, Replacement { fetched, next, highest, kept: format!("{UNDONE}{time}") }, terms))
         .await?;
     Ok(true)
+}
+
+/// Taking a swap back leaves no trace of it. Without this one, the same undo run again would go on to the
+/// restore before.
+async fn note_undone(site: &Site) -> Result<(), Failure> {
+    let Some(journal) = Journal::find(site).await? else { return Ok(()) };
+    let Some(time) = journal.kept.strip_prefix(BEFORE) else { return Ok(()) };
+    let name = format!("{UNDONE}{time}");
+    for machine in members(site)? {
+        machine.probe.make_dir(&machine.path(&name)).await?;
+    }
+    Ok(())
+}
+
+/// `last` is the time of the last swap that stands. Of the `listed` directories, the `kept` hold data.
+fn is_undone(last: Option<&str>, kept: &[String], listed: &[String]) -> bool {
+    let newest = listed.iter().filter_map(|name| name.strip_prefix(UNDONE)).max();
+    newest > last || last.is_some_and(|time| kept.contains(&format!("{UNDONE}{time}")))
+}
+
+async fn entry_names(site: &Site) -> Result<Vec<String>, Failure> {
+    let list = async |machine: &Machine| machine.probe.list(&machine.data_dir).await;
+    Ok(on_each(site.machines.values(), list).await?.into_iter().flatten().map(|entry| entry.name).collect())
 }
 
 fn nothing_kept(why: &str) -> Finding {
@@ -176,5 +202,24 @@ async fn download(machine: &Machine, from: &str, to: &Path) -> Result<(), Findin
         }
         file.write_all(&piece).await.map_err(local)?;
         offset += piece.len() as u64;
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn an_undo_that_is_run_again_goes_no_further_back() {
+        let (before, undone) = (["etcd-before-2".to_owned()], ["etcd-undone-2".to_owned()]);
+        assert!(!is_undone(None, &[], &[]));
+        assert!(!is_undone(Some("2"), &before, &before));
+        assert!(is_undone(Some("2"), &undone, &undone));
+        // An undo that was cut off before it moved any data.
+        assert!(!is_undone(Some("2"), &before, &undone));
+        // A later restore was cut off, and undone.
+        assert!(is_undone(Some("1"), &[], &undone));
+        assert!(is_undone(None, &[], &undone));
+        assert!(!is_undone(Some("3"), &[], &undone));
     }
 }
