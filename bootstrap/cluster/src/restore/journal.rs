@@ -77,6 +77,11 @@ impl Journal {
     pub fn old_data(&self, machine: &Machine) -> String {
         machine.path(&format!("{}/etcd", self.kept))
     }
+
+    /// Where the new data goes when the swap is taken back. It is made only if clients may have written to that.
+    pub fn abandoned(&self, machine: &Machine) -> String {
+        machine.path(&format!("etcd-abandoned-{}", self.revision))
+    }
 }
 
 impl Site {

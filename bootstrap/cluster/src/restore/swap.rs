@@ -1,7 +1,7 @@
 //! Stop, swap and start; and the way back.
 //!
-//! No API server runs while the journal is on the hosts. So no client has seen the new data, and going
-//! back is only renaming.
+//! No API server is started while the journal is on the hosts. So no client has seen the new data, and going
+//! back is only renaming. But Docker starts stopped containers when a host boots: then the new data is kept too.
 
 use std::time::{Duration, Instant};
 
@@ -203,6 +203,13 @@ async fn take_back(site: &mut Site, journal: &Journal) -> Result<(), Failure> {
     let is_member = |machine: &&Machine| journal.members.iter().any(|name| name == machine.name());
     // Marks may be half removed, and the next run must not take this for a finished swap.
     on_each(site.machines.values().filter(is_member), async |machine| journal.mark(machine).await).await?;
+    if has_running_api(site).await? {
+        for machine in site.machines.values().filter(is_member) {
+            if machine.probe.exists(&journal.old_data(machine)).await? {
+                machine.probe.make_dir(&journal.abandoned(machine)).await?;
+            }
+        }
+    }
     stop(site).await?;
     on_each(site.machines.values().filter(is_member), async |machine| move_out(machine, journal).await)
         .await?;
@@ -229,9 +236,22 @@ async fn take_back(site: &mut Site, journal: &Journal) -> Result<(), Failure> {
         .map(drop)
 }
 
+async fn has_running_api(site: &Site) -> Result<bool, Finding> {
+    for machine in site.machines.values() {
+        if machine.life(&Component::ApiServer.container_name()).await?.is_some_and(|life| life.running) {
+            return Ok(true);
+        }
+    }
+    Ok(false)
+}
+
 async fn move_out(machine: &Machine, journal: &Journal) -> Result<(), Finding> {
     let (data, old) = (machine.path("etcd"), journal.old_data(machine));
     if machine.probe.exists(&old).await? {
+        let abandoned = journal.abandoned(machine);
+        if machine.probe.exists(&abandoned).await? && machine.has_etcd_data().await? {
+            machine.probe.rename(&data, &format!("{abandoned}/etcd-{}", crate::now())).await?;
+        }
         machine.probe.remove(&data).await?;
         machine.probe.rename(&old, &data).await?;
     }
