@@ -4,6 +4,7 @@ use keelson_backup::{Authenticity, Verified};
 use keelson_core::{Failure, Finding};
 use keelson_images::SystemImages;
 use keelson_plan::State;
+use keelson_plan::state::{EncryptionKey, KeyRotation};
 use keelson_spec::Cluster;
 
 /// Puts a restored state above any that a lost host may still hold.
@@ -102,13 +103,7 @@ pub(super) fn merge(
         },
     };
     if let Some(theirs) = theirs {
-        let missing: Vec<_> = theirs
-            .encryption_keys
-            .iter()
-            .filter(|key| !next.encryption_keys.contains(key))
-            .cloned()
-            .collect();
-        next.encryption_keys.extend(missing);
+        add_keys(&mut next, &theirs.encryption_keys);
         let running = ours.map(|state| &state.images);
         let images =
             images_for(&theirs.images.kubernetes, cluster.kubernetes_version.as_deref(), running, at_hand)?;
@@ -119,6 +114,18 @@ pub(super) fn merge(
     next.generation += 1;
     next.established = true;
     Ok(next)
+}
+
+/// Outside a rotation all keys but the first are dropped. So these join one, which writes the Secrets again first.
+fn add_keys(next: &mut State, needed: &[EncryptionKey]) {
+    for key in needed {
+        if !next.encryption_keys.contains(key) {
+            // The first key encrypts, and the last may be about to.
+            let place = next.encryption_keys.len().min(1);
+            next.encryption_keys.insert(place, key.clone());
+            next.key_rotation = next.key_rotation.or(Some(KeyRotation::Writing));
+        }
+    }
 }
 
 fn minor(version: &str) -> Vec<&str> {
@@ -171,6 +178,24 @@ mod tests {
         assert_eq!(codes(Unsigned, Some("a"), Some("a"), true, false), "snapshot-unauthenticated");
         assert_eq!(codes(UnknownKey, Some("a"), None, true, false), "snapshot-unauthenticated");
         assert_eq!(codes(Unsigned, None, Some("a"), false, true), "");
+    }
+
+    #[test]
+    fn a_key_that_comes_back_stays_until_the_secrets_are_written_again() {
+        use KeyRotation::{Reading, Writing};
+        let keys = |names: &str| -> Vec<EncryptionKey> {
+            let key = |name: &str| EncryptionKey { name: name.into(), secret: Default::default() };
+            names.split(' ').map(key).collect()
+        };
+        let added = |ours: &str, key_rotation: Option<KeyRotation>, theirs: &str| {
+            let frozen = State::parse(include_bytes!("../../../plan/tests/planner/state-1.json")).unwrap();
+            let mut state = State { encryption_keys: keys(ours), key_rotation, ..frozen };
+            add_keys(&mut state, &keys(theirs));
+            (state.encryption_keys, state.key_rotation)
+        };
+        assert_eq!(added("now", None, "now"), (keys("now"), None));
+        assert_eq!(added("now", None, "old"), (keys("now old"), Some(Writing)));
+        assert_eq!(added("now next", Some(Reading), "old"), (keys("now old next"), Some(Reading)));
     }
 
     #[test]
