@@ -52,9 +52,13 @@ fn kill_restore_at(host: &Host, sign: &str) {
 fn a_restore_brings_back_what_was_deleted_and_cannot_make_things_worse() {
     let (lab, [host]) = Lab::start(["node1:loaded"]);
     let file = cluster_file(&[(&host, EVERY_ROLE)]);
+    // etcd has a disk of its own, as its guides advise.
+    host.sh(&format!("mkdir -p {DATA}/etcd && mount -t tmpfs -o size=2g,mode=700 tmpfs {DATA}/etcd"));
     host.up(&file);
     let token = deploy(&host);
     host.keelson("etcd snapshot-save --name good").exits(0);
+    // The snapshot's Secrets are now under a key that the cluster has dropped.
+    host.keelson("cert rotate --encryption-key").exits(0);
     host.kubectl("delete deployment/web secret/login");
     let seen = host.kubectl("create configmap later -o 'jsonpath={.metadata.resourceVersion}'");
 
@@ -80,13 +84,13 @@ fn a_restore_brings_back_what_was_deleted_and_cannot_make_things_worse() {
     eventually("the old data", 60, || host.try_kubectl("get configmap later").result());
 
     lab.step("killed in the middle of the swap, and undone");
-    kill_restore_at(&host, "etcd-before-*/etcd");
+    kill_restore_at(&host, "etcd/before-*/member");
     host.keelson("up --output json").exits(1).finding("restore-unfinished");
     host.keelson("snapshot restore --undo --yes").exits(0);
     host.kubectl("get configmap later");
 
     lab.step("killed while staging, stopping and starting, and finished");
-    for sign in ["etcd-staged", "restore.json", "etcd-before-*/etcd"] {
+    for sign in ["etcd/staged", "restore.json", "etcd/before-*/member"] {
         kill_restore_at(&host, sign);
     }
     eprintln!("{}", host.keelson("etcd snapshot-restore --name good --yes").exits(0));
@@ -104,8 +108,7 @@ fn a_restore_brings_back_what_was_deleted_and_cannot_make_things_worse() {
     lab.step("too little disk");
     let before = started();
     host.sh(&format!(
-        "mkdir /small && mount -t tmpfs -o size=100m tmpfs /small && cp -a {DATA}/state {DATA}/snapshots /small
-        mount --bind /small {DATA}"
+        "mount -o remount,size=$(($(df --output=used {DATA}/etcd | tail -n 1) + 100000))k {DATA}/etcd"
     ));
     host.keelson("snapshot restore good --yes --output json").exits(1).finding("restore-no-space");
     assert_eq!(started(), before);

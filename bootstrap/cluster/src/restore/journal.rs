@@ -1,7 +1,8 @@
 //! What a swap writes down on the members, so that any later run can take it back.
 //!
 //! `restore.json` is there from before the first container stops until the new data is seen to work.
-//! The directory that it names holds the state from before and, once moved there, the old `etcd/`.
+//! It names a directory for the old `member/`, within `etcd/` because that may be a disk of its own. The state
+//! from before has the keys to that data, so it is kept apart, under the same name in `state/`.
 
 use keelson_core::{Failure, Finding};
 use keelson_plan::State;
@@ -12,8 +13,8 @@ use crate::{Machine, Site};
 
 const FORMAT: u32 = 1;
 const MARKER: &str = "restore.json";
-pub(super) const BEFORE: &str = "etcd-before-";
-pub(super) const UNDONE: &str = "etcd-undone-";
+pub(super) const BEFORE: &str = "before-";
+pub(super) const UNDONE: &str = "undone-";
 
 /// Sorts by time.
 pub(super) fn kept_before() -> String {
@@ -23,7 +24,7 @@ pub(super) fn kept_before() -> String {
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub(super) struct Journal {
     format: u32,
-    /// A directory beside `etcd/`.
+    /// A directory in `etcd/`.
     pub kept: String,
     pub members: Vec<String>,
     /// Where the new data starts.
@@ -59,7 +60,7 @@ impl Journal {
     }
 
     pub async fn begin(&self, machine: &Machine, before: Option<&State>) -> Result<(), Finding> {
-        machine.probe.make_dir(&machine.path(&self.kept)).await?;
+        machine.probe.make_dir(&in_etcd(machine, &self.kept)).await?;
         match before {
             Some(state) => machine.probe.write(&state_path(machine, &self.kept), &state.to_bytes()).await,
             None => Ok(()),
@@ -75,12 +76,18 @@ impl Journal {
     }
 
     pub fn old_data(&self, machine: &Machine) -> String {
-        machine.path(&format!("{}/etcd", self.kept))
+        in_etcd(machine, &format!("{}/member", self.kept))
+    }
+
+    /// Once the old data is back in its place.
+    pub async fn forget(&self, machine: &Machine) -> Result<(), Finding> {
+        machine.probe.remove(&state_path(machine, &self.kept)).await?;
+        machine.probe.remove(&in_etcd(machine, &self.kept)).await
     }
 
     /// Where the new data goes when the swap is taken back. It is made only if clients may have written to that.
     pub fn abandoned(&self, machine: &Machine) -> String {
-        machine.path(&format!("etcd-abandoned-{}", self.revision))
+        in_etcd(machine, &format!("abandoned-{}", self.revision))
     }
 }
 
@@ -90,8 +97,12 @@ impl Site {
     }
 }
 
+pub(super) fn in_etcd(machine: &Machine, name: &str) -> String {
+    machine.path(&format!("etcd/{name}"))
+}
+
 fn state_path(machine: &Machine, kept: &str) -> String {
-    machine.path(&format!("{kept}/state.json"))
+    machine.path(&format!("state/{kept}.json"))
 }
 
 /// The state from before the swap that made `kept`. `None` if the hosts had no cluster.
@@ -107,11 +118,10 @@ mod tests {
 
     #[test]
     fn format_1_stays_readable_and_cannot_name_another_directory() {
-        let frozen = r#"{"format":1,"kept":"etcd-before-20260102T030405.678Z","members":["a"],"revision":7,"founds":false}"#;
-        let wanted = Journal::new("etcd-before-20260102T030405.678Z", vec!["a".into()], 7, false);
+        let frozen = r#"{"format":1,"kept":"before-20260102T030405.678Z","members":["a"],"revision":7,"founds":false}"#;
+        let wanted = Journal::new("before-20260102T030405.678Z", vec!["a".into()], 7, false);
         assert_eq!(Journal::parse(frozen.as_bytes()), Some(wanted));
-        for (from, to) in [("\"format\":1", "\"format\":2"), ("etcd-before-", "state"), ("678Z", "/../etcd")]
-        {
+        for (from, to) in [("\"format\":1", "\"format\":2"), ("before-", "state"), ("678Z", "/../etcd")] {
             assert_eq!(Journal::parse(frozen.replace(from, to).as_bytes()), None, "{to}");
         }
     }

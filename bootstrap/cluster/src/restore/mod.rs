@@ -122,7 +122,7 @@ async fn replace(site: &mut Site, replacement: Replacement, terms: Terms<'_>) ->
     }
     let names: Vec<_> = members(site)?.iter().map(|machine| machine.name().to_owned()).collect();
     let journal = Journal::new(&kept, names, prepared.revision, before.is_none());
-    let kept = format!("{}/{kept}", site.cluster.data_dir());
+    let kept = format!("{}/etcd/{kept}", site.cluster.data_dir());
     let steps = steps(&journal, prepared.size, &kept, &agreed);
     let mut outline =
         Outline { provenance, new_revision: prepared.revision, steps, changes, kept, downtime_seconds: None };

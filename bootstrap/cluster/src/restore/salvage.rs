@@ -9,7 +9,7 @@ use keelson_core::{Failure, Finding};
 use keelson_plan::{Component, State};
 use tokio::io::AsyncWriteExt;
 
-use super::journal::{self, BEFORE, Journal, UNDONE};
+use super::journal::{self, BEFORE, Journal, UNDONE, in_etcd};
 use super::stage::{PIECE, local};
 use super::{Replacement, Terms, converge, identity, members, on_each, replace, swap};
 use crate::{Machine, Site};
@@ -36,7 +36,7 @@ pub async fn undo(site: &mut Site, terms: Terms<'_>) -> Result<bool, Failure> {
     let (time, scratch) =
         (last.ok_or_else(|| nothing_kept("no host keeps data from before a restore"))?, private_directory()?);
     let kept = format!("{BEFORE}{time}");
-    let fetched = best_copy(site, &format!("{kept}/etcd"), scratch.path()).await?;
+    let fetched = best_copy(site, &format!("etcd/{kept}"), scratch.path()).await?;
     let fetched =
         fetched.ok_or_else(|| nothing_kept("the hosts had no usable etcd data before the last restore"))?;
     let before = journal::state_before(site, &kept).await?;
@@ -60,7 +60,7 @@ async fn note_undone(site: &Site) -> Result<(), Failure> {
     let Some(time) = journal.kept.strip_prefix(BEFORE) else { return Ok(()) };
     let name = format!("{UNDONE}{time}");
     for machine in members(site)? {
-        machine.probe.make_dir(&machine.path(&name)).await?;
+        machine.probe.make_dir(&in_etcd(machine, &name)).await?;
     }
     Ok(())
 }
@@ -72,7 +72,7 @@ fn is_undone(last: Option<&str>, kept: &[String], listed: &[String]) -> bool {
 }
 
 async fn entry_names(site: &Site) -> Result<Vec<String>, Failure> {
-    let list = async |machine: &Machine| machine.probe.list(&machine.data_dir).await;
+    let list = async |machine: &Machine| machine.probe.list(&machine.path("etcd")).await;
     Ok(on_each(site.machines.values(), list).await?.into_iter().flatten().map(|entry| entry.name).collect())
 }
 
@@ -86,9 +86,9 @@ fn nothing_kept(why: &str) -> Finding {
 async fn kept_names(site: &Site) -> Result<Vec<String>, Failure> {
     let list = async |machine: &Machine| {
         let mut names = Vec::new();
-        for entry in machine.probe.list(&machine.data_dir).await? {
+        for entry in machine.probe.list(&machine.path("etcd")).await? {
             let is_kept = [BEFORE, UNDONE].iter().any(|start| entry.name.starts_with(start));
-            if is_kept && machine.probe.exists(&machine.path(&format!("{}/etcd", entry.name))).await? {
+            if is_kept && machine.probe.exists(&in_etcd(machine, &format!("{}/member", entry.name))).await? {
                 names.push(entry.name);
             }
         }
@@ -211,7 +211,7 @@ mod tests {
 
     #[test]
     fn an_undo_that_is_run_again_goes_no_further_back() {
-        let (before, undone) = (["etcd-before-2".to_owned()], ["etcd-undone-2".to_owned()]);
+        let (before, undone) = (["before-2".to_owned()], ["undone-2".to_owned()]);
         assert!(!is_undone(None, &[], &[]));
         assert!(!is_undone(Some("2"), &before, &before));
         assert!(is_undone(Some("2"), &undone, &undone));

@@ -11,7 +11,7 @@ use tokio::io::AsyncReadExt;
 use super::{members, on_each};
 use crate::{Machine, Site, all_ok, each};
 
-pub(super) const STAGED: &str = "etcd-staged";
+pub(super) const STAGED: &str = "etcd/staged";
 pub(super) const PIECE: u64 = 2 << 20;
 const DEFAULT_QUOTA: u64 = 2 << 30;
 /// Two segments of etcd's log, and as much again to work in.
@@ -34,15 +34,15 @@ pub(super) async fn check_room(site: &Site, size: u64) -> Result<(), Failure> {
         .into());
     }
     let check = async |machine: &Machine| {
-        let (free, needed) = (machine.probe.disk(&machine.data_dir).await?.free, size + HEADROOM);
+        let directory = machine.path("etcd");
+        let (free, needed) = (machine.probe.disk(&directory).await?.free, size + HEADROOM);
         if free >= needed {
             return Ok(());
         }
         Err(Finding::error("restore-no-space", "too little free disk space for the new data beside the old")
             .host(machine.name())
             .evidence(format!(
-                "{} has {} free, and needs {}",
-                machine.data_dir,
+                "{directory} has {} free, and needs {}",
                 units::bytes(free),
                 units::bytes(needed)
             ))

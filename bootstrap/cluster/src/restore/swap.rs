@@ -81,7 +81,7 @@ pub(super) async fn swap(
 fn unfinished(journal: &Journal) -> Finding {
     Finding::error("restore-unfinished", "a restore was cut off, and etcd's data may be half swapped")
         .evidence(format!(
-            "its members are {}, and the old data is kept in {}",
+            "its members are {}, and the old data is kept in etcd/{}",
             journal.members.join(", "),
             journal.kept
         ))
@@ -107,12 +107,13 @@ pub(super) async fn halt(machine: &Machine, components: &[Component], seconds: i
     futures::future::try_join_all(components.iter().map(|it| halt(it.container_name()))).await.map(drop)
 }
 
-/// The old directory is moved even if it is empty: that it has moved shows that `etcd/` is the new data.
+/// The old directory is moved even if it is empty: that it has moved shows that `member/` is the new data.
 async fn move_in(machine: &Machine, journal: &Journal) -> Result<(), Finding> {
-    let data = machine.path("etcd");
+    let data = machine.path("etcd/member");
     machine.probe.make_dir(&data).await?;
     machine.probe.rename(&data, &journal.old_data(machine)).await?;
-    machine.probe.rename(&machine.path(STAGED), &data).await
+    machine.probe.rename(&machine.path(&format!("{STAGED}/member")), &data).await?;
+    machine.probe.remove(&machine.path(STAGED)).await
 }
 
 async fn start_etcd(machine: &Machine, wanted: &Wanted, cluster_id: &str) -> Result<(), Finding> {
@@ -230,10 +231,7 @@ async fn take_back(site: &mut Site, journal: &Journal) -> Result<(), Failure> {
     }
     on_each(site.machines.values(), start_again).await?;
     on_each(site.machines.values(), Journal::unmark).await?;
-    // The data has moved out of it, so only the copy of the state goes.
-    on_each(site.machines.values(), async |machine| machine.probe.remove(&machine.path(&journal.kept)).await)
-        .await
-        .map(drop)
+    on_each(site.machines.values(), async |machine| journal.forget(machine).await).await.map(drop)
 }
 
 async fn has_running_api(site: &Site) -> Result<bool, Finding> {
@@ -246,11 +244,11 @@ async fn has_running_api(site: &Site) -> Result<bool, Finding> {
 }
 
 async fn move_out(machine: &Machine, journal: &Journal) -> Result<(), Finding> {
-    let (data, old) = (machine.path("etcd"), journal.old_data(machine));
+    let (data, old) = (machine.path("etcd/member"), journal.old_data(machine));
     if machine.probe.exists(&old).await? {
         let abandoned = journal.abandoned(machine);
         if machine.probe.exists(&abandoned).await? && machine.has_etcd_data().await? {
-            machine.probe.rename(&data, &format!("{abandoned}/etcd-{}", crate::now())).await?;
+            machine.probe.rename(&data, &format!("{abandoned}/member-{}", crate::now())).await?;
         }
         machine.probe.remove(&data).await?;
         machine.probe.rename(&old, &data).await?;
