@@ -127,6 +127,8 @@ fn reason_to_leave(id: &Id, live: &Value, namespaced: bool, wanted: &Wanted<'_>)
         Some("keelson did not write it")
     } else if live["metadata"]["annotations"][PRUNE_ANNOTATION] == "false" {
         Some("it is annotated keelson.io/prune=false")
+    } else if live["metadata"]["annotations"]["helm.sh/resource-policy"] == "keep" {
+        Some("it is annotated helm.sh/resource-policy=keep")
     } else if (id.is("CustomResourceDefinition") && wanted.any(defines))
         || (!namespaced && wanted.any(is_same))
     {
@@ -221,6 +223,9 @@ mod tests {
         assert_eq!(reason_to_leave(&old.id, &old.stamped(), true, &wanted), None);
         assert!(reason_to_leave(&old.id, &old.stamped(), false, &wanted).is_some());
         assert!(reason_to_leave(&old.id, &old.body, true, &wanted).is_some());
+        let mut kept = old.stamped();
+        kept["metadata"]["annotations"]["helm.sh/resource-policy"] = "keep".into();
+        assert!(reason_to_leave(&old.id, &kept, true, &wanted).is_some());
         let mut definition =
             body("apiextensions.k8s.io/v1", "CustomResourceDefinition", "", "widgets.a.example");
         definition["spec"] = json!({"group": "a.example", "names": {"kind": "Widget"}});

@@ -19,7 +19,7 @@ pub(crate) fn parse(text: &str, file: &str, lines_before: usize) -> Result<Vec<O
     })?;
     let (mut objects, mut findings) = (Vec::new(), Vec::new());
     for document in documents {
-        for body in unlist(document.value) {
+        for body in unlist(document.value).into_iter().filter(|body| !is_idle_hook(body)) {
             let object = Object::new(body, Some(origin(document.referenced.line())));
             match check(&object).and_then(|()| removed::check(&object)) {
                 Ok(()) => objects.push(object),
@@ -57,6 +57,14 @@ fn unlist(mut document: Value) -> Vec<Value> {
         return std::mem::take(items).into_iter().flat_map(unlist).collect();
     }
     vec![document]
+}
+
+/// `helm template` prints every hook, the Job that uninstalls the chart included.
+fn is_idle_hook(body: &Value) -> bool {
+    let is_idle =
+        |event: &str| event.starts_with("test") || event.ends_with("-delete") || event.ends_with("-rollback");
+    let events = body["metadata"]["annotations"]["helm.sh/hook"].as_str();
+    events.is_some_and(|events| events.split(',').map(str::trim).all(is_idle))
 }
 
 fn check(object: &Object) -> Result<(), Finding> {
@@ -158,6 +166,21 @@ mod tests {
         assert_eq!(objects[0].body["mode"], 420);
         assert_eq!(objects[0].body["enum"], serde_json::json!(["=", "1"]));
         assert_eq!(objects[1].body["data"]["9000"], "x");
+    }
+
+    #[test]
+    fn helms_hooks_for_tests_rollbacks_and_deletion_are_left_out() {
+        for (events, count) in [
+            ("pre-delete", 0),
+            ("test-success", 0),
+            ("pre-rollback, post-delete", 0),
+            ("post-install", 1),
+            ("pre-upgrade,pre-delete", 1),
+        ] {
+            let metadata = serde_json::json!({"name": "a", "annotations": {"helm.sh/hook": events}});
+            let job = serde_json::json!({"apiVersion": "batch/v1", "kind": "Job", "metadata": metadata});
+            assert_eq!(parse(&job.to_string(), "a.yaml", 0).unwrap().len(), count, "{events}");
+        }
     }
 
     #[test]
