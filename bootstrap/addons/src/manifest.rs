@@ -51,6 +51,10 @@ fn documents(text: &str) -> Result<Vec<Spanned<Value>>, serde_saphyr::Error> {
 
 /// The items of a `List`, or the object itself.
 fn unlist(mut document: Value) -> Vec<Value> {
+    // A template that ranges over nothing leaves `items:` empty.
+    if document["kind"] == "List" && document.get("items").is_some_and(Value::is_null) {
+        return Vec::new();
+    }
     if document.text("/kind").ends_with("List")
         && let Some(Value::Array(items)) = document.get_mut("items")
     {
@@ -166,6 +170,7 @@ mod tests {
         assert_eq!(objects[0].body["mode"], 420);
         assert_eq!(objects[0].body["enum"], serde_json::json!(["=", "1"]));
         assert_eq!(objects[1].body["data"]["9000"], "x");
+        assert!(parse("apiVersion: v1\nkind: List\nitems:\n", "a.yaml", 0).unwrap().is_empty());
     }
 
     #[test]
