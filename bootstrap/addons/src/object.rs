@@ -161,6 +161,14 @@ impl Object {
         self.body.text("/apiVersion")
     }
 
+    /// The ServiceAccount that this Secret is a token for.
+    pub fn token_account(&self) -> Option<&str> {
+        let is_token = self.id.is("Secret") && self.body["type"] == "kubernetes.io/service-account-token";
+        self.body["metadata"]["annotations"]["kubernetes.io/service-account.name"]
+            .as_str()
+            .filter(|_| is_token)
+    }
+
     /// The body to send, marked as keelson's.
     pub fn stamped(&self) -> Value {
         let mut body = self.body.clone();
@@ -254,6 +262,15 @@ pub(crate) mod tests {
         let canonical = r#"{"apiVersion":"batch/v1","kind":"Job","metadata":{"name":"x"}}"#;
         let object = Object::new(exported, None);
         assert_eq!(stamp_of(&object.stamped()), Some(sha256(canonical).as_str()));
+    }
+
+    #[test]
+    fn only_a_token_needs_its_account() {
+        let mut secret = body("v1", "Secret", "n", "x");
+        secret["metadata"]["annotations"] = json!({"kubernetes.io/service-account.name": "admin"});
+        assert_eq!(Object::new(secret.clone(), None).token_account(), None);
+        secret["type"] = "kubernetes.io/service-account-token".into();
+        assert_eq!(Object::new(secret, None).token_account(), Some("admin"));
     }
 
     #[test]

@@ -6,7 +6,7 @@ use keelson_core::{Finding, Progress};
 use serde_json::Value;
 use tokio::time::sleep;
 
-use crate::api::ApiError;
+use crate::api::{ApiError, escape};
 use crate::board::Activity;
 use crate::json::Fields;
 use crate::object::Object;
@@ -47,6 +47,11 @@ impl Scope<'_> {
 
     async fn attempt(&self, object: &Object, body: &Value) -> Result<Written, ApiError> {
         let api = &self.run.api;
+        // A token that comes before its account is accepted, and then deleted. The 404 makes it too early.
+        if let Some(account) = object.token_account() {
+            let (namespace, account) = (escape(&object.id.namespace), escape(account));
+            api.text(&format!("/api/v1/namespaces/{namespace}/serviceaccounts/{account}")).await?;
+        }
         let path = api.resource(object.api_version(), &object.id.kind).await?.path(&object.id);
         Ok(Written { live: api.apply(&path, body).await?, path })
     }
