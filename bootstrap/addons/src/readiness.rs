@@ -82,6 +82,14 @@ pub(crate) fn declared_start(body: &Value) -> Duration {
     Duration::from_secs(slowest.saturating_add(body.count("/spec/minReadySeconds")).min(86_400))
 }
 
+/// The UID of the stopping pod that may last longest, and how much more than the default time it was given.
+pub(crate) fn declared_stop<'a>(pods: impl Iterator<Item = &'a Value>) -> Option<(&'a str, Duration)> {
+    let stopping = pods.filter(|pod| pod.is_deleting() && pod["status"]["phase"] == "Running");
+    let last = stopping.max_by_key(|pod| pod.text("/metadata/deletionTimestamp").to_owned())?;
+    let extra = last.count("/metadata/deletionGracePeriodSeconds").saturating_sub(30);
+    Some((last.text("/metadata/uid"), Duration::from_secs(extra)))
+}
+
 /// The label, and its value, of the pods made from a workload's present template.
 pub(crate) fn revision<'a>(live: &'a Value, replica_sets: &'a [Value]) -> Option<(&'static str, &'a str)> {
     let annotation = |object: &'a Value, key: &str| object["metadata"]["annotations"][key].text("");
@@ -146,6 +154,19 @@ mod tests {
         assert_eq!(set(json!({"type": "OnDelete"})), Readiness::Ready);
         assert_eq!(set(json!({"rollingUpdate": {"partition": 2}})), Readiness::Ready);
         assert!(matches!(set(json!({})), Readiness::Waiting(_)));
+    }
+
+    #[test]
+    fn a_pod_that_stops_slowly_is_allowed_its_grace_period() {
+        let pod = |metadata: Value| json!({"metadata": metadata, "status": {"phase": "Running"}});
+        let pods = [
+            pod(json!({"uid": "stays"})),
+            pod(json!({"uid": "slow", "deletionTimestamp": "t2", "deletionGracePeriodSeconds": 300})),
+            pod(json!({"uid": "quick", "deletionTimestamp": "t1", "deletionGracePeriodSeconds": 30})),
+        ];
+        assert_eq!(declared_stop(pods.iter()), Some(("slow", Duration::from_secs(270))));
+        assert_eq!(declared_stop(pods.iter().skip(2)), Some(("quick", Duration::ZERO)));
+        assert_eq!(declared_stop(pods.iter().take(1)), None);
     }
 
     #[test]

@@ -38,6 +38,7 @@ impl Scope<'_> {
             started: Instant::now(),
             streak: Streak::default(),
             unready_nodes: Streak::default(),
+            stopping: Streak::default(),
             follower: Follower::default(),
             last_exit: None,
             restart_due: after_failure,
@@ -66,6 +67,7 @@ struct Watch<'a> {
     started: Instant,
     streak: Streak,
     unready_nodes: Streak,
+    stopping: Streak,
     follower: Follower,
     /// A Job that restarts in place loses its pod, and so its log, when it gives up.
     last_exit: Option<Cause>,
@@ -207,6 +209,10 @@ impl Watch<'_> {
                 seen.stuck.extend(cause.kind.backs_off().then_some(pod));
                 seen.cause.get_or_insert(cause);
             }
+        }
+        // A DaemonSet or StatefulSet makes a pod's successor only once the pod has stopped.
+        if let Some((uid, allowed)) = readiness::declared_stop(current.iter().chain(old)) {
+            seen.working |= self.stopping.note(Some(uid)) < allowed;
         }
         // A StatefulSet never replaces a pod that did not become ready, even for a mended template.
         if self.object.id.is("StatefulSet") {
