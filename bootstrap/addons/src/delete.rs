@@ -5,10 +5,11 @@ use std::time::Duration;
 use keelson_core::{Finding, Progress};
 use serde_json::Value;
 
-use crate::api::ApiError;
+use crate::api::{ApiError, escape};
 use crate::change::Wanted;
 use crate::json::Fields;
 use crate::object::{Id, Stage, stamp_of};
+use crate::readiness::owns;
 use crate::refusal::{self, Refusal};
 use crate::run::{Scope, Streak, together};
 use crate::write::passing;
@@ -43,6 +44,19 @@ impl Scope<'_> {
         }
         if id.holds_data() && !self.run.options.consent {
             return Ok(Some(id.clone()));
+        }
+        // Kubernetes deletes a claim with its owner, such as an operator's database.
+        let may_own_claims = namespaced && (id.is("StatefulSet") || !id.is_built_in());
+        if may_own_claims && !self.run.options.consent {
+            let list = format!("/api/v1/namespaces/{}/persistentvolumeclaims", escape(&id.namespace));
+            let claims = self.insist(id, || api.list(&list)).await?;
+            if let Some(claim) = claims.iter().find(|claim| owns(&live, claim)) {
+                let claim = claim.name();
+                self.run
+                    .events
+                    .step(format!("left {id} in place: the volume claim {claim} would go with it"));
+                return Ok(None);
+            }
         }
         self.request_deletion(id, &path, &live).await?;
         drop(turn);
