@@ -7,14 +7,15 @@ use serde_json::{Value, json};
 
 use crate::Addon;
 use crate::json::{Fields, sha256};
+use crate::readiness::ENOUGH;
 
 pub(crate) const NAME: &str = "coredns";
 
 /// A root zone without names: with no upstream, every outside name gets NXDOMAIN at once.
 const EMPTY_ZONE: &str = ". 30 IN SOA ns.invalid. hostmaster.invalid. 1 7200 1800 86400 30\n";
 
-/// Marks the replicas that keep apart. A lone one, which replaces them when the cluster shrinks, may join them.
-const SPREAD_LABEL: &str = "keelson.io/spread";
+/// Only replicas of one revision keep apart, so a new one can start beside the old on the last node that works.
+const REVISION: &str = "keelson.io/revision";
 
 const TOLERATED: [&str; 5] = [
     "CriticalAddonsOnly",
@@ -33,11 +34,10 @@ pub fn coredns(cluster: &Cluster, image: &str, has_upstream: bool) -> Addon {
     let corefile = corefile(dns, has_upstream);
     let tolerations = tolerations(dns);
     let spread = cluster.nodes.iter().filter(|node| can_host(node, dns, &tolerations)).count() > 1;
-    let pod_metadata = json!({
-        "labels": {"k8s-app": "kube-dns", SPREAD_LABEL: spread.to_string()},
-        // A new Corefile is rolled out, so that one that does not load is noticed.
-        "annotations": {"keelson.io/corefile": sha256(&corefile)},
-    });
+    let template = template(pod(dns, image, tolerations), &corefile, spread);
+    let mut deployment_metadata = metadata(NAME);
+    // A node that fails to come up has a finding of its own, which DNS must not delay or repeat.
+    deployment_metadata["annotations"] = json!({ENOUGH: "1"});
     let objects = vec![
         json!({"apiVersion": "v1", "kind": "ServiceAccount", "metadata": metadata(NAME)}),
         json!({
@@ -70,13 +70,13 @@ pub fn coredns(cluster: &Cluster, image: &str, has_upstream: bool) -> Addon {
             },
         }),
         json!({
-            "apiVersion": "apps/v1", "kind": "Deployment", "metadata": metadata(NAME),
+            "apiVersion": "apps/v1", "kind": "Deployment", "metadata": deployment_metadata,
             "spec": {
                 "replicas": if spread { 2 } else { 1 },
                 "selector": {"matchLabels": {"k8s-app": "kube-dns"}},
                 // Either way one replica keeps answering, and no third node is needed.
                 "strategy": {"rollingUpdate": {"maxUnavailable": u8::from(spread), "maxSurge": u8::from(!spread)}},
-                "template": {"metadata": pod_metadata, "spec": pod(dns, image, tolerations, spread)},
+                "template": template,
             },
         }),
     ];
@@ -91,7 +91,21 @@ fn ports(field: &str) -> Value {
     ])
 }
 
-fn pod(dns: &Dns, image: &str, tolerations: Vec<Value>, spread: bool) -> Value {
+fn template(mut pod: Value, corefile: &str, spread: bool) -> Value {
+    // A new Corefile is rolled out, so that one that does not load is noticed.
+    let revision: String = sha256(&format!("{pod}{corefile}{spread}")).chars().take(16).collect();
+    let labels = json!({"k8s-app": "kube-dns", REVISION: revision});
+    if spread {
+        // A mere preference would put both replicas on the first node to become Ready.
+        pod["affinity"] = json!({"podAntiAffinity": {"requiredDuringSchedulingIgnoredDuringExecution": [{
+            "labelSelector": {"matchLabels": labels},
+            "topologyKey": "kubernetes.io/hostname",
+        }]}});
+    }
+    json!({"metadata": {"labels": labels}, "spec": pod})
+}
+
+fn pod(dns: &Dns, image: &str, tolerations: Vec<Value>) -> Value {
     let container = json!({
         "name": NAME,
         "image": image,
@@ -116,7 +130,7 @@ fn pod(dns: &Dns, image: &str, tolerations: Vec<Value>, spread: bool) -> Value {
             "capabilities": {"drop": ["ALL"], "add": ["NET_BIND_SERVICE"]},
         },
     });
-    let mut pod = json!({
+    json!({
         "serviceAccountName": NAME,
         "priorityClassName": "system-cluster-critical",
         "dnsPolicy": "Default",
@@ -130,15 +144,7 @@ fn pod(dns: &Dns, image: &str, tolerations: Vec<Value>, spread: bool) -> Value {
         },
         "containers": [container],
         "volumes": [{"name": "config", "configMap": {"name": NAME}}],
-    });
-    if spread {
-        // A mere preference would put both replicas on the first node to become Ready.
-        pod["affinity"] = json!({"podAntiAffinity": {"requiredDuringSchedulingIgnoredDuringExecution": [{
-            "labelSelector": {"matchLabels": {"k8s-app": "kube-dns", SPREAD_LABEL: "true"}},
-            "topologyKey": "kubernetes.io/hostname",
-        }]}});
-    }
-    pod
+    })
 }
 
 fn tolerations(dns: &Dns) -> Vec<Value> {

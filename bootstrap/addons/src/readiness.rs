@@ -6,6 +6,9 @@ use serde_json::Value;
 
 use crate::json::Fields;
 
+/// An annotation: this many available replicas are enough.
+pub(crate) const ENOUGH: &str = "keelson.io/min-available";
+
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub(crate) enum Readiness {
     Ready,
@@ -40,7 +43,8 @@ pub(crate) fn readiness(live: &Value) -> Readiness {
         "OnDelete" => 0,
         _ => wanted.saturating_sub(live.count("/spec/updateStrategy/rollingUpdate/partition")),
     };
-    if live["spec"]["paused"] == true || (updated >= to_update && available >= wanted && total <= wanted) {
+    let enough = live["metadata"]["annotations"][ENOUGH].text("").parse().unwrap_or(wanted).min(wanted);
+    if live["spec"]["paused"] == true || (updated >= to_update && available >= enough && total <= wanted) {
         return Readiness::Ready;
     }
     let old = if total > wanted { format!(", {} to go", total - wanted) } else { String::new() };
@@ -154,6 +158,18 @@ mod tests {
         assert_eq!(set(json!({"type": "OnDelete"})), Readiness::Ready);
         assert_eq!(set(json!({"rollingUpdate": {"partition": 2}})), Readiness::Ready);
         assert!(matches!(set(json!({})), Readiness::Waiting(_)));
+    }
+
+    #[test]
+    fn fewer_replicas_may_be_enough_once_all_are_up_to_date() {
+        let state = |updated: u64, available: u64| {
+            readiness(&json!({
+                "kind": "Deployment", "metadata": {"annotations": {ENOUGH: "1"}}, "spec": {"replicas": 2},
+                "status": {"replicas": 2, "updatedReplicas": updated, "availableReplicas": available},
+            }))
+        };
+        assert_eq!(state(2, 1), Readiness::Ready);
+        assert!(matches!((state(1, 1), state(2, 0)), (Readiness::Waiting(_), Readiness::Waiting(_))));
     }
 
     #[test]

@@ -107,7 +107,8 @@ impl Api {
             return Ok(reply);
         }
         let causes = items(&reply["details"]["causes"]).map(|cause| text(&cause["message"]));
-        let said: Vec<_> = [text(&reply["message"])].into_iter().chain(causes).collect();
+        let message = text(&reply["message"]);
+        let said: Vec<_> = [message].into_iter().chain(causes.filter(|it| !message.contains(it))).collect();
         Err(ApiError { status: Some(status), text: format!("{status}: {}", said.join(" ")) })
     }
 

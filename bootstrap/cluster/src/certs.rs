@@ -169,6 +169,6 @@ mod tests {
         };
         assert_eq!(check(""), Ok(()));
         let refusal = check("extra_args: {encryption-provider-config: /etc/keys.yaml}").unwrap_err();
-        assert_eq!((&*refusal.code, refusal.line), ("encryption-key-not-ours", Some(2)));
+        assert_eq!((refusal.code, refusal.line), ("encryption-key-not-ours", Some(2)));
     }
 }

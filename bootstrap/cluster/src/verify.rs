@@ -1,6 +1,6 @@
 //! The proof that a cluster works: its nodes are Ready, and pods reach each other and DNS.
 
-use std::cell::{Cell, OnceCell};
+use std::cell::Cell;
 use std::time::{Duration, Instant};
 
 use keelson_core::node::{AGENT_PORT, NetworkReport, Reach};
@@ -77,7 +77,7 @@ pub async fn node_ready(site: &Site, machine: &Machine) -> Result<(), Finding> {
 }
 
 async fn network(site: &Site, machine: &Machine, ready: &[&Machine], dns: bool) -> Result<(), Finding> {
-    let failing_since = OnceCell::new();
+    let failing_since = Cell::new(None);
     let look = async || {
         let report = match report(machine, dns).await {
             Ok(report) => report,
@@ -87,13 +87,29 @@ async fn network(site: &Site, machine: &Machine, ready: &[&Machine], dns: bool) 
         else {
             return Progress::Done(report);
         };
-        match failing_since.get_or_init(Instant::now).elapsed() > SETTLING + site.pace.get().commit * 20 {
+        if finding.code == "cluster-dns-fails" && is_dns_starting(site).await {
+            failing_since.take();
+            return Progress::Pending("a DNS pod is starting".to_owned());
+        }
+        let since = failing_since.get().unwrap_or_else(Instant::now);
+        failing_since.set(Some(since));
+        match since.elapsed() > SETTLING + site.pace.get().commit * 20 {
             true => Progress::Failed(finding.host(machine.name())),
             false => Progress::Pending(finding.message),
         }
     };
     let events = site.events.on(machine.name());
     Wait::new("the pod network", &site.pace, &events).until(&look).await.map(drop)
+}
+
+/// As when its node was removed, and no addon had to be applied.
+async fn is_dns_starting(site: &Site) -> bool {
+    let Ok(api) = site.ready_api().await else { return false };
+    let pods = api.list("/api/v1/namespaces/kube-system/pods?labelSelector=k8s-app%3Dkube-dns").await;
+    let pods = pods.unwrap_or_default();
+    let is_new =
+        |pod: &Value| api::items(&pod["status"]["containerStatuses"]).all(|it| it["restartCount"] == 0);
+    !pods.iter().any(api::is_ready) && pods.iter().any(is_new)
 }
 
 pub(crate) async fn report(machine: &Machine, dns: bool) -> Result<NetworkReport, String> {

@@ -2,6 +2,7 @@
 
 use std::time::Duration;
 
+use jiff::Timestamp;
 use keelson_tests::{EVERY_ROLE, Host, Lab, Outcome, cluster_file, eventually};
 use serde_json::Value;
 
@@ -221,6 +222,20 @@ fn doctor_names_each_fault_of_a_standing_cluster() {
     assert!(report.contains("PLANTED=<removed>"));
 }
 
+/// A fault of a component is visible from when its container is made, and any other from the start of the run.
+#[track_caller]
+fn assert_named_soon(outcome: &Outcome, hosts: [&Host; 2]) {
+    let finding = &outcome.json()["findings"][0];
+    let age = || {
+        let host = hosts.into_iter().find(|host| finding["host"] == host.name.as_str())?;
+        let inspect =
+            format!("docker inspect -f '{{{{.Created}}}}' keelson-{}", finding["component"].as_str()?);
+        let made: Timestamp = host.try_sh(&inspect).result().ok()?.parse().ok()?;
+        Some(Timestamp::now().duration_since(made).unsigned_abs())
+    };
+    assert!(outcome.took < SOON || age().is_some_and(|age| age < SOON), "too slow: {outcome}");
+}
+
 #[test]
 #[ignore = "long: make test-full"]
 fn up_names_the_setting_or_the_worker_at_fault() {
@@ -229,7 +244,7 @@ fn up_names_the_setting_or_the_worker_at_fault() {
     let up = |file: String| {
         plane.write("cluster.yml", file);
         let outcome = plane.keelson("up --output json");
-        eprintln!("TOOK {:?}", outcome.took);
+        assert_named_soon(&outcome, [&plane, &worker]);
         outcome
     };
     let both = cluster_file(&[(&plane, EVERY_ROLE), (&worker, "worker")]);
@@ -260,7 +275,9 @@ fn up_names_the_setting_or_the_worker_at_fault() {
 
     lab.step("a worker whose kubelet never starts");
     worker.write("/var/lib/kubelet/cpu_manager_state", "damaged");
-    first(&up(both.clone()), "component-crashed", &worker, "kubelet");
+    let outcome = up(both.clone());
+    first(&outcome, "component-crashed", &worker, "kubelet");
+    assert_eq!(outcome.json()["findings"][1], Value::Null, "one fault is one finding");
     plane.kubectl("wait --for=condition=Ready --timeout=1s node/node1");
 
     lab.step("a worker that cannot register");
@@ -271,10 +288,17 @@ fn up_names_the_setting_or_the_worker_at_fault() {
          {apiVersion: admissionregistration.k8s.io/v1, kind: ValidatingAdmissionPolicyBinding, metadata: {name: closed}, \
          spec: {policyName: closed, validationActions: [Deny]}}",
     );
-    worker.sh("docker rm -f keelson-kubelet");
-    plane.kubectl("delete node node2 --ignore-not-found");
-    worker.sh("rm /var/lib/kubelet/cpu_manager_state");
+    plane.kubectl("delete node node2");
+    let new_node = "echo '{\"apiVersion\": \"v1\", \"kind\": \"Node\", \"metadata\": {\"name\": \"x\"}}'";
+    eventually("the policy holds", 30, || {
+        let tried = plane.try_kubectl(&format!("create --dry-run=server -f <({new_node})"));
+        tried.stderr.contains("no new nodes").then_some(()).ok_or_else(|| tried.to_string())
+    });
+    worker.sh("rm /var/lib/kubelet/cpu_manager_state; docker restart keelson-kubelet");
     first(&up(both.clone()), "kubelet-cannot-register", &worker, "no new nodes");
+    eventually("the kubelet has tried", 30, || {
+        worker.try_sh("docker logs keelson-kubelet 2>&1 | grep 'no new nodes'").result()
+    });
     names(&plane, "doctor", "kubelet-cannot-register", &worker, "no new nodes");
 
     lab.step("a worker that registers with no address");

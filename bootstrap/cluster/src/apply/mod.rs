@@ -91,7 +91,9 @@ impl<'a> Run<'a> {
             match outcome {
                 Ok(()) => self.site.events.step(format!("{step}: done")),
                 Err(failure) => {
-                    self.site.events.step(format!("{step}: failed"));
+                    // Other steps may run on for long, and the findings come only after them.
+                    let why = failure.findings.first().map_or("", |finding| &finding.message);
+                    self.site.events.step(format!("{step}: failed: {why}"));
                     failed.push((step, failure));
                 }
             }

@@ -2,8 +2,8 @@
 
 use http::Method;
 use keelson_core::Finding;
-use keelson_plan::WantedNode;
 use keelson_plan::labels::{CORDONED, OWNED};
+use keelson_plan::{Component, WantedNode};
 use keelson_spec::Taint;
 use serde_json::{Value, json};
 
@@ -16,11 +16,19 @@ impl Run<'_> {
     /// A Node is made before its kubelet starts, so that no pod lands on it before its taints do.
     pub(super) async fn mark_node(&self, node: &str) -> Result<(), Finding> {
         let Some(wanted) = self.wanted.nodes.get(node) else { return Ok(()) };
-        let mark = async |api: &Api| match api.get(&node_path(node)).await? {
-            Some(found) => api.send(Method::PATCH, &node_path(node), Some(&patch(&found, wanted))).await,
-            None => api.send(Method::POST, "/api/v1/nodes", Some(&self.new_node(node, wanted))).await,
+        let mark = async |api: &Api| {
+            if let Some(found) = api.get(&node_path(node)).await? {
+                api.send(Method::PATCH, &node_path(node), Some(&patch(&found, wanted))).await?;
+                return Ok(Ok(()));
+            }
+            match api.send(Method::POST, "/api/v1/nodes", Some(&self.new_node(node, wanted))).await {
+                Err(refusal) if refusal.is_final() => Ok(Err(not_admitted(&refusal.text))),
+                made => made.map(|_| Ok(())),
+            }
         };
-        through_api(self.site, &self.events(node), "set the Node's labels and taints", mark).await.map(drop)
+        let marked =
+            through_api(self.site, &self.events(node), "set the Node's labels and taints", mark).await;
+        marked.flatten().map_err(|finding| finding.host(node))
     }
 
     fn new_node(&self, name: &str, wanted: &WantedNode) -> Value {
@@ -40,7 +48,18 @@ impl Run<'_> {
     }
 
     pub(super) async fn delete_node(&self, node: &str) -> Result<(), Finding> {
-        let delete = async |api: &Api| api.delete(&node_path(node)).await;
+        let delete = async |api: &Api| {
+            api.delete(&node_path(node)).await?;
+            // Kubernetes would do this a minute later, and until then start none of them elsewhere.
+            for pod in api.list(&format!("/api/v1/pods?fieldSelector=spec.nodeName%3D{node}")).await? {
+                let [namespace, name] = ["namespace", "name"].map(|field| text(&pod["metadata"][field]));
+                let options =
+                    json!({"gracePeriodSeconds": 0, "preconditions": {"uid": pod["metadata"]["uid"]}});
+                let path = format!("/api/v1/namespaces/{namespace}/pods/{name}");
+                absent_as_none(api.send(Method::DELETE, &path, Some(&options)).await)?;
+            }
+            Ok(())
+        };
         through_api(self.site, &self.events(node), "delete the Node", delete).await
     }
 
@@ -69,6 +88,13 @@ impl Run<'_> {
         };
         through_api(self.site, &self.events(node), "cordon or uncordon the Node", set).await
     }
+}
+
+fn not_admitted(evidence: &str) -> Finding {
+    Finding::error("kubelet-cannot-register", "the API server refuses to register this node")
+        .component(Component::Kubelet.as_str())
+        .evidence(evidence)
+        .remedy("Change the admission policy or webhook that it names, or the node's labels and taints.")
 }
 
 /// It carries the Node's version, because it replaces the whole list of taints.
