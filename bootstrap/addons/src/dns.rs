@@ -97,10 +97,10 @@ fn template(mut pod: Value, corefile: &str, spread: bool) -> Value {
     let labels = json!({"k8s-app": "kube-dns", REVISION: revision});
     if spread {
         // A mere preference would put both replicas on the first node to become Ready.
-        pod["affinity"] = json!({"podAntiAffinity": {"requiredDuringSchedulingIgnoredDuringExecution": [{
+        pod["affinity"]["podAntiAffinity"] = json!({"requiredDuringSchedulingIgnoredDuringExecution": [{
             "labelSelector": {"matchLabels": labels},
             "topologyKey": "kubernetes.io/hostname",
-        }]}});
+        }]});
     }
     json!({"metadata": {"labels": labels}, "spec": pod})
 }
@@ -130,7 +130,12 @@ fn pod(dns: &Dns, image: &str, tolerations: Vec<Value>) -> Value {
             "capabilities": {"drop": ["ALL"], "add": ["NET_BIND_SERVICE"]},
         },
     });
+    let with_role = |role: &str| json!({"matchExpressions": [{"key": format!("node-role.kubernetes.io/{role}"), "operator": "Exists"}]});
     json!({
+        // It tolerates etcd's taint for hosts that have a second role, and keeps off those that have not.
+        "affinity": {"nodeAffinity": {"requiredDuringSchedulingIgnoredDuringExecution": {
+            "nodeSelectorTerms": [with_role("worker"), with_role("control-plane")],
+        }}},
         "serviceAccountName": NAME,
         "priorityClassName": "system-cluster-critical",
         "dnsPolicy": "Default",

@@ -18,6 +18,9 @@ const REQUEST_LIMIT: Duration = Duration::from_secs(65);
 /// Its own checks of etcd take up to 15 s on a slow disk.
 const READY_LIMIT: Duration = Duration::from_secs(20);
 
+/// How the reason starts when a server answers, and is not ready.
+pub const ANSWERS_UNREADY: &str = "/readyz says";
+
 #[derive(Clone)]
 pub struct Api {
     pub client: kube::Client,
@@ -76,7 +79,7 @@ impl Api {
                     .filter(|more| !more.is_empty())
                     .map(|more| format!(" and {} more", more.len()));
                 Err(format!(
-                    "/readyz says {status}: {}{}",
+                    "{ANSWERS_UNREADY} {status}: {}{}",
                     failing[..failing.len().min(2)].join(", "),
                     more.unwrap_or_default()
                 ))

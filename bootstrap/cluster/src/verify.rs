@@ -1,6 +1,6 @@
 //! The proof that a cluster works: its nodes are Ready, and pods reach each other and DNS.
 
-use std::cell::Cell;
+use std::cell::{Cell, OnceCell};
 use std::time::{Duration, Instant};
 
 use keelson_core::node::{AGENT_PORT, NetworkReport, Reach};
@@ -14,6 +14,10 @@ use crate::{Machine, Site, diagnose, each};
 
 /// Routes and Service rules follow a Ready node or pod within a second or two. After this, they will not.
 const SETTLING: Duration = Duration::from_secs(12);
+
+/// After the API was away, DNS may wait for a controller's lease to lapse, for the watches of the kubelet and
+/// kube-proxy to come out of their back-off, and for a new pod.
+const DNS_SETTLING: Duration = Duration::from_secs(75);
 
 /// `dns` says whether the cluster's DNS should answer.
 pub async fn cluster(site: &Site, dns: bool) -> Vec<Finding> {
@@ -77,7 +81,7 @@ pub async fn node_ready(site: &Site, machine: &Machine) -> Result<(), Finding> {
 }
 
 async fn network(site: &Site, machine: &Machine, ready: &[&Machine], dns: bool) -> Result<(), Finding> {
-    let failing_since = Cell::new(None);
+    let failing_since = OnceCell::new();
     let look = async || {
         let report = match report(machine, dns).await {
             Ok(report) => report,
@@ -87,29 +91,14 @@ async fn network(site: &Site, machine: &Machine, ready: &[&Machine], dns: bool) 
         else {
             return Progress::Done(report);
         };
-        if finding.code == "cluster-dns-fails" && is_dns_starting(site).await {
-            failing_since.take();
-            return Progress::Pending("a DNS pod is starting".to_owned());
-        }
-        let since = failing_since.get().unwrap_or_else(Instant::now);
-        failing_since.set(Some(since));
-        match since.elapsed() > SETTLING + site.pace.get().commit * 20 {
+        let settling = if finding.code == "cluster-dns-fails" { DNS_SETTLING } else { SETTLING };
+        match failing_since.get_or_init(Instant::now).elapsed() > settling + site.pace.get().commit * 20 {
             true => Progress::Failed(finding.host(machine.name())),
             false => Progress::Pending(finding.message),
         }
     };
     let events = site.events.on(machine.name());
-    Wait::new("the pod network", &site.pace, &events).until(&look).await.map(drop)
-}
-
-/// As when its node was removed, and no addon had to be applied.
-async fn is_dns_starting(site: &Site) -> bool {
-    let Ok(api) = site.ready_api().await else { return false };
-    let pods = api.list("/api/v1/namespaces/kube-system/pods?labelSelector=k8s-app%3Dkube-dns").await;
-    let pods = pods.unwrap_or_default();
-    let is_new =
-        |pod: &Value| api::items(&pod["status"]["containerStatuses"]).all(|it| it["restartCount"] == 0);
-    !pods.iter().any(api::is_ready) && pods.iter().any(is_new)
+    Wait::new("the pod network", &site.pace, &events).floor(DNS_SETTLING * 2).until(&look).await.map(drop)
 }
 
 pub(crate) async fn report(machine: &Machine, dns: bool) -> Result<NetworkReport, String> {

@@ -4,7 +4,7 @@ use std::ops::Range;
 use keelson_core::Secret;
 use rcgen::{
     BasicConstraints, CertificateParams, DistinguishedName, DnType, ExtendedKeyUsagePurpose, IsCa, Issuer,
-    KeyPair, KeyUsagePurpose, SerialNumber,
+    KeyPair, KeyUsagePurpose, PKCS_ECDSA_P256_SHA256, SerialNumber,
 };
 use serde::{Deserialize, Serialize};
 use time::OffsetDateTime;
@@ -67,7 +67,7 @@ impl Authority {
     pub fn generate(name: &str, now: i64) -> Result<Self, PkiError> {
         // An old and a new authority are trusted side by side during a rotation, so their names differ.
         let name = format!("{name}-{}", crate::random_hex(4)?);
-        let key = KeyPair::generate().map_err(PkiError::Key)?;
+        let key = new_key()?;
         sign(&name, authority_params(&name), &key, now..now + AUTHORITY_LIFETIME, None).map(Self)
     }
 
@@ -100,7 +100,7 @@ impl Authority {
         };
         params.distinguished_name = subject(&request.name, request.group.as_deref());
         let not_after = now.saturating_add(lifetime).min(self.0.not_after);
-        let key = KeyPair::generate().map_err(PkiError::Key)?;
+        let key = new_key()?;
         sign(&request.name, params, &key, now..not_after, Some(self))
     }
 }
@@ -120,6 +120,11 @@ fn subject(name: &str, group: Option<&str>) -> DistinguishedName {
     }
     subject.push(DnType::CommonName, name);
     subject
+}
+
+/// Go has assembly for P-256 alone. With rcgen's default, P-384, handshakes are a fifth of etcd's work as a cluster starts.
+fn new_key() -> Result<KeyPair, PkiError> {
+    KeyPair::generate_for(&PKCS_ECDSA_P256_SHA256).map_err(PkiError::Key)
 }
 
 fn sign(
@@ -177,6 +182,7 @@ mod tests {
         assert!(parsed.verify_signature(Some(other.public_key())).is_err());
         assert_eq!(parsed.subject().to_string(), "O=system:nodes, CN=system:node:a");
         assert!(!parsed.is_ca());
+        assert_eq!([&parsed, &ours].map(|it| it.public_key().parsed().unwrap().key_size()), [256, 256]);
         assert_eq!(parsed.validity().not_before.timestamp(), NOW - 3600);
         assert_eq!(parsed.validity().not_after.timestamp(), NOW + 600);
         assert_eq!(serial_of(&pems[0].contents), Some(leaf.serial));

@@ -302,9 +302,12 @@ fn up_names_the_setting_or_the_worker_at_fault() {
     names(&plane, "doctor", "kubelet-cannot-register", &worker, "no new nodes");
 
     lab.step("a worker that registers with no address");
-    worker.sh("docker rm -f keelson-kubelet");
     plane.kubectl("delete validatingadmissionpolicybinding closed");
-    let outcome =
-        up(format!("{both}services: {{kubelet: {{extra_args: {{node-ip: {}}}}}}}\n", plane.address));
-    first(&outcome, "node-has-no-address", &worker, "InternalIP");
+    plane.up(&format!("{both}services: {{kubelet: {{extra_args: {{node-ip: {}}}}}}}\n", plane.address));
+    // keelson makes a Node with its address, so this needs one that the kubelet makes.
+    plane.kubectl("delete node node2");
+    worker.sh("docker restart keelson-kubelet");
+    eventually("it is Ready", 30, || plane.try_kubectl("wait --for=condition=Ready node/node2").result());
+    names(&plane, "doctor", "node-has-no-address", &worker, "InternalIP");
+    names(&plane, "up", "node-has-no-address", &worker, "InternalIP");
 }

@@ -10,7 +10,7 @@ use keelson_host::protocol::{Outcome, Target};
 use keelson_plan::{Component, Container, ETCD_NEVER_FOUNDS};
 
 use super::Run;
-use crate::api::text;
+use crate::api::{ANSWERS_UNREADY, text};
 use crate::{Machine, diagnose};
 
 /// What a component's start is compared with.
@@ -30,8 +30,16 @@ const INSPECT_EVERY: Duration = Duration::from_millis(700);
 impl Run<'_> {
     pub(super) async fn start(&self, node: &str, component: Component) -> Result<(), Finding> {
         let (machine, container) = (self.site.machine(node)?, self.container(node, component)?);
+        let is_pioneer = component == Component::ApiServer && self.pioneer() == Some(node);
+        if component == Component::ApiServer && !is_pioneer {
+            self.await_head_start().await?;
+        }
         let before = self.ensure(machine, container).await?;
-        self.await_health(machine, container, &before).await?;
+        let health = self.await_health(machine, container, &before).await;
+        if is_pioneer {
+            self.end_head_start(health.clone());
+        }
+        health?;
         machine.tidy(component, Some(&container.hash())).await
     }
 
@@ -110,7 +118,13 @@ impl Run<'_> {
                     Err(error) => Some(error.detail),
                 }
             }
-            Component::ApiServer => self.site.api_on(node)?.ready().await.err(),
+            Component::ApiServer => {
+                let problem = self.site.api_on(node)?.ready().await.err()?;
+                if problem.starts_with(ANSWERS_UNREADY) {
+                    self.end_head_start(Ok(()));
+                }
+                Some(problem)
+            }
             Component::ControllerManager => listening(machine, container, port("secure-port", 10257)).await,
             Component::Scheduler => listening(machine, container, port("secure-port", 10259)).await,
             Component::Containerd => match machine.probe.exists(CONTAINERD_SOCKET).await {

@@ -2,6 +2,7 @@
 
 mod drain;
 mod etcd;
+mod head_start;
 mod health;
 mod nodes;
 mod replace;
@@ -25,6 +26,7 @@ pub(crate) struct Run<'a> {
     addon_consent: bool,
     /// Opens when no kubelet is still to start. Until then, a pod that no node can take may yet find one.
     joined: Gate,
+    head_start: head_start::HeadStart,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq)]
@@ -57,7 +59,15 @@ impl<'a> Run<'a> {
         addons: &'a [Addon],
         addon_consent: bool,
     ) -> Self {
-        Self { site, state, wanted, addons, addon_consent, joined: Gate::closed() }
+        Self {
+            site,
+            state,
+            wanted,
+            addons,
+            addon_consent,
+            joined: Gate::closed(),
+            head_start: Default::default(),
+        }
     }
 
     /// Gives the steps that failed, in the order in which they did.
@@ -79,12 +89,20 @@ impl<'a> Run<'a> {
                     }
                 }
             }
-            let is_to_join = |(task, fate): (&Task, &Fate)| {
-                matches!(task.step, Some(Step::Start { component: Component::Kubelet, .. }))
-                    && matches!(fate, Fate::Waiting | Fate::Running)
-            };
-            if !plan.tasks.iter().zip(&fates).any(is_to_join) {
+            let mut starts =
+                plan.tasks.iter().zip(&fates).filter_map(|(task, fate)| match (&task.step, fate) {
+                    (Some(Step::Start { node, component }), Fate::Waiting | Fate::Running) => {
+                        Some((node.as_str(), *component))
+                    }
+                    _ => None,
+                });
+            if !starts.clone().any(|(_, component)| component == Component::Kubelet) {
                 self.joined.open();
+            }
+            if !starts
+                .any(|(node, component)| component == Component::ApiServer && Some(node) == self.pioneer())
+            {
+                self.end_head_start(Ok(()));
             }
             let Some((id, step, outcome)) = running.next().await else { return failed };
             fates[id] = if outcome.is_ok() { Fate::Done } else { Fate::Lost };

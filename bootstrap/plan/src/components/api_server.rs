@@ -130,10 +130,11 @@ fn authorization(api: &mut Builder, setting: &Setting) {
 }
 
 fn audit(api: &mut Builder, audit: &Audit, prefix_path: &str) {
-    // Leases and health checks are most of an idle cluster's requests, and tell nothing.
+    // Leases, health checks and the server's own reads are most of an idle cluster's requests, and tell nothing.
     let default = json!({"omitStages": ["RequestReceived"], "rules": [
         {"level": "None", "nonResourceURLs": ["/healthz*", "/livez*", "/readyz*"]},
         {"level": "None", "verbs": ["get", "update"], "resources": [{"group": "coordination.k8s.io", "resources": ["leases"]}]},
+        {"level": "None", "users": ["system:apiserver"], "verbs": ["get", "list", "watch"]},
         {"level": "Metadata"},
     ]});
     let policy = admission::typed(audit.policy.clone().unwrap_or(default), "audit.k8s.io/v1", "Policy");

@@ -25,12 +25,10 @@ impl<'a> Planner<'a> {
             // A new API server lists the etcd members that are joining, and a learner would refuse its requests.
             let joined =
                 if self.seen.etcd.is_some() && was_worker { etcd.changes.clone() } else { Vec::new() };
-            // On an empty etcd, several would race to write the same roles, and slow each other down.
-            let first = serving.first().copied().filter(|_| !self.wanted.established);
             serving.extend(self.start(
                 name,
                 Component::ApiServer,
-                joined.into_iter().chain(agent).chain(first),
+                joined.into_iter().chain(agent),
                 &etcd.quorum,
             ));
         }

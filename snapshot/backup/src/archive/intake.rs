@@ -8,7 +8,7 @@ use aws_lc_rs::digest::{Context, SHA256};
 use keelson_core::{Finding, units};
 
 use super::{damaged, oversized, truncated, undecodable};
-use crate::bolt::{Database, META_LENGTH, Meta};
+use crate::bolt::{Database, META_LENGTH, Meta, Sieve};
 use crate::mvcc::{self, Contents};
 use crate::scratch_failed;
 
@@ -18,6 +18,7 @@ const HASH: usize = 32;
 
 pub(crate) struct Intake {
     file: File,
+    sieve: Option<Sieve>,
     stated: Option<u64>,
     taken: u64,
     head: Vec<u8>,
@@ -35,7 +36,16 @@ pub(crate) struct Checked {
 
 impl Intake {
     pub fn new(file: File) -> Self {
-        Self { file, stated: None, taken: 0, head: Vec::new(), hash: Context::new(&SHA256), tail: Vec::new() }
+        let (head, tail) = (Vec::new(), Vec::new());
+        Self { file, sieve: None, stated: None, taken: 0, head, hash: Context::new(&SHA256), tail }
+    }
+
+    /// Checks all, and keeps of the changes before `revision` little more than the tree above them.
+    /// The contents come out right for a database that has reached that revision.
+    pub fn keeping_from(file: File, revision: i64) -> Self {
+        let is_old =
+            move |key: &[u8], value: &[u8]| mvcc::decode(key, value).is_ok_and(|it| it.revision < revision);
+        Self { sieve: Some(Sieve::new(is_old)), ..Self::new(file) }
     }
 
     /// Holds the input to a size that its container states. The disk is often etcd's own, and must not fill.
@@ -48,7 +58,7 @@ impl Intake {
         self.stated = Some(size);
         let disk = nix::sys::statvfs::fstatvfs(&self.file).ok().filter(|disk| disk.blocks() > 0);
         match disk.map(|disk| disk.blocks_available().saturating_mul(disk.fragment_size())) {
-            Some(free) if free < size => {
+            Some(free) if free < size && self.sieve.is_none() => {
                 let why =
                     format!("the database has {}, and {} is free", units::bytes(size), units::bytes(free));
                 Err(scratch_failed(&std::io::Error::new(std::io::ErrorKind::StorageFull, why)))
@@ -71,7 +81,11 @@ impl Intake {
         let released = self.tail.len().saturating_sub(HASH);
         self.hash.update(self.tail.drain(..released).as_slice());
         self.hash.update(body);
-        self.file.write_all(piece).map_err(|error| scratch_failed(&error))
+        let kept = match &mut self.sieve {
+            Some(sieve) => sieve.take(piece, &self.file),
+            None => self.file.write_all(piece),
+        };
+        kept.map_err(|error| scratch_failed(&error))
     }
 
     /// Reads on this thread, which decrypts and decompresses, while another hashes and writes.
@@ -120,7 +134,10 @@ impl Intake {
                 "SHA-256 checksum mismatch: etcd wrote {stored}, the data has {computed}"
             )));
         }
-        let database = Database::open(self.file)?;
+        let database = match self.sieve {
+            Some(sieve) => sieve.finish(self.file, self.taken)?,
+            None => Database::open(self.file)?,
+        };
         Ok(Checked { contents: mvcc::check(&database)?, database, size: self.taken, sha256: stored })
     }
 }

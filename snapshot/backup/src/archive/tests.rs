@@ -1,6 +1,8 @@
 //! The frozen archives of format 1, and what damage does to them.
 
+use std::fs::File;
 use std::io::Write;
+use std::os::unix::fs::MetadataExt;
 use std::sync::{Arc, LazyLock};
 
 use aws_lc_rs::digest::{SHA256, digest};
@@ -142,6 +144,25 @@ fn a_corrupt_tree_under_a_good_hash_is_refused() {
     assert!(with_first_child(&|_| usize::MAX).evidence.contains("outside the database"));
 }
 
+/// The revision and its fingerprint, or the refusal's code; and the bytes of disk that finding them took.
+fn taken(intake: impl FnOnce(File) -> Intake, bytes: &[u8], piece: usize) -> (Verdict, u64) {
+    let file = tempfile::tempfile().unwrap();
+    let mut intake = intake(file.try_clone().unwrap());
+    let checked = bytes.chunks(piece).try_for_each(|piece| intake.take(piece)).and_then(|()| intake.finish());
+    let verdict = checked.map(|it| (it.contents.revision, it.contents.tip)).map_err(|finding| finding.code);
+    (verdict, file.metadata().unwrap().blocks() * 512)
+}
+
+type Verdict = Result<(i64, Option<String>), &'static str>;
+
+#[test]
+fn a_save_checks_the_database_without_a_whole_copy() {
+    let summary = record().summary;
+    let (verdict, disk) = taken(|file| Intake::keeping_from(file, summary.revision), &BARE, 1000);
+    assert_eq!(verdict, Ok((summary.revision, summary.tip)));
+    assert!(disk < BARE.len() as u64 / 2, "{disk} of {}", BARE.len());
+}
+
 fn checksummed_forms() -> impl Strategy<Value = &'static [u8]> {
     (0..3usize).prop_map(|form| [PLAIN, ENCRYPTED, &BARE[..]][form])
 }
@@ -189,6 +210,14 @@ proptest! {
         if let Ok(snapshot) = open(&rehash(edit(BARE.clone(), 4096, &edits))) {
             prop_assert!(crate::inspect(&snapshot.database).is_ok(), "what was verified can be read");
         }
+    }
+
+    #[test]
+    fn a_sieved_database_is_judged_as_a_whole_one(edits in edits(4096, 128), piece in 1..20_000usize) {
+        let bytes = rehash(edit(BARE.clone(), 4096, &edits));
+        let whole = taken(Intake::new, &bytes, piece).0;
+        let revision = whole.as_ref().map_or(record().summary.revision, |(revision, _)| *revision);
+        prop_assert_eq!(taken(|file| Intake::keeping_from(file, revision), &bytes, piece).0, whole);
     }
 
     #[test]

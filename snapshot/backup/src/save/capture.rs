@@ -1,6 +1,6 @@
 //! From etcd's stream to a verified archive in the spool.
 //!
-//! This task receives, a thread hashes and writes the working copy, and zstd's threads compress.
+//! This task receives, a thread hashes and checks the pages, and zstd's threads compress.
 
 use std::sync::Arc;
 
@@ -74,7 +74,7 @@ fn pack(
     spool: &Arc<Spool>,
 ) -> Result<(), Finding> {
     let scratch = |error| scratch_failed(&error);
-    let mut intake = Intake::new(request.scratch_file()?);
+    let mut intake = Intake::keeping_from(request.scratch_file()?, summary.revision);
     intake.expect(summary.database_size)?;
     let mut archive =
         ArchiveWriter::new(spool.writer(), summary.database_size, summary.created).map_err(scratch)?;

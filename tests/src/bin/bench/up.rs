@@ -4,13 +4,14 @@ use keelson_tests::{EVERY_ROLE, Lab, cluster_file};
 
 use crate::report;
 
+const ROUNDS: usize = 3;
+
 pub fn run() {
     topology("three control planes", 3, 0.5);
     topology("one control plane, two workers", 1, 0.7);
 }
 
 fn topology(title: &str, control_planes: usize, target: f64) {
-    let peer = kubeadm(control_planes);
     let roles = if control_planes == 1 { "worker" } else { EVERY_ROLE };
     let start = |hosts| {
         let (lab, [first, second, third]) = Lab::start(hosts);
@@ -19,11 +20,20 @@ fn topology(title: &str, control_planes: usize, target: f64) {
     };
     let seconds = |outcome: keelson_tests::Outcome| outcome.exits(0).took.as_secs_f64();
 
-    let (lab, first) = start(["node1:loaded", "node2:loaded", "node3:loaded"]);
-    first.sh("sync");
-    report::ratio(&format!("{title}: up"), "s", seconds(first.keelson("up")), peer, Some(target));
-    report::ratio(&format!("{title}: second up"), "s", seconds(first.keelson("up")), peer, Some(0.1));
-    drop(lab);
+    let rounds = [(); ROUNDS].map(|()| {
+        let peer = kubeadm(control_planes);
+        let (_lab, first) = start(["node1:loaded", "node2:loaded", "node3:loaded"]);
+        first.sh("sync");
+        [peer, seconds(first.keelson("up")), seconds(first.keelson("up"))]
+    });
+    eprintln!("kubeadm, up and second up in each round: {rounds:.1?}");
+    let [peer, fresh, again] = [0, 1, 2].map(|column| {
+        let mut times = rounds.map(|round| round[column]);
+        times.sort_by(f64::total_cmp);
+        times[ROUNDS / 2]
+    });
+    report::ratio(&format!("{title}: up"), "s", fresh, peer, Some(target));
+    report::ratio(&format!("{title}: second up"), "s", again, peer, Some(0.1));
 
     let (_lab, first) = start(["node1:appliance", "node2", "node3"]);
     let memory = first.spawn("/lab/guest/peak-memory up");

@@ -1,21 +1,25 @@
 //! Reads a bbolt file that may be damaged: every offset is bounded, and no page is visited twice.
 
+mod sieve;
+mod walk;
+
 use std::fs::File;
 use std::io;
 use std::os::unix::fs::FileExt;
 
 use keelson_core::Finding;
 
+use self::sieve::Outline;
+pub(crate) use self::sieve::Sieve;
+use self::walk::{Bucket, Walk};
+
 const MAGIC: u32 = 0xED0C_DAED;
 const PAGE_HEADER: usize = 16;
 const ELEMENT: usize = 16;
-const BUCKET_HEADER: usize = 16;
 const BRANCH: u16 = 1;
 const LEAF: u16 = 2;
 /// A page header and the meta record after it.
 pub(crate) const META_LENGTH: usize = 80;
-/// Every branch has two children or more, so no honest tree is this deep.
-const DEEPEST: usize = 48;
 
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
@@ -101,12 +105,38 @@ impl Meta {
 pub struct Database {
     file: File,
     meta: Meta,
+    /// The leaves that a [`Sieve`] left out of the file, by page.
+    outlines: Vec<Outline>,
 }
 
 struct Entry<'a> {
     key: &'a [u8],
     value: &'a [u8],
     is_bucket: bool,
+}
+
+fn kind_and_count(node: &[u8]) -> Result<(u16, u16), Error> {
+    Ok((u16::from_le_bytes(bytes_at(node, 8)?), u16::from_le_bytes(bytes_at(node, 10)?)))
+}
+
+/// Where each element of a node starts.
+fn elements(count: u16) -> impl Iterator<Item = usize> {
+    (0..usize::from(count)).map(|index| PAGE_HEADER + index * ELEMENT)
+}
+
+fn span(node: &[u8], start: usize, length: usize) -> Result<&[u8], Error> {
+    match node.get(start..start.saturating_add(length)) {
+        Some(bytes) => Ok(bytes),
+        None => damaged("an entry lies outside its page"),
+    }
+}
+
+/// Its element has flags, the key's distance and length, and the length of the value that follows the key.
+fn leaf_entry(node: &[u8], at: usize) -> Result<Entry<'_>, Error> {
+    let start = at.saturating_add(u32_at(node, at + 4)?);
+    let key = span(node, start, u32_at(node, at + 8)?)?;
+    let value = span(node, start + key.len(), u32_at(node, at + 12)?)?;
+    Ok(Entry { key, value, is_bucket: u32_at(node, at)? & 1 != 0 })
 }
 
 impl Database {
@@ -130,7 +160,7 @@ impl Database {
         if meta.size() > length {
             return damaged(format!("it is truncated: {length} of {} bytes", meta.size()));
         }
-        Ok(Self { file, meta })
+        Ok(Self { file, meta, outlines: Vec::new() })
     }
 
     pub fn file(&self) -> &File {
@@ -195,111 +225,5 @@ impl Database {
             })?;
         }
         Ok(buckets.into_iter().map(|(name, _)| name).collect())
-    }
-}
-
-type Visit<'a> = &'a mut dyn FnMut(Entry<'_>) -> Result<(), Error>;
-type Bucket = (Vec<u8>, Vec<u8>);
-
-struct Walk<'a> {
-    database: &'a Database,
-    /// One bit a page.
-    seen: Vec<u64>,
-    /// Buffers to use again, one for each level of the tree.
-    spare: Vec<Vec<u8>>,
-    /// Empty at the start of a bucket, since no key is.
-    last_key: Vec<u8>,
-}
-
-impl<'a> Walk<'a> {
-    fn new(database: &'a Database) -> Self {
-        let seen = vec![0; database.meta.pages.div_ceil(64) as usize];
-        Self { database, seen, spare: Vec::new(), last_key: Vec::new() }
-    }
-
-    fn buckets(&mut self) -> Result<Vec<Bucket>, Error> {
-        let mut buckets = Vec::new();
-        self.page(self.database.meta.root, b"", 0, &mut |entry| {
-            if !entry.is_bucket || buckets.len() > 1000 {
-                return damaged("its root is not a short list of buckets");
-            }
-            buckets.push((entry.key.to_vec(), entry.value.to_vec()));
-            Ok(())
-        })?;
-        Ok(buckets)
-    }
-
-    fn bucket(&mut self, header: &[u8], visit: Visit<'_>) -> Result<(), Error> {
-        self.last_key.clear();
-        match u64_at(header, 0)? {
-            // A small bucket's only page follows its header.
-            0 => self.node(header.get(BUCKET_HEADER..).unwrap_or_default(), b"", DEEPEST, visit),
-            root => self.page(root, b"", 0, visit),
-        }
-    }
-
-    fn claim(&mut self, id: u64) -> Result<(), Error> {
-        if !(2..self.database.meta.pages).contains(&id) {
-            return damaged(format!("page {id} is outside the database"));
-        }
-        let (word, bit) = (&mut self.seen[(id / 64) as usize], 1 << (id % 64));
-        if *word & bit != 0 {
-            return damaged(format!("page {id} is used twice"));
-        }
-        *word |= bit;
-        Ok(())
-    }
-
-    /// `floor` is the key by which the parent finds this page.
-    fn page(&mut self, id: u64, floor: &[u8], depth: usize, visit: Visit<'_>) -> Result<(), Error> {
-        self.claim(id)?;
-        let (file, page_size) = (&self.database.file, self.database.meta.page_size);
-        let mut buffer = self.spare.pop().unwrap_or_else(|| vec![0; page_size as usize]);
-        file.read_exact_at(&mut buffer[..page_size as usize], id * page_size)?;
-        if u64_at(&buffer, 0)? != id {
-            return damaged(format!("page {id} calls itself page {}", u64_at(&buffer, 0)?));
-        }
-        let overflow = u32_at(&buffer, 12)? as u64;
-        (1..=overflow).try_for_each(|extra| self.claim(id + extra))?;
-        let length = ((1 + overflow) * page_size) as usize;
-        if buffer.len() < length {
-            buffer.resize(length, 0);
-        }
-        file.read_exact_at(&mut buffer[page_size as usize..length], (id + 1) * page_size)?;
-        self.node(&buffer[..length], floor, depth, visit).map_err(|error| match error {
-            Error::Damaged(why) if !why.starts_with("page ") => Error::Damaged(format!("page {id}: {why}")),
-            other => other,
-        })?;
-        self.spare.push(buffer);
-        Ok(())
-    }
-
-    fn node(&mut self, node: &[u8], floor: &[u8], depth: usize, visit: Visit<'_>) -> Result<(), Error> {
-        let kind = u16::from_le_bytes(bytes_at(node, 8)?);
-        let count = usize::from(u16::from_le_bytes(bytes_at(node, 10)?));
-        if kind != LEAF && (kind != BRANCH || count == 0 || depth >= DEEPEST) {
-            return damaged(format!("a page of type {kind:#x} with {count} entries does not belong here"));
-        }
-        let span = |start: usize, length: usize| match node.get(start..start.saturating_add(length)) {
-            Some(bytes) => Ok(bytes),
-            None => damaged("an entry lies outside its page"),
-        };
-        for at in (0..count).map(|index| PAGE_HEADER + index * ELEMENT) {
-            // A leaf's element starts with flags; the position and length of the key follow in both.
-            let fields = if kind == LEAF { at + 4 } else { at };
-            let start = at.saturating_add(u32_at(node, fields)?);
-            let key = span(start, u32_at(node, fields + 4)?)?;
-            if key < floor || key <= self.last_key.as_slice() {
-                return damaged("keys are out of order");
-            }
-            if kind == BRANCH {
-                self.page(u64_at(node, at + 8)?, key, depth + 1, visit)?;
-            } else {
-                key.clone_into(&mut self.last_key);
-                let value = span(start + key.len(), u32_at(node, at + 12)?)?;
-                visit(Entry { key, value, is_bucket: u32_at(node, at)? & 1 != 0 })?;
-            }
-        }
-        Ok(())
     }
 }
