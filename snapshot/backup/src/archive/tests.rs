@@ -155,12 +155,27 @@ fn taken(intake: impl FnOnce(File) -> Intake, bytes: &[u8], piece: usize) -> (Ve
 
 type Verdict = Result<(i64, Option<String>), &'static str>;
 
-#[test]
-fn a_save_checks_the_database_without_a_whole_copy() {
-    let summary = record().summary;
-    let (verdict, disk) = taken(|file| Intake::keeping_from(file, summary.revision), &BARE, 1000);
-    assert_eq!(verdict, Ok((summary.revision, summary.tip)));
-    assert!(disk < BARE.len() as u64 / 2, "{disk} of {}", BARE.len());
+#[tokio::test]
+async fn a_save_checks_the_database_without_a_whole_copy() {
+    let etcd = keelson_etcd_fixture::Etcd::start().await;
+    let (member, _) = etcd.connection().member_with_quorum().await.unwrap();
+    // Values of several pages, and compactions that leave freed ones among those in use.
+    for number in 0..600 {
+        etcd.put(format!("key-{}", number % 150), "v".repeat(number * 7919 % 30_000)).await;
+        if number % 200 == 100 {
+            let physical = etcd_client::CompactionOptions::new().with_physical();
+            member.client().compact(member.revision().await.unwrap(), Some(physical)).await.unwrap();
+        }
+    }
+    let (mut stream, mut bytes) = (member.snapshot().await.unwrap(), Vec::new());
+    while let Some(chunk) = stream.next().await.unwrap() {
+        bytes.extend_from_slice(&chunk);
+    }
+    let (whole, _) = taken(Intake::new, &bytes, PIECE);
+    assert!(matches!(whole, Ok((601, Some(_)))), "{whole:?}");
+    let (sieved, disk) = taken(|file| Intake::keeping_from(file, 601), &bytes, 10_000);
+    assert_eq!(sieved, whole);
+    assert!(disk < bytes.len() as u64 / 4, "{disk} of {}", bytes.len());
 }
 
 fn checksummed_forms() -> impl Strategy<Value = &'static [u8]> {

@@ -10,7 +10,7 @@ use tempfile::TempDir;
 use crate::measure::{Cost, measure, typical};
 use crate::report::{figure, ratio};
 
-const ROUNDS: usize = 3;
+const ROUNDS: usize = 7;
 /// Nobody has the secret key, and nothing here is read back.
 const RECIPIENT: &str = "age18rkus9trfuqj2pamm9l3rhcgh9mjwwh4gck6hw4rpygpy9h3rqjshqn9ad";
 
