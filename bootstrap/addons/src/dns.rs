@@ -93,7 +93,7 @@ fn ports(field: &str) -> Value {
 
 fn template(mut pod: Value, corefile: &str, spread: bool) -> Value {
     // A new Corefile is rolled out, so that one that does not load is noticed.
-    let revision: String = sha256(&format!("{pod}{corefile}{spread}")).chars().take(16).collect();
+    let revision: String = sha256(format!("{pod}{corefile}{spread}")).chars().take(16).collect();
     let labels = json!({"k8s-app": "kube-dns", REVISION: revision});
     if spread {
         // A mere preference would put both replicas on the first node to become Ready.

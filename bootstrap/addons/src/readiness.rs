@@ -72,6 +72,14 @@ fn pod(live: &Value) -> Readiness {
     }
 }
 
+/// How long it must stay ready. Without a readiness probe a container is ready each time that it starts, in a
+/// crash loop too, until its exit has reached the workload's status.
+pub(crate) fn proving_time(live: &Value) -> Duration {
+    let pod = live.pointer("/spec/template/spec").unwrap_or(&live["spec"]);
+    let is_probed = pod.list("/containers").iter().all(|container| container.has("/readinessProbe"));
+    Duration::from_secs(if is_probed || live["kind"] == "Job" { 0 } else { 3 })
+}
+
 /// How long the manifest itself says that a pod may take to become available.
 pub(crate) fn declared_start(body: &Value) -> Duration {
     let pod = body.pointer("/spec/template/spec").unwrap_or(&body["spec"]);
@@ -158,6 +166,17 @@ mod tests {
         assert_eq!(set(json!({"type": "OnDelete"})), Readiness::Ready);
         assert_eq!(set(json!({"rollingUpdate": {"partition": 2}})), Readiness::Ready);
         assert!(matches!(set(json!({})), Readiness::Waiting(_)));
+    }
+
+    #[test]
+    fn without_a_probe_a_moment_of_readiness_proves_nothing() {
+        let seconds = |kind: &str, containers: Value| {
+            let template = json!({"spec": {"containers": containers}});
+            proving_time(&json!({"kind": kind, "spec": {"template": template}})).as_secs()
+        };
+        let probed = json!({"readinessProbe": {"tcpSocket": {"port": 80}}});
+        assert_eq!(seconds("Deployment", json!([probed, {}])), 3);
+        assert_eq!((seconds("Deployment", json!([probed])), seconds("Job", json!([{}]))), (0, 0));
     }
 
     #[test]

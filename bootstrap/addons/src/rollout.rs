@@ -39,6 +39,7 @@ impl Scope<'_> {
             streak: Streak::default(),
             unready_nodes: Streak::default(),
             stopping: Streak::default(),
+            ready: Streak::default(),
             follower: Follower::default(),
             last_exit: None,
             restart_due: after_failure,
@@ -68,6 +69,7 @@ struct Watch<'a> {
     streak: Streak,
     unready_nodes: Streak,
     stopping: Streak,
+    ready: Streak,
     follower: Follower,
     /// A Job that restarts in place loses its pod, and so its log, when it gives up.
     last_exit: Option<Cause>,
@@ -126,7 +128,13 @@ impl Watch<'_> {
             let Some(live) = run.api.get(self.path).await? else { return Ok(None) };
             let readiness = readiness::readiness(&live);
             let is_due = began.elapsed() >= BETWEEN_DIAGNOSES || run.options.joined.is_open() != had_joined;
-            if is_due || matches!(readiness, Readiness::Ready | Readiness::Failed(_)) {
+            let ready_for = self.ready.note((readiness == Readiness::Ready).then_some(""));
+            let is_decided = match readiness {
+                Readiness::Ready => ready_for >= readiness::proving_time(&live),
+                Readiness::Failed(_) => true,
+                _ => is_due,
+            };
+            if is_decided {
                 return Ok(Some((live, readiness)));
             }
             let share = run.board.share(GLANCE);
