@@ -5,8 +5,8 @@ use std::sync::{Mutex, PoisonError};
 use std::time::{Duration, Instant};
 
 use futures::future::select_ok;
-use keelson_core::Finding;
 use keelson_core::node::API_PORT;
+use keelson_core::{Finding, Progress, Wait};
 use keelson_etcd::{Connection, Member, Meter, Tls};
 use keelson_host::Forward;
 use keelson_plan::state::Issuer;
@@ -135,8 +135,18 @@ impl Site {
         }
     }
 
+    /// Waits if nothing is seen to be broken: on a slow disk, a server's own check of etcd fails now and then.
     pub async fn kube_client(&self) -> Result<kube::Client, Finding> {
-        Ok(self.api().await?.client.clone())
+        let api = match self.api().await {
+            Err(finding) if finding.code == "api-not-ready" => {
+                let look = async || self.ready_api().await.map_or_else(Progress::Pending, Progress::Done);
+                let waited =
+                    self.measuring(Wait::new("the API", &self.pace, &self.events).until(&look)).await;
+                waited.map_err(|stall| if self.pace.get().is_slow() { stall } else { finding })
+            }
+            other => other,
+        };
+        Ok(api?.client.clone())
     }
 
     /// Does `work` while etcd's latency is measured into [`Site::pace`].
