@@ -7,7 +7,11 @@ use crate::report;
 const MIB: f64 = (1 << 20) as f64;
 
 pub fn run() {
-    let (mut lab, [first]) = Lab::start(["node1:loaded"]);
+    // Docker cannot save the layers that a lab's preloaded hosts share, so this one loads its own.
+    let (mut lab, [first]) = Lab::start(["node1"]);
+    first.load_appliance(None);
+    first.write("cluster.yml", cluster_file(&[(&first, EVERY_ROLE)]));
+    first.keelson("bundle load").exits(0);
     // A worker's images, under names that the appliance's bundle does not have.
     first.sh("docker images --format '{{.Repository}}:{{.Tag}}' | grep -E 'keelson/(node|kube-proxy):' | while read -r name; do
                 docker tag $name bench/${name##*/}; echo bench/${name##*/}
