@@ -51,6 +51,10 @@ impl Member {
 
     /// Succeeds if it is a voter already.
     pub async fn promote(&self, id: u64) -> Result<(), Error> {
+        // etcd first asks whether it has caught up, and so refuses a voter that lags by a few entries.
+        if self.members().await?.iter().any(|peer| peer.id == id && !peer.learner) {
+            return Ok(());
+        }
         match self.call(self.client().member_promote(id)).await {
             Err(error) if !error.detail.ends_with("can only promote a learner member") => Err(error),
             _ => Ok(()),
