@@ -41,6 +41,12 @@ pub async fn inspect(docker: &Docker, name: &str) -> Result<Option<ImageInspect>
     }
 }
 
+/// The digests of an image's uncompressed layers, from the bottom up.
+pub fn layers(image: ImageInspect) -> Vec<Digest> {
+    let layers = image.root_fs.and_then(|root| root.layers).unwrap_or_default();
+    layers.into_iter().map_while(|layer| Digest::try_from(layer).ok()).collect()
+}
+
 /// The full names of all tagged images.
 pub async fn names(docker: &Docker) -> Result<HashSet<String>, Error> {
     let images = docker.list_images(None::<ListImagesOptions>).await?;
@@ -108,9 +114,7 @@ async fn docker_store(docker: &Docker) -> Result<Option<DockerStore>, Error> {
     let mut stacks = Vec::new();
     for name in &names {
         if name.starts_with(OWN_PREFIX) {
-            let layers =
-                inspect(docker, name).await?.and_then(|image| image.root_fs?.layers).unwrap_or_default();
-            stacks.push(layers.into_iter().map_while(|layer| Digest::try_from(layer).ok()).collect());
+            stacks.extend(inspect(docker, name).await?.map(layers));
         }
     }
     Ok(Some(DockerStore { reads_zstd: reads_zstd(&version.api_version.unwrap_or_default()), stacks }))

@@ -2,35 +2,25 @@
 
 use std::collections::HashMap;
 use std::fs::File;
-use std::io::{self, Write};
+use std::io;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use keelson_core::{Events, Finding, units};
 use keelson_images::{Platform, Reference};
 
-use super::Part;
+use super::local::Saved;
+use super::{Part, compress};
 use crate::archive::{Compression, decompress};
-use crate::digest::{Digest, Hashing, copy, expect_digest, invalid};
+use crate::digest::{Digest, copy, expect_digest, invalid};
 use crate::files::{Files, Section};
 use crate::image::Image;
 use crate::oci::{self, Config, Descriptor, DockerEntry, Index, Manifest};
 use crate::store::Store;
 
-/// With long-range matching, which finds the code that Go programs share. Changing these changes the
-/// bundle's bytes, so they are part of a cached layer's key.
-const ZSTD_LEVEL: i32 = 9;
-/// The largest window that zstd decoders accept unasked.
-const ZSTD_WINDOW_LOG: u32 = 27;
-/// Each holds its own buffers. Their number does not change the output.
-const ZSTD_WORKERS: usize = 4;
-/// Most of the appliance is compressed already.
-const GZIP_LEVEL: u32 = 3;
-
 pub enum Archive {
     Path(PathBuf),
-    /// By the local engine.
-    Saved(File),
+    Saved(Saved),
 }
 
 #[derive(Clone)]
@@ -38,6 +28,8 @@ pub struct Packing {
     pub store: Store,
     pub platform: Platform,
     pub events: Events,
+    /// Layers that the archive at hand lacks, since they are in the store already.
+    pub compressed: HashMap<Digest, Descriptor>,
 }
 
 /// A file in an archive or in the store.
@@ -45,13 +37,16 @@ type Member = (Arc<Files>, String);
 
 impl Packing {
     pub(super) fn import(
-        &self,
+        mut self,
         archive: Archive,
         appliance: Option<&Reference>,
     ) -> Result<Vec<Part>, Finding> {
         let (label, files) = match archive {
             Archive::Path(path) => (path.clone(), self.open(&path)),
-            Archive::Saved(file) => ("the engine's archive".into(), Files::tar(file)),
+            Archive::Saved(Saved { file, compressed }) => {
+                self.compressed = compressed;
+                ("the engine's archive".into(), Files::tar(file))
+            }
         };
         let import = |files: Files| match files.damage() {
             Some(damage) => Err(invalid(damage)),
@@ -95,7 +90,8 @@ impl Packing {
                 }
                 let mut compressed = true;
                 for layer in &image.layers {
-                    compressed &= Compression::of(&files.blob(layer)?)? != Compression::None;
+                    compressed &= !self.compressed.contains_key(&layer.digest)
+                        && Compression::of(&files.blob(layer)?)? != Compression::None;
                 }
                 if !compressed {
                     let layers: Vec<_> =
@@ -183,13 +179,19 @@ impl Packing {
         }
         let (mut layers, mut elsewhere) = (Vec::new(), HashMap::new());
         for ((files, path), diff_id) in members.iter().zip(&parsed.rootfs.diff_ids) {
+            if let Some(layer) = self.compressed.get(diff_id).filter(|_| !files.has(path)) {
+                layers.push(layer.clone());
+                continue;
+            }
             let section = files.member(path)?;
             self.events.status(format!("compressing {} of {name}", units::bytes(section.left())));
             layers.push(match (Compression::of(&section)?, for_docker) {
                 (Compression::None | Compression::Zstd, true) => {
-                    self.compress(section, diff_id, Compression::Gzip)?
+                    compress::gzip(&self.store, decompress(section)?, diff_id)?
                 }
-                (Compression::None, false) => self.compress(section, diff_id, Compression::Zstd)?,
+                (Compression::None, false) => {
+                    compress::zstd(&self.store, section.clone(), section.left(), diff_id)?
+                }
                 (kept, _) => {
                     expect_digest(diff_id, &Digest::of_reader(decompress(section.clone())?)?)?;
                     let layer = Descriptor::new(
@@ -211,49 +213,6 @@ impl Packing {
         let mut part = Part::in_layout(Image::new(&entry, manifest, &bytes)?, self.store.files());
         part.blobs.extend(elsewhere);
         Ok(part)
-    }
-
-    /// The store remembers what each layer became, in a small file beside the blobs.
-    fn compress(&self, layer: Section, diff_id: &Digest, with: Compression) -> io::Result<Descriptor> {
-        let memo = match with {
-            Compression::Gzip => format!("{}.gzip-{GZIP_LEVEL}", diff_id.hex()),
-            _ => format!(
-                "{}.zstd-{}-{ZSTD_LEVEL}-{ZSTD_WINDOW_LOG}",
-                diff_id.hex(),
-                zstd::zstd_safe::version_number()
-            ),
-        };
-        let known =
-            self.store.files().document(&memo).and_then(|bytes| oci::parse::<Descriptor>(&memo, &bytes));
-        if let Some(known) = known.ok().filter(|known| self.store.has(known)) {
-            return Ok(known);
-        }
-        // One name, so that what a killed run leaves is overwritten by the next.
-        let scratch = self.store.root().join("partial/compressing");
-        let (size, mut output) = (layer.left(), Hashing::new(File::create(&scratch)?));
-        let mut input = Hashing::new(decompress(layer)?);
-        if with == Compression::Gzip {
-            let mut encoder =
-                flate2::write::GzEncoder::new(&mut output, flate2::Compression::new(GZIP_LEVEL));
-            copy(&mut input, &mut encoder)?;
-            encoder.finish()?.flush()?;
-        } else {
-            let mut encoder = zstd::Encoder::new(&mut output, ZSTD_LEVEL)?;
-            encoder.multithread(
-                std::thread::available_parallelism().map_or(1, usize::from).min(ZSTD_WORKERS) as u32,
-            )?;
-            encoder.long_distance_matching(true)?;
-            encoder.window_log(ZSTD_WINDOW_LOG)?;
-            // Shrinks the window, and with it the memory of whoever reads it, for a small layer.
-            encoder.set_pledged_src_size(Some(size))?;
-            copy(&mut input, &mut encoder)?;
-            encoder.finish()?.flush()?;
-        }
-        expect_digest(diff_id, &input.digest())?;
-        let blob = Descriptor::new(&with.media_type(), output.digest(), output.length);
-        std::fs::rename(&scratch, self.store.root().join(blob.digest.path()))?;
-        self.store.replace(&memo, &oci::json(&blob)?)?;
-        Ok(blob)
     }
 }
 

@@ -1,5 +1,6 @@
 //! `bundle create`: gathers images from bundles, archives, the local engine and registries into one file.
 
+mod compress;
 mod import;
 mod local;
 mod write;
@@ -117,7 +118,12 @@ pub async fn create(
     let _lock =
         blocking(move || locking.lock()).await.map_err(|error| cannot_write(&sources.cache, &error))?;
 
-    let packing = Packing { store: store.clone(), platform: recipe.platform.clone(), events: events.clone() };
+    let packing = Packing {
+        store: store.clone(),
+        platform: recipe.platform.clone(),
+        events: events.clone(),
+        compressed: HashMap::new(),
+    };
     let mut parts = Parts::new();
     for path in &recipe.archives {
         add(&mut parts, import(Archive::Path(path.clone()), &packing, &appliance).await?);
@@ -133,7 +139,7 @@ pub async fn create(
     };
     check_own_images(&still_wanted(&parts), sources, &recipe.platform)?;
     if sources.engine
-        && let Some(saved) = local::save(&still_wanted(&parts), &recipe.platform, &store, events).await?
+        && let Some(saved) = local::save(&still_wanted(&parts), appliance.as_ref(), &packing).await?
     {
         add(&mut parts, import(Archive::Saved(saved), &packing, &appliance).await?);
     }
