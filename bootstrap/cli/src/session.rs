@@ -3,6 +3,7 @@
 use std::io::{BufRead, IsTerminal, Read, Write};
 use std::path::{Path, PathBuf};
 use std::process::ExitCode;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex, PoisonError};
 
 use keelson_core::{Events, Failure, Finding};
@@ -40,11 +41,18 @@ pub struct Session {
     progress: Arc<Progress>,
     /// Held back until the end, so that a result and a failure make one JSON document.
     result: Mutex<Option<Value>>,
+    /// After one consent something may have changed, which exit code 2 would deny.
+    has_agreed: AtomicBool,
 }
 
 impl Session {
     pub fn new(common: Common) -> Self {
-        Self { common, progress: Arc::new(Progress::new()), result: Mutex::new(None) }
+        Self {
+            common,
+            progress: Arc::new(Progress::new()),
+            result: Mutex::new(None),
+            has_agreed: AtomicBool::new(false),
+        }
     }
 
     pub fn config_path(&self) -> &Path {
@@ -91,6 +99,7 @@ impl Session {
     /// Passes with `--yes`, or when the operator agrees at a terminal. `what` completes "This will …".
     pub fn confirm(&self, what: &str) -> Result<(), Failure> {
         if self.common.yes || (std::io::stdin().is_terminal() && self.progress.suspend(|| ask(what))) {
+            self.has_agreed.store(true, Ordering::Relaxed);
             return Ok(());
         }
         Err(Failure::bad_input(
@@ -104,7 +113,8 @@ impl Session {
         let warnings = self.progress.finish();
         let (code, mut findings) = match outcome {
             Ok(()) => (0, Vec::new()),
-            Err(failure) => (if failure.bad_input { 2 } else { 1 }, failure.findings),
+            Err(failure) if failure.bad_input && !self.has_agreed.into_inner() => (2, failure.findings),
+            Err(failure) => (1, failure.findings),
         };
         for finding in &findings {
             print_line(std::io::stderr(), &finding.to_string());

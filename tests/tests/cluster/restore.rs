@@ -37,11 +37,17 @@ fn assert_told_to_list_again(host: &Host, seen: &str) {
 
 /// Kills a restore once it has made `sign` in the data directory.
 fn kill_restore_at(host: &Host, sign: &str) {
+    kill_restore_when(
+        host,
+        &format!("find {DATA}/{sign} -maxdepth 0 -cnewer /run/before 2>/dev/null | grep -q ."),
+    );
+}
+
+fn kill_restore_when(host: &Host, condition: &str) {
     host.sh("touch /run/before");
     let running = host.spawn_keelson("--name restoring", "snapshot restore good --yes");
     host.sh(&format!(
-        "timeout 60 sh -c 'until find {DATA}/{sign} -maxdepth 0 -cnewer /run/before 2>/dev/null | grep -q .
-          do sleep 0.01; done'
+        "timeout 60 sh -c 'until {condition}; do sleep 0.01; done'
         docker kill restoring
         while docker ps -a | grep -q 'keelson-probe\\|restoring'; do sleep 0.1; done"
     ));
@@ -86,13 +92,18 @@ fn a_restore_brings_back_what_was_deleted_and_cannot_make_things_worse() {
     lab.step("killed in the middle of the swap, and undone");
     kill_restore_at(&host, "etcd/before-*/member");
     host.keelson("up --output json").exits(1).finding("restore-unfinished");
+    for unasked in ["good", "--undo"] {
+        host.keelson(&format!("snapshot restore {unasked} --output json")).exits(2).finding("consent-needed");
+        host.sh(&format!("test -e {DATA}/restore.json"));
+    }
     host.keelson("snapshot restore --undo --yes").exits(0);
     host.kubectl("get configmap later");
 
-    lab.step("killed while staging, stopping and starting, and finished");
+    lab.step("killed while staging, stopping, starting and converging, and finished");
     for sign in ["etcd/staged", "restore.json", "etcd/before-*/member"] {
         kill_restore_at(&host, sign);
     }
+    kill_restore_when(&host, "docker logs restoring 2>&1 | grep -q \"serves the restored data\"");
     eprintln!("{}", host.keelson("etcd snapshot-restore --name good --yes").exits(0));
     assert_back(&host, &token);
     assert_told_to_list_again(&host, &seen);

@@ -4,6 +4,7 @@
 //! It names a directory for the old `member/`, within `etcd/` because that may be a disk of its own. The state
 //! from before has the keys to that data, so it is kept apart, under the same name in `state/`.
 
+use jiff::Timestamp;
 use keelson_core::{Failure, Finding};
 use keelson_plan::State;
 use serde::{Deserialize, Serialize};
@@ -15,10 +16,29 @@ const FORMAT: u32 = 1;
 const MARKER: &str = "restore.json";
 pub(super) const BEFORE: &str = "before-";
 pub(super) const UNDONE: &str = "undone-";
+/// What a restore left that was cut off after its swap. An undo passes over it.
+pub(super) const RETRIED: &str = "retried-";
+/// In a kept directory, until the run that made it ends.
+const RUNNING: &str = "unfinished";
 
 /// Sorts by time.
-pub(super) fn kept_before() -> String {
-    format!("{BEFORE}{}", jiff::Timestamp::now().strftime("%Y%m%dT%H%M%S%.3fZ"))
+pub(super) fn kept_name(start: &str, time: Timestamp) -> String {
+    format!("{start}{}", time.strftime("%Y%m%dT%H%M%S%.3fZ"))
+}
+
+/// Whether the run that made `kept` never came to its end.
+pub(super) async fn was_cut_off(site: &Site, kept: &str) -> Result<bool, Failure> {
+    let look = async |machine: &Machine| machine.probe.exists(&running_mark(machine, kept)).await;
+    Ok(on_each(site.machines.values(), look).await?.contains(&true))
+}
+
+pub(super) async fn note_ended(site: &Site, kept: &str) -> Result<(), Failure> {
+    let remove = async |machine: &Machine| machine.probe.remove(&running_mark(machine, kept)).await;
+    on_each(site.machines.values(), remove).await.map(drop)
+}
+
+fn running_mark(machine: &Machine, kept: &str) -> String {
+    in_etcd(machine, &format!("{kept}/{RUNNING}"))
 }
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
@@ -40,7 +60,7 @@ impl Journal {
 
     fn parse(bytes: &[u8]) -> Option<Self> {
         let journal: Self = serde_json::from_slice(bytes).ok()?;
-        let is_ours = [BEFORE, UNDONE].iter().any(|start| journal.kept.starts_with(start))
+        let is_ours = [BEFORE, UNDONE, RETRIED].iter().any(|start| journal.kept.starts_with(start))
             && !journal.kept.contains('/');
         (journal.format == FORMAT && is_ours).then_some(journal)
     }
@@ -61,6 +81,7 @@ impl Journal {
 
     pub async fn begin(&self, machine: &Machine, before: Option<&State>) -> Result<(), Finding> {
         machine.probe.make_dir(&in_etcd(machine, &self.kept)).await?;
+        machine.probe.write(&running_mark(machine, &self.kept), b"").await?;
         match before {
             Some(state) => machine.probe.write(&state_path(machine, &self.kept), &state.to_bytes()).await,
             None => Ok(()),

@@ -11,6 +11,7 @@ mod swap;
 
 use std::collections::BTreeSet;
 
+use jiff::Timestamp;
 use keelson_backup::restore::{
     BUMP, Fetched, Provenance, Shape, Source, fetch, private_directory, require_etcdutl,
 };
@@ -22,7 +23,7 @@ use keelson_spec::Role;
 use serde::Serialize;
 
 pub use self::identity::Allow;
-use self::journal::Journal;
+use self::journal::{BEFORE, Journal, RETRIED};
 pub use self::loss::Loss;
 pub use self::salvage::{is_left_stopped, rebuild_quorum, undo};
 use crate::{Consent, Machine, Site, addons, all_ok, each, up};
@@ -75,7 +76,7 @@ pub async fn restore(
     let scratch = private_directory()?;
     // Before the old cluster runs again, whose sidecars could change what `latest` means.
     let fetched = Box::pin(fetch(&source, scratch.path(), &site.events)).await;
-    let unfinished = swap::take_back_unfinished(site, terms.dry_run).await?;
+    let unfinished = swap::take_back_unfinished(site, terms).await?;
     let fetched = fetched?;
     let theirs = state_in(&fetched.snapshot)?;
     identity::check(&identity::Claims::of(&fetched.snapshot), site.state(), allow)?;
@@ -91,7 +92,10 @@ pub async fn restore(
     {
         highest = highest.max(source.highest_revision(cluster_id).await);
     }
-    Box::pin(replace(site, Replacement { fetched, next, highest, kept: journal::kept_before() }, terms)).await
+    let now = Timestamp::now();
+    let retries = salvage::cut_off_after_swap(site, now).await?;
+    let kept = journal::kept_name(if retries.is_some() { RETRIED } else { BEFORE }, now);
+    Box::pin(replace(site, Replacement { fetched, next, highest, kept, retries }, terms)).await
 }
 
 struct Replacement {
@@ -101,10 +105,12 @@ struct Replacement {
     /// The highest revision that a client may have seen, besides the running members'.
     highest: i64,
     kept: String,
+    /// The kept directory of a restore that was cut off, and that this one finishes.
+    retries: Option<String>,
 }
 
 async fn replace(site: &mut Site, replacement: Replacement, terms: Terms<'_>) -> Result<(), Failure> {
-    let Replacement { fetched, next, highest, kept } = replacement;
+    let Replacement { fetched, next, highest, kept, retries } = replacement;
     require_etcdutl()?;
     addons::load(site).await?;
     let live = loss::most_advanced(site).await;
@@ -141,7 +147,11 @@ async fn replace(site: &mut Site, replacement: Replacement, terms: Terms<'_>) ->
     let downtime = swap::swap(site, &wanted, &journal, before).await?;
     outline.downtime_seconds = downtime.map(|span| span.as_millis() as f64 / 1e3);
     (terms.report)(&outline);
-    converge(site, terms.consent).await
+    let mut outcome = converge(site, terms.consent).await;
+    for kept in retries.iter().chain([&journal.kept]) {
+        outcome = outcome.and(journal::note_ended(site, kept).await);
+    }
+    outcome
 }
 
 /// Works from the state that the restored cluster will have, and gives what in that needs consent.

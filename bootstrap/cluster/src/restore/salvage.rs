@@ -4,6 +4,7 @@
 
 use std::path::Path;
 
+use jiff::{SignedDuration, Timestamp};
 use keelson_backup::restore::{Fetched, private_directory};
 use keelson_core::{Failure, Finding};
 use keelson_plan::{Component, State};
@@ -14,13 +15,17 @@ use super::stage::{PIECE, local};
 use super::{Replacement, Terms, converge, identity, members, on_each, replace, swap};
 use crate::{Machine, Site};
 
+/// After this long the restored cluster counts as in use, and its data as what the next restore replaces.
+const RETRY_WITHIN: SignedDuration = SignedDuration::from_hours(1);
+
 /// Returns to the data that the last restore replaced. False if that had been done, or only a swap was cut off.
 pub async fn undo(site: &mut Site, terms: Terms<'_>) -> Result<bool, Failure> {
     members(site)?;
-    if !terms.dry_run {
-        note_undone(site).await?;
+    let unfinished = swap::find_unfinished(site, terms).await?;
+    if let Some(journal) = unfinished.as_ref().filter(|_| !terms.dry_run) {
+        note_undone(site, journal).await?;
+        swap::take_back(site, journal).await?;
     }
-    let unfinished = swap::take_back_unfinished(site, terms.dry_run).await?;
     let (names, listed) = (kept_names(site).await?, entry_names(site).await?);
     let last = names.iter().filter_map(|name| name.strip_prefix(BEFORE)).max();
     let is_done = match &unfinished {
@@ -48,15 +53,30 @@ pub async fn undo(site: &mut Site, terms: Terms<'_>) -> Result<bool, Failure> {
     )?;
     let highest =
         highest_now(site, scratch.path()).await?.max(unfinished.map_or(0, |journal| journal.revision));
-    Box::pin(replace(site, Replacement { fetched, next, highest, kept: format!("{UNDONE}{time}") }, terms))
-        .await?;
+    let replacement = Replacement { fetched, next, highest, kept: format!("{UNDONE}{time}"), retries: None };
+    Box::pin(replace(site, replacement, terms)).await?;
     Ok(true)
+}
+
+/// The kept directory of the last restore, if that was cut off a moment ago with its data in place.
+/// What it replaced is then still what an undo must return to.
+pub(super) async fn cut_off_after_swap(site: &Site, now: Timestamp) -> Result<Option<String>, Failure> {
+    let (names, listed) = (kept_names(site).await?, entry_names(site).await?);
+    Ok(match recent_restore(&names, &listed, now) {
+        Some(kept) if journal::was_cut_off(site, &kept).await? => Some(kept),
+        _ => None,
+    })
+}
+
+fn recent_restore(kept: &[String], listed: &[String], now: Timestamp) -> Option<String> {
+    let time = kept.iter().filter_map(|name| name.strip_prefix(BEFORE)).max()?;
+    let is_recent = *time >= *journal::kept_name("", now - RETRY_WITHIN);
+    (is_recent && !is_undone(Some(time), kept, listed)).then(|| format!("{BEFORE}{time}"))
 }
 
 /// Taking a swap back leaves no trace of it. Without this one, the same undo run again would go on to the
 /// restore before.
-async fn note_undone(site: &Site) -> Result<(), Failure> {
-    let Some(journal) = Journal::find(site).await? else { return Ok(()) };
+async fn note_undone(site: &Site, journal: &Journal) -> Result<(), Failure> {
     let Some(time) = journal.kept.strip_prefix(BEFORE) else { return Ok(()) };
     let name = format!("{UNDONE}{time}");
     for machine in members(site)? {
@@ -126,7 +146,7 @@ pub async fn is_left_stopped(site: &Site) -> Result<bool, Failure> {
 /// False if etcd has quorum after all, as when a recovery was cut off after its swap.
 pub async fn rebuild_quorum(site: &mut Site, terms: Terms<'_>) -> Result<bool, Failure> {
     members(site)?;
-    let unfinished = swap::take_back_unfinished(site, terms.dry_run).await?;
+    let unfinished = swap::take_back_unfinished(site, terms).await?;
     if site.etcd_connection().member_with_quorum().await.is_ok() {
         return converge(site, terms.consent).await.map(|()| false);
     }
@@ -134,7 +154,8 @@ pub async fn rebuild_quorum(site: &mut Site, terms: Terms<'_>) -> Result<bool, F
     (terms.consent)(
         "rebuild etcd from its most advanced survivor, losing writes that only the lost members had",
     )?;
-    let (highest, kept) = (unfinished.map_or(0, |journal| journal.revision), journal::kept_before());
+    let (highest, kept) =
+        (unfinished.map_or(0, |journal| journal.revision), journal::kept_name(BEFORE, Timestamp::now()));
     let Err(failure) = Box::pin(replace_from_survivor(site, next, highest, &kept, terms)).await else {
         return Ok(true);
     };
@@ -163,7 +184,12 @@ async fn replace_from_survivor(
             .evidence(format!("looked for {}/etcd/member/snap/db", site.cluster.data_dir()))
             .remedy("Run `keelson snapshot restore latest --at end`.")
     })?;
-    Box::pin(replace(site, Replacement { fetched, next, highest, kept: kept.to_owned() }, terms)).await
+    Box::pin(replace(
+        site,
+        Replacement { fetched, next, highest, kept: kept.to_owned(), retries: None },
+        terms,
+    ))
+    .await
 }
 
 /// Of the hosts' databases under `folder`, the sound one with the highest revision.
@@ -208,6 +234,17 @@ async fn download(machine: &Machine, from: &str, to: &Path) -> Result<(), Findin
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn only_a_restore_that_stands_and_is_recent_can_be_retried() {
+        let names = ["before-20260101T000000.000Z", "before-20260102T030000.000Z"].map(String::from);
+        let at = |names: &[String], now: &str| recent_restore(names, names, now.parse().unwrap());
+        assert_eq!(at(&names, "2026-01-02T03:59:00Z"), Some(names[1].clone()));
+        assert_eq!(at(&names, "2026-01-02T04:01:00Z"), None);
+        let undone = [names[1].clone(), names[1].replace(BEFORE, UNDONE)];
+        assert_eq!(at(&undone, "2026-01-02T03:59:00Z"), None);
+        assert_eq!(at(&[], "2026-01-02T03:59:00Z"), None);
+    }
 
     #[test]
     fn an_undo_that_is_run_again_goes_no_further_back() {

@@ -12,7 +12,7 @@ use keelson_plan::{Component, State, Wanted};
 
 use super::journal::{self, Journal};
 use super::stage::STAGED;
-use super::{members, on_each};
+use super::{Terms, members, on_each};
 use crate::containers::previous_name;
 use crate::{Machine, Site, diagnose};
 
@@ -178,20 +178,32 @@ async fn resume(machine: &Machine, wanted: &Wanted) -> Result<bool, Finding> {
     Ok(serves)
 }
 
-/// Puts the hosts back as they were before a swap that was cut off, and gives its journal.
-pub(super) async fn take_back_unfinished(site: &mut Site, dry_run: bool) -> Result<Option<Journal>, Failure> {
+/// The journal of a swap that was cut off. Unless it is a dry run, the operator has agreed to take that back.
+pub(super) async fn find_unfinished(site: &Site, terms: Terms<'_>) -> Result<Option<Journal>, Failure> {
     let Some(journal) = Journal::find(site).await? else { return Ok(None) };
-    if dry_run {
+    if terms.dry_run {
         site.events.warn(unfinished(&journal));
     } else {
+        (terms.consent)("put the old data back first, since an earlier restore was cut off")?;
         site.events.step("an earlier restore was cut off; putting the old data back first");
-        take_back(site, &journal).await?;
     }
     Ok(Some(journal))
 }
 
+/// Puts the hosts back as they were before a swap that was cut off, and gives its journal.
+pub(super) async fn take_back_unfinished(
+    site: &mut Site,
+    terms: Terms<'_>,
+) -> Result<Option<Journal>, Failure> {
+    let unfinished = find_unfinished(site, terms).await?;
+    if let Some(journal) = unfinished.as_ref().filter(|_| !terms.dry_run) {
+        take_back(site, journal).await?;
+    }
+    Ok(unfinished)
+}
+
 /// Every step can run twice.
-async fn take_back(site: &mut Site, journal: &Journal) -> Result<(), Failure> {
+pub(super) async fn take_back(site: &mut Site, journal: &Journal) -> Result<(), Failure> {
     // One that is still in the file would come back half swapped. One that left it is lost.
     if journal
         .members
