@@ -9,6 +9,7 @@ mod inspect;
 mod keys;
 pub mod kubernetes;
 mod manifest;
+mod misdated;
 pub mod mvcc;
 mod naming;
 mod open;

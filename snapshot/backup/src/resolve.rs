@@ -8,7 +8,7 @@ use keelson_core::{Events, Finding};
 
 use crate::catalog::{self, Listing};
 use crate::store::{Address, Directory, S3, S3Settings, Store};
-use crate::{Record, naming};
+use crate::{Record, Summary, misdated, naming};
 
 /// One copy of a snapshot.
 #[derive(Clone)]
@@ -142,7 +142,10 @@ fn latest<'a>(
     let summaries: Vec<_> = records.map(|record| &record.summary).collect();
     let cluster_id = catalog::whose(summaries.iter().copied(), cluster_id)?;
     let own = summaries.into_iter().filter(|summary| Some(&summary.cluster_id) == cluster_id.as_ref());
-    Ok(own.max_by_key(|summary| (summary.created, summary.revision)).map(|summary| summary.name.clone()))
+    let place = |summary: &Summary| (summary.created, summary.revision);
+    let is_misdated = misdated::among(own.clone().map(place), jiff::Timestamp::now());
+    let believed = own.filter(|summary| !is_misdated(place(summary)));
+    Ok(believed.max_by_key(|summary| place(summary)).map(|summary| summary.name.clone()))
 }
 
 fn copy_in(store: &Arc<dyn Store>, listing: &Listing, name: &str) -> Option<Located> {

@@ -118,7 +118,7 @@ impl Recorder {
         let cluster_id = self.cluster_id.as_deref().unwrap_or(etcd_cluster_id);
         let records = catalog::list(self.to.store.as_ref()).await?.records;
         // One from a clock that was far ahead would stay the newest, and no later one could start a window.
-        let horizon = jiff::Timestamp::now() + jiff::SignedDuration::from_mins(5);
+        let horizon = Timestamp::now() + crate::misdated::SKEW;
         Ok(records.into_iter().rfind(|Record { summary, .. }| {
             summary.origin == Origin::Scheduled
                 && summary.cluster_id == cluster_id

@@ -98,10 +98,16 @@ async fn fetch_until(
     }
     let cluster_id = copies.iter().find_map(|copy| Some(copy.record.as_ref()?.summary.cluster_id.as_str()));
     let answers = join_all(stores.iter().map(|store| timeline(store.as_ref(), cluster_id, base))).await;
-    let timelines: Vec<_> = answers
+    let mut timelines: Vec<_> = answers
         .into_iter()
         .map(|answer| answer.map_err(|finding| events.warn(finding)).unwrap_or_default())
         .collect();
+    if point == Point::End && base.is_none() {
+        let ends = timelines.iter().flat_map(|timeline| &timeline.windows).map(|window| window.known_end());
+        let is_misdated =
+            crate::misdated::among(ends.collect::<Vec<_>>().into_iter(), jiff::Timestamp::now());
+        timelines.iter_mut().for_each(|it| it.windows.retain(|window| !is_misdated(window.known_end())));
+    }
 
     let mut refusal = None;
     for route in routes(&timelines, base, point)? {
