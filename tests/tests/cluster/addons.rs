@@ -61,6 +61,8 @@ fn addons_work_or_say_why_not() {
     );
     lab.step("a finalizer");
     a_held_deletion_names_the_finalizer(&node);
+    lab.step("what owns a volume claim is not pruned");
+    the_owner_of_a_claim_stays(&node);
     lab.step("a namespace goes only with consent");
     node.write("app.yaml", "");
     node.keelson(APPLY).exits(0).finding("addon-prune-needs-consent");
@@ -142,6 +144,21 @@ fn a_held_deletion_names_the_finalizer(node: &Host) {
     assert_fails_soon(&outcome, "addon-deletion-held", &["Job app/held", "node1", "example.com/hold"]);
     let pod = node.kubectl("get pods -n app -l name=held -o name");
     node.kubectl(&format!("patch {pod} -n app --type merge -p '{{\"metadata\":{{\"finalizers\":null}}}}'"));
+}
+
+fn the_owner_of_a_claim_stays(node: &Host) {
+    let mut owner = workload("StatefulSet", "app", "owner", "true");
+    owner["spec"]["replicas"] = 0.into();
+    apply(node, &[owner]).exits(0);
+    let uid = node.kubectl("get statefulset owner -n app -o jsonpath={.metadata.uid}");
+    let owners = [json!({"apiVersion": "apps/v1", "kind": "StatefulSet", "name": "owner", "uid": uid})];
+    node.apply(&yaml(&[json!({
+        "apiVersion": "v1", "kind": "PersistentVolumeClaim",
+        "metadata": {"name": "data", "namespace": "app", "ownerReferences": owners},
+        "spec": {"accessModes": ["ReadWriteOnce"], "resources": {"requests": {"storage": "1Mi"}}},
+    })]));
+    apply(node, &[]).exits(0).mentions("the volume claim data would go with it");
+    node.kubectl("get statefulset/owner persistentvolumeclaim/data -n app");
 }
 
 #[test]
