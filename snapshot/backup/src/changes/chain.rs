@@ -72,12 +72,15 @@ impl Chain {
         let segment = Segment { name, previous: self.stored.tip.clone(), leases, revisions };
         self.put(&segment).await?;
         self.stored = Position { revision: segment.name.last, tip: segment.name.tip.clone() };
-        if !late {
+        let size =
+            |segment: &Segment| segment.revisions.iter().map(|revision| revision.size()).sum::<usize>();
+        // Merging a large one would compress every byte of a busy cluster twice.
+        let stands_alone = late || size(&segment) >= SEGMENT_BYTES / 2;
+        if !stands_alone {
             self.unmerged.push(segment);
         }
-        let bytes: usize =
-            self.unmerged.iter().flat_map(|segment| &segment.revisions).map(|revision| revision.size()).sum();
-        if late || bytes >= SEGMENT_BYTES || self.unmerged.len() >= MERGE_COUNT {
+        let bytes: usize = self.unmerged.iter().map(size).sum();
+        if stands_alone || bytes >= SEGMENT_BYTES || self.unmerged.len() >= MERGE_COUNT {
             self.merge().await?;
         }
         Ok(())
