@@ -2,8 +2,10 @@
 
 use keelson_tests::{EVERY_ROLE, Host, Lab, Outcome, cluster_file};
 
+use crate::measure::median;
 use crate::report;
 
+const ROUNDS: usize = 3;
 const MIB: f64 = (1 << 20) as f64;
 
 pub fn run() {
@@ -16,40 +18,35 @@ pub fn run() {
     first.sh("docker images --format '{{.Repository}}:{{.Tag}}' | grep -E 'keelson/(node|kube-proxy):' | while read -r name; do
                 docker tag $name bench/${name##*/}; echo bench/${name##*/}
               done >images.txt; sync");
-    let peer = seconds(&first.try_sh("docker save $(<images.txt) | gzip >images.tar.gz; sync images.tar.gz"));
     let create = "bundle create --out images.tar --system-images none --from engine --image-list images.txt";
-    report::ratio(
-        "create, of the node and kube-proxy images",
-        "s",
-        seconds(&first.keelson(create)),
-        peer,
-        Some(0.5),
-    );
+    compare("create, of the node and kube-proxy images", 0.5, || {
+        first.sh("rm -rf images.tar* .keelson-cache; sync");
+        let peer = first.try_sh("docker save $(<images.txt) | gzip >images.tar.gz; sync images.tar.gz");
+        [first.keelson(create), peer]
+    });
     let size = |file: &str| first.sh(&format!("stat -c %s {file}")).parse::<f64>().expect("a size") / MIB;
     report::ratio("its size", "MiB", size("images.tar"), size("images.tar.gz"), Some(0.8));
 
-    let names = ["node2", "node3", "node4"];
-    let hosts = lab.add(names);
-    let addresses = hosts.each_ref().map(|host| host.address.as_str()).join(" ");
-    let peer = seconds(&first.try_sh(&format!(
-        "printf '%s\\n' {addresses} | xargs -P 3 -I HOST \
-         sh -c 'ssh -o StrictHostKeyChecking=no -o UserKnownHostsFile=/dev/null deploy@HOST docker load <images.tar.gz'"
-    )));
-    hosts.iter().for_each(Host::destroy);
-    let hosts = lab.add(names);
-    let [a, b, c] = &hosts;
-    first.write(
-        "cluster.yml",
-        cluster_file(&[(&first, EVERY_ROLE), (a, "worker"), (b, "worker"), (c, "worker")]),
-    );
-    first.sh("sync");
-    report::ratio(
-        "their delivery to three workers (ours with pause and CoreDNS)",
-        "s",
-        seconds(&first.keelson("bundle load")),
-        peer,
-        Some(0.6),
-    );
+    let mut workers: Vec<Host> = Vec::new();
+    let mut fresh_workers = || {
+        workers.iter().for_each(Host::destroy);
+        let hosts = lab.add(["node2", "node3", "node4"]);
+        workers = hosts.to_vec();
+        first.sh("sync");
+        hosts
+    };
+    compare("their delivery to three workers", 0.6, || {
+        let addresses = fresh_workers().map(|host| host.address).join(" ");
+        let peer = first.try_sh(&format!(
+            "printf '%s\\n' {addresses} | xargs -P 3 -I HOST \
+             sh -c 'ssh -o StrictHostKeyChecking=no -o UserKnownHostsFile=/dev/null deploy@HOST docker load <images.tar.gz'"
+        ));
+        let [a, b, c] = &fresh_workers();
+        let file = cluster_file(&[(&first, EVERY_ROLE), (a, "worker"), (b, "worker"), (c, "worker")]);
+        // The peer does not send CoreDNS.
+        first.write("cluster.yml", file + "dns: {provider: none}\n");
+        [first.keelson("bundle load"), peer]
+    });
     let repeat = first.keelson("bundle load --output json").exits(0).json();
     let sent =
         repeat["hosts"].as_array().expect("hosts").iter().map(|host| host["bytes"].as_f64().expect("bytes"));
@@ -82,6 +79,10 @@ fn peaks(first: &Host, images: usize) -> [f64; 2] {
         })
 }
 
-fn seconds(outcome: &Outcome) -> f64 {
-    outcome.exits(0).took.as_secs_f64()
+/// A round gives our outcome and the peer's.
+fn compare(title: &str, target: f64, mut round: impl FnMut() -> [Outcome; 2]) {
+    let rounds = [(); ROUNDS].map(|()| round().map(|outcome| outcome.exits(0).took.as_secs_f64()));
+    eprintln!("ours and the peer in each round: {rounds:.1?}");
+    let [ours, peer] = [0, 1].map(|column| median(rounds.map(|round| round[column]).into()));
+    report::ratio(title, "s", ours, peer, Some(target));
 }

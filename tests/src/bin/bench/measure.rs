@@ -34,3 +34,8 @@ pub fn typical(mut costs: Vec<Cost>) -> Cost {
     let mebibytes = costs.iter().map(|cost| cost.mebibytes).fold(0.0, f64::max);
     Cost { mebibytes, ..costs[costs.len() / 2] }
 }
+
+pub fn median(mut values: Vec<f64>) -> f64 {
+    values.sort_by(f64::total_cmp);
+    values[values.len() / 2]
+}

@@ -11,10 +11,12 @@ use keelson_tests::{
 use tempfile::TempDir;
 use tokio::runtime::Runtime;
 
-use crate::measure::{Cost, measure, typical};
+use crate::measure::{Cost, measure, median, typical};
 use crate::report::{figure, ratio};
 
 const ROUNDS: usize = 3;
+/// Like bursts differ by more than the cost that is looked for.
+const PAIRS: usize = 15;
 const WRITERS: usize = 16;
 const BURST: Duration = Duration::from_secs(3);
 
@@ -59,11 +61,11 @@ fn data_dir(runtime: &Runtime) {
 
 /// Bursts with and without the sidecar take turns, each pair on a new etcd, and in alternating order.
 fn change_log(runtime: &Runtime) {
-    let (mut alone, mut recorded, mut replays) = (0.0, 0.0, Vec::new());
-    for round in 0..4 {
+    let (mut alone, mut recorded, mut shares, mut replays) = (Vec::new(), Vec::new(), Vec::new(), Vec::new());
+    for round in 0..PAIRS {
         let (etcd, folder) = (runtime.block_on(Etcd::start()), TempDir::new().expect("a directory"));
         if round % 2 == 0 {
-            alone += runtime.block_on(burst(&etcd));
+            alone.push(runtime.block_on(burst(&etcd)));
         }
         let words =
             format!("snapshot schedule --to . --listen 127.0.0.1:{} {}", free_port(), etcd.flags()[0]);
@@ -71,11 +73,13 @@ fn change_log(runtime: &Runtime) {
         eventually("recording", 60, || {
             sidecar.output().contains("recording changes").then_some(()).ok_or(sidecar.output())
         });
-        recorded += runtime.block_on(burst(&etcd));
+        let idle = processor_seconds(sidecar.id());
+        recorded.push(runtime.block_on(burst(&etcd)));
+        shares.push((processor_seconds(sidecar.id()) - idle) / BURST.as_secs_f64() * 100.0);
         run(Command::new("kill").arg(sidecar.id().to_string())).ok();
         sidecar.finish().ok();
         if round % 2 == 1 {
-            alone += runtime.block_on(burst(&etcd));
+            alone.push(runtime.block_on(burst(&etcd)));
         }
         let replay = run(&mut command(
             folder.path(),
@@ -84,14 +88,19 @@ fn change_log(runtime: &Runtime) {
         replays
             .push(replay.exits(0).json()["replayed"].as_f64().expect("a count") / replay.took.as_secs_f64());
     }
-    figure("etcd's writes, not recorded", "a second", alone / 4.0, None);
-    figure("cost of recording to etcd's writes", "%", (1.0 - recorded / alone) * 100.0, Some(5.0));
-    figure(
-        "replay, with the whole restore's time",
-        "revisions a second",
-        replays.iter().sum::<f64>() / 4.0,
-        None,
-    );
+    let costs = recorded.iter().zip(&alone).map(|(recorded, alone)| (1.0 - recorded / alone) * 100.0);
+    let costs: Vec<_> = costs.collect();
+    eprintln!("the cost in each pair: {costs:.0?}");
+    figure("etcd's writes, not recorded", "a second", median(alone), None);
+    figure("cost of recording to etcd's writes", "%", median(costs), Some(5.0));
+    figure("the sidecar's own work meanwhile", "% of a core", median(shares), None);
+    figure("replay, with the whole restore's time", "revisions a second", median(replays), None);
+}
+
+fn processor_seconds(process: u32) -> f64 {
+    let stat = std::fs::read_to_string(format!("/proc/{process}/stat")).expect("a running process");
+    let ticks = stat.split(' ').skip(13).take(2).map(|field| field.parse::<f64>().expect("a number"));
+    ticks.sum::<f64>() / 100.0
 }
 
 /// Puts of 1 KiB a second.

@@ -2,6 +2,7 @@
 
 use keelson_tests::{EVERY_ROLE, Lab, cluster_file};
 
+use crate::measure::median;
 use crate::report;
 
 const ROUNDS: usize = 3;
@@ -27,11 +28,7 @@ fn topology(title: &str, control_planes: usize, target: f64) {
         [peer, seconds(first.keelson("up")), seconds(first.keelson("up"))]
     });
     eprintln!("kubeadm, up and second up in each round: {rounds:.1?}");
-    let [peer, fresh, again] = [0, 1, 2].map(|column| {
-        let mut times = rounds.map(|round| round[column]);
-        times.sort_by(f64::total_cmp);
-        times[ROUNDS / 2]
-    });
+    let [peer, fresh, again] = [0, 1, 2].map(|column| median(rounds.map(|round| round[column]).into()));
     report::ratio(&format!("{title}: up"), "s", fresh, peer, Some(target));
     report::ratio(&format!("{title}: second up"), "s", again, peer, Some(0.1));
 
