@@ -15,7 +15,8 @@ impl Run<'_> {
             self.wanted.with_role(Role::Etcd).map(|(name, it)| format!("{name}={}", peer_url(it.address)));
         let machine = self.site.machine(node)?;
         self.run_etcd(machine, founders.collect(), "new").await?;
-        self.await_health(machine, self.container(node, Component::Etcd)?, &Before::default()).await
+        let (container, before) = (self.container(node, Component::Etcd)?, Before::default());
+        self.warming_api_server(machine, self.await_health(machine, container, &before)).await
     }
 
     /// A learner has no vote, so one that never comes up costs no quorum, and is taken out again.
