@@ -210,7 +210,15 @@ fn an_upgrade_and_an_authority_rotation_fail_no_request() {
     eventually("every kubelet is new", 20, || {
         (versions() == "v1.34.3 v1.34.3 v1.34.3").then_some(()).ok_or_else(versions)
     });
-    a.keelson("snapshot list").exits(0).mentions("before-upgrade");
+    let list = a.keelson("snapshot list");
+    list.exits(0).mentions("before-upgrade");
+
+    lab.step("the snapshot from before it says which version it needs");
+    let name = list.stdout.split_whitespace().find(|word| word.starts_with("before-upgrade")).unwrap();
+    let containers = a.containers();
+    let refused = a.keelson(&format!("snapshot restore {name} --yes --output json"));
+    refused.exits(1).mentions("needs Kubernetes 1.33").finding("snapshot-needs-version");
+    assert_eq!(a.containers(), containers);
 
     lab.step("the authorities and the encryption key are replaced");
     a.sh("cp kube_config_cluster.yml old.yml");
