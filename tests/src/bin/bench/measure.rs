@@ -29,10 +29,9 @@ pub fn measure(command: &mut Command) -> Cost {
 }
 
 /// The median time, and the highest memory.
-pub fn typical(mut costs: Vec<Cost>) -> Cost {
-    costs.sort_by(|a, b| a.seconds.total_cmp(&b.seconds));
+pub fn typical(costs: Vec<Cost>) -> Cost {
     let mebibytes = costs.iter().map(|cost| cost.mebibytes).fold(0.0, f64::max);
-    Cost { mebibytes, ..costs[costs.len() / 2] }
+    Cost { seconds: median(costs.iter().map(|cost| cost.seconds).collect()), mebibytes }
 }
 
 pub fn median(mut values: Vec<f64>) -> f64 {
