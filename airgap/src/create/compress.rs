@@ -20,19 +20,30 @@ const GZIP_LEVEL: u32 = 3;
 
 /// With zstd, for a layer of `size` bytes.
 pub fn zstd(store: &Store, layer: impl Read, size: u64, diff_id: &Digest) -> io::Result<Descriptor> {
-    let method = format!("zstd-{}-{ZSTD_LEVEL}-{ZSTD_WINDOW_LOG}", zstd::zstd_safe::version_number());
+    let method = format!("zstd-{}-{ZSTD_LEVEL}-{ZSTD_WINDOW_LOG}-frames", zstd::zstd_safe::version_number());
     remembered(store, layer, diff_id, (Compression::Zstd, &method), |input, output| {
-        let mut encoder = zstd::Encoder::new(output, ZSTD_LEVEL)?;
-        encoder.multithread(
-            std::thread::available_parallelism().map_or(1, usize::from).min(ZSTD_WORKERS) as u32
-        )?;
-        encoder.long_distance_matching(true)?;
-        encoder.window_log(ZSTD_WINDOW_LOG)?;
-        // Shrinks the window, and with it the memory of whoever reads it, for a small layer.
-        encoder.set_pledged_src_size(Some(size))?;
-        copy(input, &mut encoder)?;
-        encoder.finish()?.flush()
+        frames(size, 1 << ZSTD_WINDOW_LOG).try_for_each(|length| write_frame(input, length, output))
     })
+}
+
+/// The lengths of a layer's frames. Once a frame has filled its window, the decoder of Docker and containerd
+/// moves all of it after each megabyte, which makes a large layer three times as slow to unpack. Up to two
+/// windows, the matches that a cut would lose are worth more.
+fn frames(size: u64, window: u64) -> impl Iterator<Item = u64> {
+    let count = if size <= 2 * window { 1 } else { size.div_ceil(window) };
+    (0..count).map(move |index| if index + 1 < count { window } else { size - index * window })
+}
+
+fn write_frame(input: &mut dyn Read, length: u64, output: &mut dyn Write) -> io::Result<()> {
+    let mut encoder = zstd::Encoder::new(output, ZSTD_LEVEL)?;
+    encoder
+        .multithread(std::thread::available_parallelism().map_or(1, usize::from).min(ZSTD_WORKERS) as u32)?;
+    encoder.long_distance_matching(true)?;
+    encoder.window_log(ZSTD_WINDOW_LOG)?;
+    // Shrinks the window, and with it the memory of whoever reads it, for a small layer.
+    encoder.set_pledged_src_size(Some(length))?;
+    copy(input.take(length), &mut encoder)?;
+    encoder.finish()?.flush()
 }
 
 pub fn gzip(store: &Store, layer: impl Read, diff_id: &Digest) -> io::Result<Descriptor> {
@@ -65,4 +76,26 @@ fn remembered(
     std::fs::rename(&scratch, store.root().join(blob.digest.path()))?;
     store.replace(&memo, &oci::json(&blob)?)?;
     Ok(blob)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::archive::decompress;
+    use crate::files::Section;
+
+    #[test]
+    fn a_layer_of_over_two_windows_is_cut_into_frames_that_fit_one() {
+        for (size, lengths) in [(0, &[0][..]), (20, &[20]), (21, &[10, 10, 1]), (30, &[10, 10, 10])] {
+            assert_eq!(Vec::from_iter(frames(size, 10)), lengths);
+        }
+    }
+
+    #[test]
+    fn frames_are_read_back_as_one_layer() {
+        let (layer, mut file) = ("a layer of several frames", tempfile::tempfile().unwrap());
+        let mut input = layer.as_bytes();
+        frames(layer.len() as u64, 4).for_each(|length| write_frame(&mut input, length, &mut file).unwrap());
+        assert_eq!(io::read_to_string(decompress(Section::whole(file).unwrap()).unwrap()).unwrap(), layer);
+    }
 }
