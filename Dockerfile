@@ -25,8 +25,8 @@ RUN /src/images/assemble/compile
 
 FROM system AS bundle
 COPY images/assemble/bundle /assemble/
-COPY --from=binary /src/prebuilt/keelson /keelson
-RUN /assemble/bundle /keelson
+COPY --from=binary /src/prebuilt /prebuilt
+RUN /assemble/bundle /prebuilt
 
 FROM scratch
 COPY --from=system /out/appliance /

@@ -12,7 +12,9 @@ use bollard::models::ImageInspect;
 use bollard::query_parameters::{ImportImageOptions, ListImagesOptions};
 use bytes::Bytes;
 use futures::TryStreamExt;
+use keelson_host::Engine;
 use keelson_images::{OWN_PREFIX, Reference, engine_name};
+use serde::{Deserialize, Serialize};
 use tokio::sync::mpsc;
 
 use crate::archive::{self, DockerStore};
@@ -24,6 +26,28 @@ use crate::image::Image;
 pub const NO_TIMEOUT: Duration = Duration::from_secs(7 * 86_400);
 /// That of Docker 23, the first to read zstd.
 const ZSTD_API: (u32, u32) = (1, 42);
+
+/// What an engine can load.
+#[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum Reads {
+    /// Docker's archive, with no zstd in it.
+    Gzip,
+    /// Docker's archive.
+    Zstd,
+    /// An OCI layout, since it keeps its images in containerd.
+    Layout,
+}
+
+impl Reads {
+    pub fn of(engine: &Engine) -> Self {
+        match engine.api_version {
+            _ if engine.images_in_containerd => Self::Layout,
+            version if version >= ZSTD_API => Self::Zstd,
+            _ => Self::Gzip,
+        }
+    }
+}
 
 /// How far the engine is.
 #[derive(Clone, Copy, PartialEq)]
@@ -59,6 +83,7 @@ pub async fn load(
     docker: &Docker,
     files: &Arc<Files>,
     images: &[Image],
+    reads: Reads,
     link: Link,
     sent: &Arc<AtomicU64>,
 ) -> io::Result<()> {
@@ -75,7 +100,7 @@ pub async fn load(
         return Ok(());
     }
     let files = files.clone();
-    let Some(store) = docker_store(docker).await.map_err(io::Error::other)? else {
+    if reads == Reads::Layout {
         return upload(docker, sent, move |to| {
             let entry = |image: &Image| image.manifest.clone().named(&engine_name(&image.name.to_string()));
             archive::write_oci(
@@ -85,7 +110,9 @@ pub async fn load(
             )
         })
         .await;
-    };
+    }
+    let stacks = own_stacks(docker).await.map_err(io::Error::other)?;
+    let store = DockerStore { reads_zstd: reads == Reads::Zstd, stacks };
     let attempt = |store: DockerStore| {
         let (files, images) = (files.clone(), lacking.clone());
         upload(docker, sent, move |to| match link == Link::Network && !store.reads_zstd {
@@ -104,25 +131,13 @@ pub async fn load(
     }
 }
 
-/// `None` if the engine keeps its images in containerd.
-async fn docker_store(docker: &Docker) -> Result<Option<DockerStore>, Error> {
-    let (info, version, names) = tokio::try_join!(docker.info(), docker.version(), names(docker))?;
-    if info.driver_status.iter().flatten().flatten().any(|cell| cell.starts_with("io.containerd.snapshotter"))
-    {
-        return Ok(None);
-    }
+/// The layers of each of keelson's images that the engine has.
+async fn own_stacks(docker: &Docker) -> Result<Vec<Vec<Digest>>, Error> {
     let mut stacks = Vec::new();
-    for name in &names {
-        if name.starts_with(OWN_PREFIX) {
-            stacks.extend(inspect(docker, name).await?.map(layers));
-        }
+    for name in names(docker).await?.iter().filter(|name| name.starts_with(OWN_PREFIX)) {
+        stacks.extend(inspect(docker, name).await?.map(layers));
     }
-    Ok(Some(DockerStore { reads_zstd: reads_zstd(&version.api_version.unwrap_or_default()), stacks }))
-}
-
-fn reads_zstd(api_version: &str) -> bool {
-    let number = |text: &str| text.parse::<u32>().unwrap_or(0);
-    api_version.split_once('.').is_some_and(|(major, minor)| (number(major), number(minor)) >= ZSTD_API)
+    Ok(stacks)
 }
 
 async fn upload(
@@ -174,12 +189,17 @@ impl Write for Pipe {
 
 #[cfg(test)]
 mod tests {
+    use super::*;
+
     #[test]
     fn zstd_is_sent_only_to_engines_known_to_read_it() {
-        for (version, reads) in
-            [("1.41", false), ("1.42", true), ("1.100", true), ("1.5", false), ("", false)]
-        {
-            assert_eq!(super::reads_zstd(version), reads, "{version}");
+        for (api_version, images_in_containerd, reads) in [
+            ((1, 41), false, Reads::Gzip),
+            ((1, 42), false, Reads::Zstd),
+            ((1, 100), false, Reads::Zstd),
+            ((1, 45), true, Reads::Layout),
+        ] {
+            assert_eq!(Reads::of(&Engine { api_version, images_in_containerd, ..Engine::default() }), reads);
         }
     }
 }

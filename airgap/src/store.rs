@@ -146,9 +146,15 @@ impl Store {
         Ok(blob)
     }
 
-    /// Lists images whose blobs are all here. Returns those that had their names before, where they were others.
-    ///
-    /// Only now are blobs synced: on a disk that Docker is writing to, each sync can take seconds.
+    /// Makes the images' blobs durable. Not done as each arrives: on a busy disk, every sync can take seconds.
+    pub(crate) fn sync(&self, images: &[Image]) -> io::Result<()> {
+        for blob in distinct(images.iter().flat_map(Image::blobs)) {
+            File::open(self.root.join(blob.digest.path()))?.sync_data()?;
+        }
+        File::open(self.root.join("blobs/sha256"))?.sync_all()
+    }
+
+    /// Lists images whose blobs are all here and synced. Returns those that had their names before, where they were others.
     pub(crate) fn record(&self, images: &[Image]) -> io::Result<Vec<Descriptor>> {
         let mut index = self.index()?;
         let (unchanged, mut replaced) = (index.manifests.clone(), Vec::new());
@@ -165,10 +171,6 @@ impl Store {
                 Some(std::mem::replace(listed, entry)).filter(|old| old.digest != image.entry.digest),
             );
         }
-        for blob in distinct(images.iter().flat_map(Image::blobs)) {
-            File::open(self.root.join(blob.digest.path()))?.sync_data()?;
-        }
-        File::open(self.root.join("blobs/sha256"))?.sync_all()?;
         if index.manifests != unchanged {
             self.write_index(&index)?;
         }

@@ -28,7 +28,7 @@ const fn rest_of_line(mut text: &'static str, opening: &str) -> &'static str {
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
 pub enum Role {
-    /// Only the keelson binary. It goes to a host first, for probes and to receive the others.
+    /// Only `keelson-seed`. It goes to a host first, to look at it and to receive the others.
     Seed,
     /// containerd, the kubelet and the agent.
     Node,

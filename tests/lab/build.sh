@@ -120,11 +120,11 @@ tools() {
   echo "$bin"
 }
 
-# The repository's own Dockerfile, on the lab's bases, with a context that holds a compiled binary.
+# The repository's own Dockerfile, on the lab's bases, with a context that holds the compiled binaries.
 image() {
   local binary=${KEELSON_BINARY:?must name a compiled keelson} context=$cache/context stamp recipe previous
   stamp=$cache/images/${appliance//[\/:]/_}
-  recipe=$(digest "$binary" "$repository"/{Dockerfile,images/versions.env,images/assemble/*} <(echo "$kubernetes"))
+  recipe=$(digest "$binary"{,-seed} "$repository"/{Dockerfile,images/versions.env,images/assemble/*} <(echo "$kubernetes"))
   previous=$(image_id "$appliance" 2>/dev/null) || true
   [[ $(cat "$stamp" 2>/dev/null) != "$recipe $previous" ]] || return 0
 
@@ -141,6 +141,7 @@ image() {
   # The tag keeps the slow stage from the pruning below.
   quietly "assembling the system images" "${build[@]}" --target system -t "keelson-lab/system:$kubernetes" "$context"
   install -D "$binary" "$context/prebuilt/keelson"
+  install "$binary-seed" "$context/prebuilt/keelson-seed"
   quietly "building $appliance" "${build[@]}" -t "$appliance" "$context"
   rm -rf "$context"
   echo "$recipe $(image_id "$appliance")" >"$stamp"

@@ -13,14 +13,14 @@ use super::send::{Meter, Origin, Parcel, send};
 use super::{Delivered, Target, Wanted, lacking, read_index};
 use crate::bundle::{Bundle, damaged};
 use crate::digest::{Digest, expect_digest};
-use crate::engine::{self, Link};
+use crate::engine::{self, Link, Reads};
 use crate::image::Image;
 use crate::oci::{Descriptor, Index, LARGEST_DOCUMENT};
 use crate::parse_name;
 
 /// Each holds a few megabytes, and the appliance's memory must not grow with the cluster.
 const HOSTS_AT_ONCE: usize = 16;
-/// A seed for Docker 20.10 also holds a zstd window.
+/// A seed for Docker 20.10 is compressed anew for each host.
 const SEEDS_AT_ONCE: usize = 6;
 
 /// All the images at hand. Cheap to clone.
@@ -85,11 +85,11 @@ impl Library {
             self.find(&reference).ok_or_else(|| absent(&[name.to_owned()]).host(host.name()))?;
         self.check_architecture(host.name(), &host.engine().arch)?;
         let _turn = self.0.seeding.acquire().await;
-        let (docker, meter) = (host.bulk_docker().await?, Meter::default());
+        let (docker, meter) = (host.docker_for_first_upload().await?, Meter::default());
         let link = if host.is_local() { Link::Socket } else { Link::Network };
         let loading = async {
-            let loaded =
-                engine::load(&docker, bundle.files(), std::slice::from_ref(image), link, &meter.sent).await;
+            let (images, reads) = (std::slice::from_ref(image), Reads::of(host.engine()));
+            let loaded = engine::load(&docker, bundle.files(), images, reads, link, &meter.sent).await;
             loaded.map_err(|error| match image.blobs().find_map(|blob| bundle.files().check(blob).err()) {
                 Some(error) => damaged(bundle.path(), name, &error),
                 None => Finding::error("image-delivery-failed", "Docker did not take the seed image")
@@ -150,7 +150,8 @@ impl Library {
         let events = events.on(target.host.name());
         let mut stores = None;
         let mut parcels = Vec::new();
-        for (names, docker) in [(&wanted.docker, true), (&wanted.pods, false)] {
+        for (names, docker) in [(&wanted.docker, Some(Reads::of(target.host.engine()))), (&wanted.pods, None)]
+        {
             for name in names {
                 let name = parse_name(name)?;
                 if let Some((bundle, image)) = self.find(&name) {
@@ -167,7 +168,7 @@ impl Library {
                     None if name.to_string().starts_with(OWN_PREFIX) => {
                         return Err(absent(&[name.to_string()]).host(target.host.name()));
                     }
-                    None if docker => self.0.puller.for_docker(target, &name, &events).await?,
+                    None if docker.is_some() => self.0.puller.for_docker(target, &name, &events).await?,
                     None => {
                         let (image, origin) = self.0.puller.for_pods(target.host, &name, &events).await?;
                         parcels.push(Parcel { image, origin, docker });

@@ -1,7 +1,6 @@
 //! From bundles, peers and registries to a host's store, and from there to its Docker.
 //!
-//! A short-lived container of the seed image receives the blobs on its standard input. The agent feeds
-//! containerd from the same store.
+//! The host's probe receives the blobs. The agent feeds containerd from the same store.
 
 mod kept;
 mod library;
@@ -42,8 +41,6 @@ pub struct Target<'a> {
     pub data_dir: &'a str,
     /// As the host itself sees it.
     pub docker_socket: &'a str,
-    /// The seed image's name. The host has it.
-    pub seed: &'a str,
 }
 
 /// What went over the wire to one host's store.

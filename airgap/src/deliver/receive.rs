@@ -1,38 +1,38 @@
-//! `keelson node load`: the host's end of a delivery.
+//! The host's end of a delivery.
 
 use std::io::{self, BufRead, BufReader, Read, Write};
 use std::path::Path;
 use std::sync::mpsc;
 
-use keelson_core::{Finding, cause_chain};
+use keelson_core::cause_chain;
 
 use super::wire::{self, Reply, Request};
+
 use crate::digest::{CHUNK, copy, invalid};
-use crate::engine::{self, Link};
+use crate::engine::{self, Link, Reads};
 use crate::image::Image;
 use crate::oci;
 use crate::store::Store;
 
-/// Takes blobs from standard input into the store, and loads images from there into Docker.
+/// Takes blobs into the store, and loads images from there into Docker. The sender is told of any failure.
 ///
 /// The caller is in the host's file system.
-pub fn receive(data_dir: &Path, docker_socket: &str) -> Result<(), Finding> {
-    let (input, mut output) = (BufReader::with_capacity(CHUNK, io::stdin().lock()), io::stdout().lock());
-    let served = Store::of_host(data_dir)
-        .and_then(|store| serve(&store, input, &mut output, |images| load(&store, images, docker_socket)));
-    served.map_err(|error| {
+pub fn receive(data_dir: &Path, docker_socket: &str, input: impl Read, mut output: impl Write) {
+    let input = BufReader::with_capacity(CHUNK, input);
+    let served = Store::of_host(data_dir).and_then(|store| {
+        serve(&store, input, &mut output, |images, reads| load(&store, images, reads, docker_socket))
+    });
+    if let Err(error) = served {
         let _ = reply(&mut output, &Reply::Failed(cause_chain(&error)));
-        Finding::error("image-delivery-failed", "cannot take images")
-            .caused_by(&error)
-            .remedy("This command is run by `keelson up` and `keelson bundle load`: run those.")
-    })
+    }
 }
 
-fn load(store: &Store, images: &[Image], socket: &str) -> io::Result<()> {
+fn load(store: &Store, images: &[Image], reads: Reads, socket: &str) -> io::Result<()> {
     tokio::runtime::Builder::new_current_thread().enable_all().build()?.block_on(async {
         let docker = bollard::Docker::connect_with_unix(socket, 120, bollard::API_DEFAULT_VERSION)
             .map_err(io::Error::other)?;
-        engine::load(&docker, store.files(), images, Link::Socket, &Default::default()).await
+
+        engine::load(&docker, store.files(), images, reads, Link::Socket, &Default::default()).await
     })
 }
 
@@ -40,19 +40,22 @@ fn serve(
     store: &Store,
     input: impl BufRead,
     output: &mut dyn Write,
-    load: impl Fn(&[Image]) -> io::Result<()> + Send,
+    load: impl Fn(&[Image], Reads) -> io::Result<()> + Send,
 ) -> io::Result<()> {
     let _lock = store.lock()?;
-    let (queue, queued) = mpsc::channel::<Image>();
+    let (queue, queued) = mpsc::channel::<(Image, Reads)>();
     // Docker unpacks one image while the next is still on its way.
     let (taken, loaded) = std::thread::scope(|scope| {
         let loader = scope.spawn(move || {
-            while let Ok(first) = queued.recv() {
-                load(&std::iter::once(first).chain(queued.try_iter()).collect::<Vec<_>>())?;
+            while let Ok((first, reads)) = queued.recv() {
+                let waiting = queued.try_iter().map(|(image, _)| image);
+                load(&Vec::from_iter(std::iter::once(first).chain(waiting)), reads)?;
             }
             Ok(())
         });
-        let taken = take(store, input, output, queue);
+        // The disk works meanwhile too.
+        let taken = take(store, input, output, queue)
+            .and_then(|(images, removed)| store.sync(&images).map(|()| (images, removed)));
         (taken, loader.join().unwrap_or_else(|_| Err(io::Error::other("the loader panicked"))))
     });
     let (images, mut former) = loaded.and(taken)?;
@@ -66,7 +69,7 @@ fn take(
     store: &Store,
     mut input: impl BufRead,
     output: &mut dyn Write,
-    queue: mpsc::Sender<Image>,
+    queue: mpsc::Sender<(Image, Reads)>,
 ) -> io::Result<(Vec<Image>, Vec<oci::Descriptor>)> {
     let (mut images, mut removed) = (Vec::new(), Vec::new());
     loop {
@@ -97,8 +100,10 @@ fn take(
             }
             Request::Image { entry, docker } => {
                 let image = Image::read(store.files(), &entry)?;
-                if docker {
-                    queue.send(image.clone()).map_err(|_| io::Error::other("the loader has stopped"))?;
+                if let Some(reads) = docker {
+                    queue
+                        .send((image.clone(), reads))
+                        .map_err(|_| io::Error::other("the loader has stopped"))?;
                 }
                 images.push(image);
             }
@@ -138,14 +143,14 @@ mod tests {
             bytes.extend(&content[offset..]);
         }
         let entry = entry.named("example.test/app:1").annotated(key::PODS, "true");
-        bytes.extend(wire::line(&Request::Image { entry, docker: false }).unwrap());
+        bytes.extend(wire::line(&Request::Image { entry, docker: None }).unwrap());
         bytes.extend(wire::line(&Request::End).unwrap());
         (bytes, blob)
     }
 
     fn replies(store: &Store, input: &[u8]) -> Vec<Reply> {
         let mut output = Vec::new();
-        let _ = serve(store, input, &mut output, |_| Ok(()));
+        let _ = serve(store, input, &mut output, |_, _| Ok(()));
         output.lines().map(|line| serde_json::from_str(&line.unwrap()).unwrap()).collect()
     }
 

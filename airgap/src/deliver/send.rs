@@ -2,18 +2,18 @@
 
 use std::collections::HashMap;
 use std::io;
-use std::pin::Pin;
+use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
-use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use keelson_core::{Events, Finding, Pace, Progress, Wait, units};
-use keelson_host::Attached;
-use tokio::io::{AsyncBufReadExt, AsyncRead, AsyncWrite, AsyncWriteExt, BufReader};
+use keelson_host::Inlet;
+use tokio::io::{AsyncBufRead, AsyncBufReadExt, AsyncWrite, AsyncWriteExt, BufReader};
 
 use super::wire::{self, Reply, Request};
 use super::{Delivered, Target};
 use crate::digest::{CHUNK, Digest};
+use crate::engine::Reads;
 use crate::files::Files;
 use crate::image::{Image, distinct};
 use crate::oci::{Descriptor, key};
@@ -32,7 +32,8 @@ pub enum Origin<'a> {
 pub struct Parcel<'a> {
     pub image: Image,
     pub origin: Origin<'a>,
-    pub docker: bool,
+    /// What the host's Docker reads, if the image is for it rather than for pods.
+    pub docker: Option<Reads>,
 }
 
 impl Origin<'_> {
@@ -106,7 +107,7 @@ impl Meter {
 
 enum Fault {
     Corrupt(Digest),
-    /// The container or the connection to it.
+    /// The receiver or the connection to it.
     Receiver(String),
     Origin(Finding),
 }
@@ -124,16 +125,13 @@ pub async fn send(
     retain: Option<&[String]>,
     events: &Events,
 ) -> Result<Delivered, Finding> {
-    let docker = target.host.bulk_docker().await?;
     let size = crate::image::total_size(parcels.iter().flat_map(|parcel| parcel.image.blobs()));
     let mut suspect = None;
     loop {
         let meter = Meter::default();
         let attempt = async {
-            let args =
-                ["node", "load", "--data-dir", target.data_dir, "--docker-socket", target.docker_socket];
-            let attached = target.host.run_attached(&docker, target.seed, "load", &args).await?;
-            Ok(converse(attached, parcels, retain, &meter).await)
+            let mut inlet = target.probe.receive_images(target.data_dir, target.docker_socket).await?;
+            Ok(converse(&mut inlet, parcels, retain, &meter).await)
         };
         let finding = match meter.watch("images", size, events, attempt).await? {
             Ok(delivered) => return Ok(delivered),
@@ -172,21 +170,20 @@ fn failed(evidence: &str) -> Finding {
 }
 
 async fn converse(
-    attached: Attached,
+    inlet: &mut Inlet,
     parcels: &[Parcel<'_>],
     retain: Option<&[String]>,
     meter: &Meter,
 ) -> Result<Delivered, Fault> {
-    let Attached { output, mut input, stderr, .. } = attached;
-    let mut replies = Replies { output: BufReader::new(output), stderr };
+    let (input, mut replies) = (&mut inlet.input, BufReader::new(&mut inlet.output));
     let blobs: Vec<_> =
         distinct(parcels.iter().flat_map(|parcel| parcel.image.blobs())).into_iter().cloned().collect();
-    request(&mut input, &Request::Offer { version: wire::VERSION, blobs: blobs.clone() }).await?;
-    let Reply::Have(offsets) = replies.next().await? else {
+    request(input, &Request::Offer { version: wire::VERSION, blobs: blobs.clone() }).await?;
+    let Reply::Have(offsets) = next_reply(&mut replies).await? else {
         return Err(Fault::Receiver("it did not say which layers it has".to_owned()));
     };
     if let Some(names) = retain {
-        request(&mut input, &Request::Retain(names.to_vec())).await?;
+        request(input, &Request::Retain(names.to_vec())).await?;
     }
     let mut delivered = Delivered::default();
     let mut lacking = HashMap::new();
@@ -199,7 +196,7 @@ async fn converse(
     }
     let _ = meter.total.set(delivered.bytes);
     let writing = async {
-        match write_all(&mut input, parcels, lacking, meter).await {
+        match write_all(input, parcels, lacking, meter).await {
             // A receiver that has stopped reading says why.
             Ok(()) | Err(Fault::Receiver(_)) => std::future::pending().await,
             Err(fault) => fault,
@@ -207,11 +204,11 @@ async fn converse(
     };
     tokio::select! {
         fault = writing => Err(fault),
-        reply = replies.next() => reply.map(|_| delivered),
+        reply = next_reply(&mut replies) => reply.map(|_| delivered),
     }
 }
 
-type Input = Pin<Box<dyn AsyncWrite + Send>>;
+type Input = Box<dyn AsyncWrite + Send + Unpin>;
 
 async fn write_all(
     input: &mut Input,
@@ -234,7 +231,7 @@ async fn write_all(
         }
         let mut entry = parcel.image.entry.clone();
         entry.annotations.remove(key::PODS);
-        let entry = if parcel.docker { entry } else { entry.annotated(key::PODS, "true") };
+        let entry = if parcel.docker.is_some() { entry } else { entry.annotated(key::PODS, "true") };
         request(input, &Request::Image { entry, docker: parcel.docker }).await?;
     }
     Ok(request(input, &Request::End).await?)
@@ -245,22 +242,14 @@ async fn request(input: &mut Input, request: &Request) -> io::Result<()> {
     input.flush().await
 }
 
-struct Replies {
-    output: BufReader<Pin<Box<dyn AsyncRead + Send>>>,
-    stderr: Arc<Mutex<String>>,
-}
-
-impl Replies {
-    async fn next(&mut self) -> Result<Reply, Fault> {
-        let mut line = Vec::new();
-        if self.output.read_until(b'\n', &mut line).await? == 0 {
-            let said = self.stderr.lock().map(|text| text.clone()).unwrap_or_default();
-            return Err(Fault::Receiver(format!("the receiver or the connection to it ended early\n{said}")));
-        }
-        match crate::oci::parse("its reply", &line)? {
-            Reply::Corrupt(digest) => Err(Fault::Corrupt(digest)),
-            Reply::Failed(why) => Err(Fault::Receiver(why)),
-            reply => Ok(reply),
-        }
+async fn next_reply(replies: &mut (impl AsyncBufRead + Unpin)) -> Result<Reply, Fault> {
+    let mut line = Vec::new();
+    if replies.read_until(b'\n', &mut line).await? == 0 {
+        return Err(Fault::Receiver("the probe container or the connection to it ended early".to_owned()));
+    }
+    match crate::oci::parse("its reply", &line)? {
+        Reply::Corrupt(digest) => Err(Fault::Corrupt(digest)),
+        Reply::Failed(why) => Err(Fault::Receiver(why)),
+        reply => Ok(reply),
     }
 }

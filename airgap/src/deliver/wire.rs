@@ -3,9 +3,10 @@
 use serde::{Deserialize, Serialize};
 
 use crate::digest::Digest;
+use crate::engine::Reads;
 use crate::oci::Descriptor;
 
-/// The receiver is the keelson of a seed image, which may be of another release than the sender.
+/// The receiver is in a seed image, which may be of another release than the sender.
 pub const VERSION: u32 = 1;
 
 #[derive(Debug, Serialize, Deserialize)]
@@ -21,10 +22,10 @@ pub enum Request {
         blob: Descriptor,
         offset: u64,
     },
-    /// All blobs of this image have been sent.
+    /// All blobs of this image have been sent. With `docker`, it goes on to an engine that reads this.
     Image {
         entry: Descriptor,
-        docker: bool,
+        docker: Option<Reads>,
     },
     /// Every image but these leaves the store.
     Retain(Vec<String>),

@@ -7,9 +7,9 @@ use std::process::{Command, Output, Stdio};
 use std::time::{Duration, Instant};
 
 use keelson_airgap::{KEPT_REPORT, Kept, KeptReport, PodImage, Store};
-use keelson_core::Finding;
+
 use keelson_core::node::CONTAINERD_SOCKET;
-use nix::sched::{CloneFlags, setns};
+
 use tokio::io::{AsyncBufReadExt, BufReader};
 use tokio::time::{sleep, timeout};
 
@@ -24,17 +24,6 @@ const STORE_POLL: Duration = Duration::from_millis(200);
 /// Removals arrive as events. This is for what they miss, such as a label that was taken off.
 const FULL_CHECK: Duration = Duration::from_secs(60);
 const FIRST_RETRY: Duration = Duration::from_secs(1);
-
-/// `keelson node load`. It must start before any thread does.
-pub fn load(data_dir: &Path, docker_socket: &str) -> Result<(), Finding> {
-    let enter = || Ok(setns(std::fs::File::open("/proc/1/ns/mnt")?, CloneFlags::CLONE_NEWNS)?);
-    enter().map_err(|error: io::Error| {
-        Finding::error("image-delivery-failed", "cannot enter the host's file system")
-            .caused_by(&error)
-            .remedy("It needs a privileged container in the host's PID namespace, and a Docker that runs as root.")
-    })?;
-    keelson_airgap::receive(data_dir, docker_socket)
-}
 
 /// Never returns. It needs the host's file system.
 pub async fn run(data_dir: impl Into<PathBuf>) {

@@ -52,11 +52,10 @@ pub(crate) async fn clean(site: &Site, machine: &Machine) -> Result<(), Finding>
         remove_audit_logs(site, machine).await?;
     }
     let snapshots = machine.path("snapshots");
-    let mut args =
-        vec!["--output", "json", "node", "clean", "--data-dir", &machine.data_dir, "--keep", &snapshots];
+    let mut args = vec!["clean", "--data-dir", &machine.data_dir, "--keep", &snapshots];
     let configured = site.cluster.backup.iter().filter_map(|backup| backup.directory.as_deref());
     args.extend(configured.flat_map(|directory| ["--keep", directory]));
-    let mut cleaner = machine.host.run_attached(machine.host.docker(), &machine.seed, "clean", &args).await?;
+    let mut cleaner = machine.host.run_attached(&machine.seed, "clean", &args).await?;
     let mut output = String::new();
     let read = cleaner.output.read_to_string(&mut output).await;
     // It removes itself; this only keeps a container of ours from outliving the command.

@@ -5,7 +5,6 @@ use std::io;
 use std::pin::Pin;
 use std::sync::{Arc, Mutex};
 
-use bollard::Docker;
 use bollard::container::LogOutput;
 use bollard::errors::Error;
 use bollard::models::{ContainerCreateBody, HostConfig, HostConfigCgroupnsModeEnum, HostConfigLogConfig};
@@ -26,7 +25,7 @@ const STDERR_KEPT: usize = 4096;
 /// A container that was created this long ago and never started belongs to a run that was killed.
 const ABANDONED_SECONDS: i64 = 60;
 
-/// `keelson` running on a host. Its input closes when this is dropped, and Docker removes it when it exits.
+/// `keelson-seed` running on a host. Its input closes when this is dropped, and Docker removes it when it exits.
 pub struct Attached {
     pub container: String,
     pub input: Pin<Box<dyn AsyncWrite + Send>>,
@@ -37,29 +36,18 @@ pub struct Attached {
 
 impl Host {
     /// Runs `image`'s entry point with `args`, privileged and in the host's namespaces, as
-    /// `keelson-<purpose>-<random>`. `docker` is this host's, or its bulk client.
-    pub async fn run_attached(
-        &self,
-        docker: &Docker,
-        image: &str,
-        purpose: &str,
-        args: &[&str],
-    ) -> Result<Attached, Finding> {
-        let mut started = self.start_attached(docker, image, purpose, args).await;
+    /// `keelson-<purpose>-<random>`.
+    pub async fn run_attached(&self, image: &str, purpose: &str, args: &[&str]) -> Result<Attached, Finding> {
+        let mut started = self.start_attached(image, purpose, args).await;
         if started.as_ref().is_err_and(is_capability_refusal) {
             self.note_privileged_refused();
-            started = self.start_attached(docker, image, purpose, args).await;
+            started = self.start_attached(image, purpose, args).await;
         }
         started.map_err(|error| self.error(&format!("start the {purpose} container"), &error))
     }
 
-    async fn start_attached(
-        &self,
-        docker: &Docker,
-        image: &str,
-        purpose: &str,
-        args: &[&str],
-    ) -> Result<Attached, Error> {
+    async fn start_attached(&self, image: &str, purpose: &str, args: &[&str]) -> Result<Attached, Error> {
+        let docker = self.docker();
         let container = format!("keelson-{purpose}-{:08x}", fastrand::u32(..));
         let host_config = self.privileged(HostConfig {
             auto_remove: Some(true),

@@ -28,6 +28,8 @@ pub struct Engine {
     /// In bytes.
     pub memory: u64,
     pub root_dir: String,
+    /// Rather than in Docker's own image store.
+    pub images_in_containerd: bool,
     pub http_proxy: Option<String>,
     pub https_proxy: Option<String>,
     pub no_proxy: Option<String>,
@@ -65,6 +67,8 @@ impl Engine {
             cpus: info.ncpu.and_then(|count| count.try_into().ok()).unwrap_or(0),
             memory: info.mem_total.and_then(|bytes| bytes.try_into().ok()).unwrap_or(0),
             root_dir: text(&info.docker_root_dir),
+            images_in_containerd: (info.driver_status.iter().flatten().flatten())
+                .any(|cell| cell.starts_with("io.containerd.snapshotter")),
             http_proxy: set(&info.http_proxy),
             https_proxy: set(&info.https_proxy),
             no_proxy: set(&info.no_proxy),
@@ -110,6 +114,18 @@ mod tests {
         }
         for api in ["1.41", "1.53", "1.100", "2.0"] {
             assert!(supported_api(&version("any", api)).is_ok(), "{api}");
+        }
+    }
+
+    #[test]
+    fn the_image_store_is_told_by_the_drivers_status() {
+        for (status, in_containerd) in [
+            (["driver-type", "io.containerd.snapshotter.v1"], true),
+            (["Backing Filesystem", "extfs"], false),
+        ] {
+            let (info, now) = (from_value(json!({"DriverStatus": [status]})).unwrap(), Timestamp::UNIX_EPOCH);
+            let engine = Engine::from_replies(&version("26.1.5", "1.45"), &info, now, now).unwrap();
+            assert_eq!(engine.images_in_containerd, in_containerd);
         }
     }
 

@@ -82,13 +82,25 @@ impl Host {
         &self.0.engine
     }
 
-    /// A client with no timeout, on a connection of its own: one slow SSH channel holds up all beside it.
-    pub async fn bulk_docker(&self) -> Result<Docker, Finding> {
-        let transport = match self.link() {
-            Some(link) => Transport::Ssh(link.another().await.map_err(|finding| finding.host(self.name()))?),
-            None => self.0.transport.clone(),
+    /// A client for an upload that comes before all other work on the host. Behind a bastion it has a connection of
+    /// its own, since there it would hold up the other hosts.
+    pub async fn docker_for_first_upload(&self) -> Result<Docker, Finding> {
+        match self.link().is_some_and(|link| link.has_bastion()) {
+            true => Ok(self.bulk().await?.1),
+            false => {
+                self.0.transport.docker(NO_TIMEOUT).map_err(|error| self.error("connect to Docker", &error))
+            }
+        }
+    }
+
+    /// A link of its own, and a client with no timeout over it: one slow SSH channel holds up all beside it.
+    pub(crate) async fn bulk(&self) -> Result<(Option<Arc<Link>>, Docker), Finding> {
+        let link = match self.link() {
+            Some(link) => Some(link.another().await.map_err(|finding| finding.host(self.name()))?),
+            None => None,
         };
-        transport.docker(NO_TIMEOUT).map_err(|error| self.error("connect to Docker", &error))
+        let transport = link.clone().map_or_else(|| self.0.transport.clone(), Transport::Ssh);
+        Ok((link, transport.docker(NO_TIMEOUT).map_err(|error| self.error("connect to Docker", &error))?))
     }
 
     /// `doing` completes "cannot …".

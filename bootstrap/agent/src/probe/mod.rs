@@ -3,6 +3,7 @@
 mod disk;
 mod facts;
 mod files;
+mod inlet;
 mod kernel;
 mod lock;
 mod lookups;
@@ -24,10 +25,10 @@ use keelson_host::protocol::{self, Envelope, Fault, Hello, Reply, Request};
 use nix::sched::{CloneFlags, setns, unshare};
 use serde::Serialize;
 
-/// Beside `/run/keelson`, which `node clean` removes while the lock is held.
+/// Beside `/run/keelson`, which `keelson-seed clean` removes while the lock is held.
 const LOCK_FILE: &str = "/run/keelson.lock";
 
-/// `keelson node probe`. Returns when its input ends or falls silent.
+/// `keelson-seed probe`. Returns when its input ends or falls silent.
 pub fn serve() -> Result<(), Finding> {
     // `docker exec` joins the main thread's mount namespace, and must find the image's files there.
     let serving = thread::spawn(|| {
@@ -66,7 +67,7 @@ pub fn serve_on(
     Ok(())
 }
 
-/// `keelson node dial`: joins standard input and output to a port on the loopback.
+/// `keelson-seed dial`: joins standard input and output to a port on the loopback.
 pub fn dial(port: u16) -> Result<(), Finding> {
     let relay = || {
         let (mut input, mut output) = standard_streams()?;
@@ -209,6 +210,12 @@ impl Server {
             Request::Listen { address, ports } => plain(locked(&self.listeners).listen(address, &ports)),
             Request::StopListening => plain(std::mem::take(&mut *locked(&self.listeners)).stop()),
             Request::Reach { targets, limit } => plain(reach::all(&targets, limit)),
+            Request::ReceiveImages { data_dir, docker_socket } => {
+                let data_dir = checked(&data_dir)?.to_owned();
+                plain(inlet::open(move |stream| {
+                    keelson_airgap::receive(&data_dir, &docker_socket, stream, stream)
+                })?)
+            }
         }
     }
 }

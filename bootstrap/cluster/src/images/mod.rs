@@ -151,6 +151,5 @@ fn target(machine: &Machine) -> Target<'_> {
         probe: &machine.probe,
         data_dir: &machine.data_dir,
         docker_socket: &machine.node.docker_socket,
-        seed: &machine.seed,
     }
 }

@@ -288,4 +288,10 @@ impl Site {
     pub async fn close(self) {
         each(self.machines.values().map(|machine| machine.probe.close_and_wait())).await;
     }
+
+    /// The same, without waiting until Docker has removed the probes. For that it flushes the host's whole disk,
+    /// which takes long when it has just unpacked images.
+    pub async fn leave(self) {
+        each(self.machines.values().map(|machine| machine.probe.close())).await;
+    }
 }

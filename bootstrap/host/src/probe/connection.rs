@@ -69,6 +69,10 @@ impl Connection {
         })
     }
 
+    pub fn name(&self) -> &str {
+        &self.name
+    }
+
     pub fn is_open(&self) -> bool {
         locked(&self.waiting).is_some()
     }

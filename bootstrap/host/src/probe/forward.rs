@@ -5,15 +5,12 @@ use std::net::{Ipv4Addr, SocketAddr};
 use std::sync::Arc;
 use std::time::Duration;
 
-use bollard::exec::StartExecResults;
-use bollard::models::ExecConfig;
 use keelson_core::Finding;
 use tokio::net::{TcpListener, TcpStream};
 use tokio::task::{AbortHandle, JoinSet};
 
+use super::tunnel::Tunnel;
 use crate::Host;
-use crate::attached::stdout_of;
-use crate::transport::Stream;
 
 /// The size of an SSH packet.
 const BUFFER: usize = 32 << 10;
@@ -43,8 +40,9 @@ impl Forward {
         };
         let listener = TcpListener::bind((Ipv4Addr::LOCALHOST, 0)).await.map_err(failed)?;
         let address = listener.local_addr().map_err(failed)?;
-        let far_end = Arc::new(FarEnd { host: host.clone(), container: container.into(), port });
-        Ok(Self { address, task: Some(tokio::spawn(accept(listener, far_end)).abort_handle()) })
+        let (link, docker) = (host.link().cloned(), host.docker().clone());
+        let tunnel = Arc::new(Tunnel { link, docker, container: container.into(), port });
+        Ok(Self { address, task: Some(tokio::spawn(accept(listener, host.clone(), tunnel)).abort_handle()) })
     }
 }
 
@@ -56,7 +54,7 @@ impl Drop for Forward {
     }
 }
 
-async fn accept(listener: TcpListener, far_end: Arc<FarEnd>) {
+async fn accept(listener: TcpListener, host: Host, tunnel: Arc<Tunnel>) {
     let mut connections = JoinSet::new();
     loop {
         let Ok((near, _)) = listener.accept().await else {
@@ -65,55 +63,17 @@ async fn accept(listener: TcpListener, far_end: Arc<FarEnd>) {
             continue;
         };
         while connections.try_join_next().is_some() {}
-        let far_end = far_end.clone();
+        let (host, tunnel) = (host.clone(), tunnel.clone());
         connections.spawn(async move {
-            if let Err(error) = far_end.relay(near).await {
-                tracing::debug!(host = far_end.host.name(), port = far_end.port, %error, "tunnel closed");
+            if let Err(error) = relay(near, &tunnel).await {
+                tracing::debug!(host = host.name(), port = tunnel.port, %error, "tunnel closed");
             }
         });
     }
 }
 
-struct FarEnd {
-    host: Host,
-    container: String,
-    port: u16,
-}
-
-impl FarEnd {
-    async fn relay(&self, mut near: TcpStream) -> io::Result<()> {
-        near.set_nodelay(true)?;
-        let forwarded = match self.host.link() {
-            Some(link) => link.port_stream(self.port).await?,
-            None => None,
-        };
-        let mut far = match forwarded {
-            Some(stream) => stream,
-            None => self.dial_from_probe().await?,
-        };
-        tokio::io::copy_bidirectional_with_sizes(&mut near, &mut far, BUFFER, BUFFER).await.map(drop)
-    }
-
-    async fn dial_from_probe(&self) -> io::Result<Stream> {
-        let command = ExecConfig {
-            cmd: Some(vec![
-                "/usr/local/bin/keelson".into(),
-                "node".into(),
-                "dial".into(),
-                self.port.to_string(),
-            ]),
-            attach_stdin: Some(true),
-            attach_stdout: Some(true),
-            attach_stderr: Some(true),
-            ..Default::default()
-        };
-        let docker = self.host.docker();
-        let exec = docker.create_exec(&self.container, command).await.map_err(io::Error::other)?;
-        match docker.start_exec(&exec.id, None).await.map_err(io::Error::other)? {
-            StartExecResults::Attached { output, input } => {
-                Ok(Box::new(tokio::io::join(stdout_of(output, Arc::default()), input)))
-            }
-            StartExecResults::Detached => Err(io::Error::other("Docker did not attach")),
-        }
-    }
+async fn relay(mut near: TcpStream, tunnel: &Tunnel) -> io::Result<()> {
+    near.set_nodelay(true)?;
+    let mut far = tunnel.open().await?;
+    tokio::io::copy_bidirectional_with_sizes(&mut near, &mut far, BUFFER, BUFFER).await.map(drop)
 }

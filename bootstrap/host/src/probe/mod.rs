@@ -2,7 +2,9 @@
 
 mod connection;
 mod forward;
+mod inlet;
 pub mod protocol;
+mod tunnel;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::net::Ipv4Addr;
@@ -13,6 +15,7 @@ use bollard::query_parameters::WaitContainerOptions;
 use connection::Connection;
 pub use forward::Forward;
 use futures::StreamExt;
+pub use inlet::Inlet;
 use keelson_core::Finding;
 use protocol::{Disk, Entry, Facts, FsyncLatency, Lock, Outcome, Port, Request, Target};
 use serde::de::DeserializeOwned;
@@ -36,7 +39,7 @@ pub struct Probe {
 impl Probe {
     /// `seed_image` is on the host already.
     pub async fn start(host: &Host, seed_image: &str) -> Result<Self, Finding> {
-        let starting = host.run_attached(host.docker(), seed_image, "probe", &["node", "probe"]);
+        let starting = host.run_attached(seed_image, "probe", &["probe"]);
         let attached = tokio::join!(starting, host.discard_abandoned()).0?;
         let opening =
             Connection::open(host.name(), Some(host), attached.output, attached.input, attached.stderr);
@@ -196,13 +199,16 @@ impl Probe {
 
     /// An address here that leads to `127.0.0.1:port` on the host.
     pub async fn forward(&self, port: u16) -> Result<Forward, Finding> {
-        match &self.container {
-            // A container started without `--net=host` has the host's socket but a loopback of its own.
-            Some((host, container)) if !(host.is_local() && self.connection.shares_loopback()) => {
-                Forward::tunnel(host, container, port).await
-            }
-            _ => Ok(Forward::direct(port)),
+        match self.beyond_loopback() {
+            Some((host, container)) => Forward::tunnel(host, container, port).await,
+            None => Ok(Forward::direct(port)),
         }
+    }
+
+    /// The probe's host and container, unless its loopback is ours. A container started without `--net=host`
+    /// has the host's socket but a loopback of its own.
+    fn beyond_loopback(&self) -> Option<&(Host, String)> {
+        self.container.as_ref().filter(|(host, _)| !(host.is_local() && self.connection.shares_loopback()))
     }
 
     /// Frees the lock and ends the probe, for all clones. Docker removes the container a moment later.

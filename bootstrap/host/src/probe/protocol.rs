@@ -138,6 +138,20 @@ pub enum Request {
         targets: Vec<Target>,
         limit: Duration,
     },
+    /// Answered by [`Opened`].
+    ReceiveImages {
+        data_dir: String,
+        docker_socket: String,
+    },
+}
+
+pub type Pass = [u8; 32];
+
+/// A port on the host's loopback that serves one connection, which begins with `pass`.
+#[derive(Serialize, Deserialize)]
+pub struct Opened {
+    pub port: u16,
+    pub pass: Pass,
 }
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]

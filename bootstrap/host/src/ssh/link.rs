@@ -69,6 +69,10 @@ impl Link {
         }))
     }
 
+    pub(crate) fn has_bastion(&self) -> bool {
+        self.client.has_bastion()
+    }
+
     pub(crate) fn is_closed(&self) -> bool {
         self.first.session.is_closed()
     }

@@ -8,7 +8,9 @@ async fn an_unknown_key_is_shown_once_and_a_changed_one_refused_until_known_host
     let node = rig.sshd("");
     let port = node.login.port;
     let dialer = rig.dialer();
-    dialer.connect(&node).await.unwrap().bulk_docker().await.unwrap().ping().await.unwrap();
+    for _ in 0..2 {
+        dialer.connect(&node).await.unwrap();
+    }
     rig.recorded = dialer.host_keys();
     assert!(rig.read("host.pub").starts_with(&rig.recorded[&format!("127.0.0.1:{port}")]));
     rig.works(&node).await;

@@ -37,7 +37,7 @@ async fn a_bastion_carries_the_connection_and_is_named_when_it_fails() {
     let through = |hop: Node| Some(Bastion { address: hop.address, login: hop.login });
     rig.bastion = through(open);
     let dialer = rig.dialer();
-    dialer.connect(&node).await.unwrap().bulk_docker().await.unwrap().ping().await.unwrap();
+    dialer.connect(&node).await.unwrap().docker_for_first_upload().await.unwrap().ping().await.unwrap();
     assert_eq!(dialer.host_keys().len(), 2);
     let beyond = rig.fails(&rig.node(free_port()), "ssh-unreachable").await;
     assert!(

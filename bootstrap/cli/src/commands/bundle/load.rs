@@ -29,7 +29,7 @@ pub async fn run(args: &Args, session: &Session) -> Result<(), Failure> {
     }
     let site = site::open_with(session, Access::Change("bundle load"), bundles).await?;
     let outcome = Box::pin(keelson_cluster::images::load(&site, args.prune)).await;
-    site.close().await;
+    site.leave().await;
     let (hosts, findings) = outcome?;
     let rows =
         hosts.iter().map(|host| [host.host.clone(), host.images.to_string(), units::bytes(host.sent.bytes)]);
