@@ -49,6 +49,7 @@ start_one() {
     case $option in
       appliance) more+=(-v "$(appliance_volume):/lab/appliance:ro") ;;
       loaded) more+=(-v "$(appliance_volume):/lab/appliance:ro" -v "$(appliance_volume)-loaded:/lab/loaded:ro") ;;
+      apart) more+=(--tmpfs "/var/lib/docker:exec,dev,suid") ;;
       "$old_suite") suite=$old_suite ;;
       *) die "unknown host option '$option'" ;;
     esac
