@@ -212,6 +212,8 @@ bundle_load() {
     docker exec -i "$1" tee cluster.yml >/dev/null
   quietly "loading the system images" docker exec "$1" docker run --rm --net=host \
     -v /var/run/docker.sock:/var/run/docker.sock -v /root/cluster:/cluster keelson bundle load
+  # Docker may still be removing the probe, whose records would stay in the volume.
+  while [[ -n $(docker exec "$1" docker ps -aq) ]]; do sleep 0.1; done
   docker exec "$1" mv /var/lib/keelson/images /var/lib/docker/keelson-images
 }
 

@@ -1,6 +1,7 @@
 //! The host's end of a delivery.
 
 use std::io::{self, BufRead, BufReader, Read, Write};
+use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::path::Path;
 use std::sync::mpsc;
 
@@ -19,10 +20,11 @@ use crate::store::Store;
 /// The caller is in the host's file system.
 pub fn receive(data_dir: &Path, docker_socket: &str, input: impl Read, mut output: impl Write) {
     let input = BufReader::with_capacity(CHUNK, input);
-    let served = Store::of_host(data_dir).and_then(|store| {
+    let served = catch_unwind(AssertUnwindSafe(|| {
+        let store = Store::of_host(data_dir)?;
         serve(&store, input, &mut output, |images, reads| load(&store, images, reads, docker_socket))
-    });
-    if let Err(error) = served {
+    }));
+    if let Err(error) = served.unwrap_or_else(|_| Err(io::Error::other("the receiver panicked"))) {
         let _ = reply(&mut output, &Reply::Failed(cause_chain(&error)));
     }
 }

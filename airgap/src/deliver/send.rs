@@ -131,7 +131,11 @@ pub async fn send(
         let meter = Meter::default();
         let attempt = async {
             let mut inlet = target.probe.receive_images(target.data_dir, target.docker_socket).await?;
-            Ok(converse(&mut inlet, parcels, retain, &meter).await)
+            let outcome = converse(&mut inlet, parcels, retain, &meter).await;
+            match outcome {
+                Err(Fault::Receiver(_)) => inlet.diagnose().await.map_or(Ok(outcome), Err),
+                _ => Ok(outcome),
+            }
         };
         let finding = match meter.watch("images", size, events, attempt).await? {
             Ok(delivered) => return Ok(delivered),
@@ -245,7 +249,7 @@ async fn request(input: &mut Input, request: &Request) -> io::Result<()> {
 async fn next_reply(replies: &mut (impl AsyncBufRead + Unpin)) -> Result<Reply, Fault> {
     let mut line = Vec::new();
     if replies.read_until(b'\n', &mut line).await? == 0 {
-        return Err(Fault::Receiver("the probe container or the connection to it ended early".to_owned()));
+        return Err(Fault::Receiver("the connection to the receiver ended early".to_owned()));
     }
     match crate::oci::parse("its reply", &line)? {
         Reply::Corrupt(digest) => Err(Fault::Corrupt(digest)),

@@ -88,6 +88,28 @@ fn a_cluster_comes_up_from_a_bundle_and_keeps_its_images() {
     eventually("they are back", 30, || pinned_images(&first).and_then(|names| expect_count(&names, 4)));
     start_pod(&first, "after-removal", &web, &first);
 
+    lab.step("a store with no room says so, though the sender is in the middle of a layer");
+    second.sh("mkdir -p /var/lib/keelson/images; mount -t tmpfs -o size=4m small /var/lib/keelson/images");
+    first.write("cluster.yml", &both);
+    let refusal = |code: &str, evidence: &str| {
+        let finding = first.keelson("bundle load --output json").exits(1).finding(code);
+        assert!(
+            finding["host"] == *second.name && finding["evidence"].to_string().contains(evidence),
+            "{finding:#}"
+        );
+    };
+    refusal("image-delivery-failed", "No space left");
+
+    lab.step("so it does behind an sshd that forwards nothing, and so does a firewall on the loopback");
+    second.sh("echo DisableForwarding yes >/etc/ssh/sshd_config.d/strict.conf; kill -HUP $(</run/sshd.pid)");
+    eventually("sshd is back", 30, || second.try_sh("ss -Hltn sport = 22 | grep .").result());
+    refusal("image-delivery-failed", "No space left");
+    second.sh("nft 'add table inet lo; add chain inet lo in { type filter hook input priority 0; }; \
+               add rule inet lo in ip daddr 127.0.0.1 tcp flags syn reject with tcp reset'");
+    refusal("tunnel-failed", "Connection refused");
+    second.sh("nft delete table inet lo; rm /etc/ssh/sshd_config.d/strict.conf; kill -HUP $(</run/sshd.pid)");
+    eventually("the probe lets go of it", 30, || second.try_sh("umount /var/lib/keelson/images").result());
+
     lab.step("a node joins when the bundle is gone");
     first.sh("rm site.tar");
     first.up(&format!("{both}{addons}"));
@@ -124,8 +146,10 @@ fn a_cluster_comes_up_from_a_bundle_and_keeps_its_images() {
     let _serving = serve(&second, &registry);
     let inventory = first.keelson("bundle inspect --output json").json();
     let images = inventory["images"].as_array().unwrap();
-    let [scheduler, pause] = ["kube-scheduler", "pause"]
-        .map(|role| images.iter().find(|image| image["roles"][0] == role).unwrap()["name"].as_str().unwrap());
+    let of_role = |role: &str| images.iter().find(|image| image["roles"][0] == role).unwrap();
+    let [seed, node] = ["seed", "node"].map(|role| of_role(role)["bytes"].as_u64().unwrap());
+    assert!(seed * 8 < node, "the seed goes to every host on top of its images, and has {seed} bytes");
+    let [scheduler, pause] = ["kube-scheduler", "pause"].map(|role| of_role(role)["name"].as_str().unwrap());
     first.write("cluster.yml", format!("{alone}{}", registry.private_registries(true)));
     first
         .keelson(&format!(

@@ -45,9 +45,8 @@ fn check(mut stream: &TcpStream, pass: &Pass) -> io::Result<()> {
     stream.set_nodelay(true)
 }
 
-/// Closing with bytes unread would reset the connection, and the last reply, which says why, could be lost.
+/// The other end closes first. Closing under a writer would reset the connection, and could lose the last reply.
 fn finish(mut stream: &TcpStream) -> io::Result<()> {
-    stream.shutdown(Shutdown::Write)?;
     io::copy(&mut stream, &mut io::sink()).map(drop)
 }
 
@@ -60,6 +59,7 @@ mod tests {
     fn answer_to(port: u16, bytes: &[u8]) -> io::Result<String> {
         let mut stream = TcpStream::connect((Ipv4Addr::LOCALHOST, port))?;
         stream.write_all(bytes)?;
+        stream.shutdown(Shutdown::Write)?;
         io::read_to_string(stream)
     }
 

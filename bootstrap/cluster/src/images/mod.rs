@@ -21,6 +21,8 @@ pub(crate) use self::manifests::{keep_manifests, manifests};
 pub(crate) use self::offline::{await_applications, check};
 use crate::{Machine, Site, each};
 
+const SEED: &str = "localhost/keelson/seed:";
+
 pub(crate) struct Images {
     library: Library,
     /// The appliance's own if there is one, since its probe speaks this binary's protocol.
@@ -72,10 +74,8 @@ impl Images {
             return Ok(seed.clone());
         }
         let listed = host.docker().list_images(None::<ListImagesOptions>).await;
-        let mut images = listed.map_err(|error| host.error("list images", &error))?;
-        images.sort_by_key(|image| std::cmp::Reverse(image.created));
-        let mut tags = images.into_iter().flat_map(|image| image.repo_tags);
-        tags.find(|tag| tag.starts_with("localhost/keelson/seed:")).ok_or_else(|| {
+        let images = listed.map_err(|error| host.error("list images", &error))?;
+        choose_seed(images.into_iter().flat_map(|image| image.repo_tags)).ok_or_else(|| {
             Finding::error("no-bundle", "this binary carries no images, and the host has none of keelson's")
                 .host(host.name())
                 .evidence("Docker lists no localhost/keelson/seed image")
@@ -110,6 +110,12 @@ impl Images {
             pods: [&node.pod_images, self.applications(site).await?].concat(),
         })
     }
+}
+
+/// Among a host's images. One of this release speaks this binary's protocol for certain.
+fn choose_seed(tags: impl Iterator<Item = String>) -> Option<String> {
+    let own = format!("{SEED}{}-", env!("CARGO_PKG_VERSION"));
+    tags.filter(|tag| tag.starts_with(SEED)).max_by_key(|tag| tag.starts_with(&own))
 }
 
 /// The system images of a node's roles. Unlike a plan, this needs no state.
@@ -151,5 +157,20 @@ fn target(machine: &Machine) -> Target<'_> {
         probe: &machine.probe,
         data_dir: &machine.data_dir,
         docker_socket: &machine.node.docker_socket,
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_seed_of_this_release_is_preferred_to_any_other() {
+        let choose = |tags: &[&String]| choose_seed(tags.iter().map(|tag| (*tag).clone()));
+        let [own, other] =
+            [env!("CARGO_PKG_VERSION"), "99.0.0"].map(|version| format!("{SEED}{version}-abc"));
+        let node = "localhost/keelson/node:1".to_owned();
+        assert_eq!(choose(&[&other, &own, &other, &node]), Some(own));
+        assert_eq!((choose(&[&node, &other]), choose(&[&node])), (Some(other), None));
     }
 }

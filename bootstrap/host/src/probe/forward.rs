@@ -41,7 +41,8 @@ impl Forward {
         let listener = TcpListener::bind((Ipv4Addr::LOCALHOST, 0)).await.map_err(failed)?;
         let address = listener.local_addr().map_err(failed)?;
         let (link, docker) = (host.link().cloned(), host.docker().clone());
-        let tunnel = Arc::new(Tunnel { link, docker, container: container.into(), port });
+        let tunnel =
+            Arc::new(Tunnel { link, docker, container: container.into(), port, stderr: Arc::default() });
         Ok(Self { address, task: Some(tokio::spawn(accept(listener, host.clone(), tunnel)).abort_handle()) })
     }
 }

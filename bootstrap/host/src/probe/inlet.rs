@@ -10,13 +10,28 @@ use tokio::net::TcpStream;
 use super::Probe;
 use super::protocol::{Opened, Request};
 use super::tunnel::Tunnel;
+use crate::locked;
 use crate::transport::Stream;
 
 pub struct Inlet {
     pub input: Box<dyn AsyncWrite + Send + Unpin>,
     pub output: Box<dyn AsyncRead + Send + Unpin>,
     /// An SSH channel does not keep its connection open.
-    _tunnel: Option<Tunnel>,
+    tunnel: Option<Tunnel>,
+    probe: Probe,
+}
+
+impl Inlet {
+    /// Why the stream broke, if the cause is the probe's end or the way to it.
+    pub async fn diagnose(&self) -> Option<Finding> {
+        let asked =
+            self.probe.ask::<bool>("send images".into(), Request::Exists { path: "/proc".into() }, &[]);
+        if let Err(finding) = asked.await {
+            return Some(finding);
+        }
+        let said = locked(&self.tunnel.as_ref()?.stderr).clone();
+        (!said.is_empty()).then(|| self.probe.no_way_in().evidence(said.trim()))
+    }
 }
 
 impl Probe {
@@ -28,7 +43,7 @@ impl Probe {
         let tunnel = match self.beyond_loopback() {
             Some((host, container)) => {
                 let (link, docker) = host.bulk().await?;
-                Some(Tunnel { link, docker, container: container.clone(), port })
+                Some(Tunnel { link, docker, container: container.clone(), port, stderr: Default::default() })
             }
             None => None,
         };
@@ -44,17 +59,16 @@ impl Probe {
             stream.write_all(&pass).await?;
             Ok(tokio::io::split(stream))
         };
-        let (output, input) = entering.await.map_err(|error: io::Error| {
-            Finding::error(
-                "tunnel-failed",
-                format!("cannot reach the receiver of images on 127.0.0.1:{port}"),
-            )
+        let (output, input) =
+            entering.await.map_err(|error: io::Error| self.no_way_in().caused_by(&error))?;
+        Ok(Inlet { input: Box::new(input), output: Box::new(output), tunnel, probe: self.clone() })
+    }
+
+    fn no_way_in(&self) -> Finding {
+        Finding::error("tunnel-failed", "cannot reach the probe's port for images on 127.0.0.1")
             .host(self.connection.name())
-            .caused_by(&error)
             .remedy(
                 "See whether the host's Docker restarted, and that its firewall accepts all traffic on `lo`.",
             )
-        })?;
-        Ok(Inlet { input: Box::new(input), output: Box::new(output), _tunnel: tunnel })
     }
 }

@@ -1,7 +1,7 @@
 //! A stream to a port on a host's loopback: through sshd where it forwards, else through the probe's container.
 
 use std::io;
-use std::sync::Arc;
+use std::sync::{Arc, Mutex};
 
 use bollard::Docker;
 use bollard::exec::StartExecResults;
@@ -17,6 +17,8 @@ pub(super) struct Tunnel {
     pub docker: Docker,
     pub container: String,
     pub port: u16,
+    /// Where the relay in the container says why it gave up.
+    pub stderr: Arc<Mutex<String>>,
 }
 
 impl Tunnel {
@@ -42,7 +44,7 @@ impl Tunnel {
         let exec = self.docker.create_exec(&self.container, command).await.map_err(io::Error::other)?;
         match self.docker.start_exec(&exec.id, None).await.map_err(io::Error::other)? {
             StartExecResults::Attached { output, input } => {
-                Ok(Box::new(tokio::io::join(stdout_of(output, Arc::default()), input)))
+                Ok(Box::new(tokio::io::join(stdout_of(output, self.stderr.clone()), input)))
             }
             StartExecResults::Detached => Err(io::Error::other("Docker did not attach")),
         }
