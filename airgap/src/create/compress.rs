@@ -10,7 +10,7 @@ use crate::store::Store;
 
 /// With long-range matching, which finds the code that Go programs share. Changing these changes the
 /// bundle's bytes, so they are part of a cached layer's key.
-const ZSTD_LEVEL: i32 = 9;
+const ZSTD_LEVEL: i32 = 8;
 /// The largest window that zstd decoders accept unasked.
 const ZSTD_WINDOW_LOG: u32 = 27;
 /// Each holds its own buffers. Their number does not change the output.
