@@ -48,6 +48,7 @@ pub(crate) async fn clean(site: &Site, machine: &Machine) -> Result<(), Finding>
         .await
         .into_iter()
         .collect::<Result<(), _>>()?;
+    machine.probe.discard_others().await;
     if !ours.is_empty() {
         remove_audit_logs(site, machine).await?;
     }

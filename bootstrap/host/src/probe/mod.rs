@@ -211,6 +211,13 @@ impl Probe {
         self.container.as_ref().filter(|(host, _)| !(host.is_local() && self.connection.shares_loopback()))
     }
 
+    /// Removes the probes and helpers of all other commands, which a killed one may have left on this host.
+    pub async fn discard_others(&self) {
+        if let Some((host, container)) = &self.container {
+            host.discard_all_but(container).await;
+        }
+    }
+
     /// Frees the lock and ends the probe, for all clones. Docker removes the container a moment later.
     pub async fn close(&self) {
         timeout(GOODBYE, self.ask::<()>("end the probe".into(), Request::Exit, &[])).await.ok();

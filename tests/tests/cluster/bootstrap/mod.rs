@@ -175,6 +175,13 @@ eventually("it has ended", 10, || master.try_sh("docker ps -aqf name=waiting").p
     lab.step("remove asks first, leaves nothing, and keeps snapshots");
     master.keelson("remove --output json").finding("consent-needed");
     assert_eq!(master.kubectl("get --raw /readyz"), "ok");
+    // As a run leaves them that is killed just before, or just after, it has started its probe.
+    for (host, verb) in [(&old, "create"), (&worker, "run -d")] {
+        host.sh(&format!(
+            "docker {verb} -i --name keelson-probe-left --label io.keelson.short-lived=probe --network none \
+             $(docker images -q localhost/keelson/node) recovery-key confirm"
+        ));
+    }
     master.keelson("remove --yes").exits(0);
     before.iter().for_each(Footprint::assert_unchanged);
     master.sh("ls /var/lib/keelson/snapshots/*kept* recovery.key");
