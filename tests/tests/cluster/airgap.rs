@@ -59,13 +59,11 @@ fn a_cluster_comes_up_from_a_bundle_and_keeps_its_images() {
     let up = |more: &str| first.keelson(&format!("up --output json {more}"));
     first.write("cluster.yml", format!("{alone}{addons}"));
     up("--bundle site.tar --public-key theirs.pub").exits(1).finding("bundle-signature");
-    first.sh("head -c -2000 site.tar >short.tar");
     first
         .keelson("bundle load site.tar --public-key theirs.pub --output json")
         .exits(1)
         .finding("bundle-signature");
-    first.keelson("bundle load short.tar --output json").exits(1).finding("bundle-damaged");
-    up("--bundle short.tar").exits(1).mentions("stand-in:1").finding("bundle-damaged");
+    assert_spoilt_copies_are_refused(&first);
     first.write(
         "cluster.yml",
         format!("{alone}{addons}system_images: {{etcd: site.invalid/etcd:3.5.21}}\n")
@@ -171,6 +169,27 @@ fn a_cluster_comes_up_from_a_bundle_and_keeps_its_images() {
     eventually("what was pruned is let go", 30, || {
         pinned_images(&second).and_then(|names| expect_count(&names, 3))
     });
+}
+
+/// Of `site.tar`. The damage is in the layer of `stand-in:1`.
+fn assert_spoilt_copies_are_refused(host: &Host) {
+    let layer = host.try_sh("tar -xOf site.tar manifest.json").json()[0]["Layers"][0].to_string();
+    let flip = format!(
+        r#"at=$(($(tar -Rtf bad.tar {layer} | grep -oP '^block \K\d+(?=: blobs)') * 512 + 9000))
+           printf "\\$(printf %o $(($(od -An -tu1 -j $at -N 1 bad.tar) ^ 1)))" | dd of=bad.tar bs=1 seek=$at conv=notrunc"#
+    );
+    for (spoil, code, named) in [
+        (flip.as_str(), "bundle-damaged", "stand-in:1"),
+        ("truncate -s -2000 bad.tar", "bundle-damaged", "stand-in:1"),
+        (&format!("tar --delete -f bad.tar {layer}"), "bundle-damaged", "stand-in:1"),
+        ("tar -rf bad.tar -P --transform 's|^|../|' ours.pub", "bundle-unsafe", "../ours.pub"),
+        ("ln -s ../outside escaping; tar -rf bad.tar escaping", "bundle-unsafe", "outside"),
+    ] {
+        host.sh(&format!("cp site.tar bad.tar; {spoil}"));
+        for command in ["bundle load", "up --bundle"] {
+            host.keelson(&format!("{command} bad.tar --output json")).exits(1).mentions(named).finding(code);
+        }
+    }
 }
 
 fn serve(host: &Host, registry: &Registry) -> Running {
