@@ -146,7 +146,7 @@ impl Store {
         Ok(blob)
     }
 
-    /// Makes the images' blobs durable. Not done as each arrives: on a busy disk, every sync can take seconds.
+    /// Makes the images' blobs durable, all at once: on a busy disk, each sync can take seconds.
     pub(crate) fn sync(&self, images: &[Image]) -> io::Result<()> {
         for blob in distinct(images.iter().flat_map(Image::blobs)) {
             File::open(self.root.join(blob.digest.path()))?.sync_data()?;
@@ -154,7 +154,7 @@ impl Store {
         File::open(self.root.join("blobs/sha256"))?.sync_all()
     }
 
-    /// Lists images whose blobs are all here and synced. Returns those that had their names before, where they were others.
+    /// Lists images whose blobs are all here and synced. Returns the images that they replace.
     pub(crate) fn record(&self, images: &[Image]) -> io::Result<Vec<Descriptor>> {
         let mut index = self.index()?;
         let (unchanged, mut replaced) = (index.manifests.clone(), Vec::new());

@@ -55,7 +55,7 @@ pack_layer() {
   archive "$root" >"$root.tar"
   diff_id=$(sha256 "$root.tar")
   # For the decoder of Docker and containerd, which moves its whole window after each megabyte and is slow on
-  # short matches. This costs a twentieth in size and saves it a third of its time. The digest is the checksum.
+  # short matches. This costs a twentieth in size. The digest is the checksum.
   zstd -q -T0 "-$level" --zstd=wlog=20,mml=7 --no-check --rm "$root.tar" -o "$root.zst"
   descriptor=$(store_blob "$blobs" "$root.zst" application/vnd.oci.image.layer.v1.tar+zstd)
   mkdir -p $layer_records

@@ -150,8 +150,7 @@ impl Library {
         let events = events.on(target.host.name());
         let mut stores = None;
         let mut parcels = Vec::new();
-        for (names, docker) in [(&wanted.docker, Some(Reads::of(target.host.engine()))), (&wanted.pods, None)]
-        {
+        for (names, docker) in [(&wanted.docker, true), (&wanted.pods, false)] {
             for name in names {
                 let name = parse_name(name)?;
                 if let Some((bundle, image)) = self.find(&name) {
@@ -168,7 +167,7 @@ impl Library {
                     None if name.to_string().starts_with(OWN_PREFIX) => {
                         return Err(absent(&[name.to_string()]).host(target.host.name()));
                     }
-                    None if docker.is_some() => self.0.puller.for_docker(target, &name, &events).await?,
+                    None if docker => self.0.puller.for_docker(target, &name, &events).await?,
                     None => {
                         let (image, origin) = self.0.puller.for_pods(target.host, &name, &events).await?;
                         parcels.push(Parcel { image, origin, docker });

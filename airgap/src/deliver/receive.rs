@@ -8,7 +8,6 @@ use std::sync::mpsc;
 use keelson_core::cause_chain;
 
 use super::wire::{self, Reply, Request};
-
 use crate::digest::{CHUNK, copy, invalid};
 use crate::engine::{self, Link, Reads};
 use crate::image::Image;
@@ -33,25 +32,24 @@ fn load(store: &Store, images: &[Image], reads: Reads, socket: &str) -> io::Resu
     tokio::runtime::Builder::new_current_thread().enable_all().build()?.block_on(async {
         let docker = bollard::Docker::connect_with_unix(socket, 120, bollard::API_DEFAULT_VERSION)
             .map_err(io::Error::other)?;
-
         engine::load(&docker, store.files(), images, reads, Link::Socket, &Default::default()).await
     })
 }
 
 fn serve(
     store: &Store,
-    input: impl BufRead,
+    mut input: impl BufRead,
     output: &mut dyn Write,
     load: impl Fn(&[Image], Reads) -> io::Result<()> + Send,
 ) -> io::Result<()> {
     let _lock = store.lock()?;
-    let (queue, queued) = mpsc::channel::<(Image, Reads)>();
+    let reads = answer_offer(store, &mut input, output)?;
+    let (queue, queued) = mpsc::channel();
     // Docker unpacks one image while the next is still on its way.
     let (taken, loaded) = std::thread::scope(|scope| {
         let loader = scope.spawn(move || {
-            while let Ok((first, reads)) = queued.recv() {
-                let waiting = queued.try_iter().map(|(image, _)| image);
-                load(&Vec::from_iter(std::iter::once(first).chain(waiting)), reads)?;
+            while let Ok(first) = queued.recv() {
+                load(&Vec::from_iter(std::iter::once(first).chain(queued.try_iter())), reads)?;
             }
             Ok(())
         });
@@ -66,30 +64,31 @@ fn serve(
     reply(output, &Reply::Done)
 }
 
+/// Says which of the blobs the store lacks.
+fn answer_offer(store: &Store, input: &mut impl BufRead, output: &mut dyn Write) -> io::Result<Reads> {
+    match next_request(input)? {
+        Request::Offer { version: wire::VERSION, blobs, reads } => {
+            let have = blobs.iter().map(|blob| (!store.has(blob)).then(|| store.partial_length(blob)));
+            reply(output, &Reply::Have(have.collect())).map(|()| reads)
+        }
+        Request::Offer { version, .. } => {
+            Err(invalid(format!("the seed image speaks version {}, not {version}", wire::VERSION)))
+        }
+        _ => Err(invalid("the sender did not begin with an offer")),
+    }
+}
+
 /// Returns the images that came, and those that were taken off the list.
 fn take(
     store: &Store,
     mut input: impl BufRead,
     output: &mut dyn Write,
-    queue: mpsc::Sender<(Image, Reads)>,
+    queue: mpsc::Sender<Image>,
 ) -> io::Result<(Vec<Image>, Vec<oci::Descriptor>)> {
     let (mut images, mut removed) = (Vec::new(), Vec::new());
     loop {
-        let mut line = Vec::new();
-        if (&mut input).take(oci::LARGEST_DOCUMENT).read_until(b'\n', &mut line)? == 0 {
-            return Err(io::Error::new(io::ErrorKind::UnexpectedEof, "the sender went away"));
-        }
-        match oci::parse("a request", &line)? {
-            Request::Offer { version: wire::VERSION, blobs } => {
-                let have = blobs.iter().map(|blob| (!store.has(blob)).then(|| store.partial_length(blob)));
-                reply(output, &Reply::Have(have.collect()))?;
-            }
-            Request::Offer { version, .. } => {
-                return Err(invalid(format!(
-                    "the seed image speaks version {}, not {version}",
-                    wire::VERSION
-                )));
-            }
+        match next_request(&mut input)? {
+            Request::Offer { .. } => return Err(invalid("a second offer")),
             Request::Blob { blob, offset } => {
                 let mut incoming = store.resume(&blob, offset)?;
                 copy((&mut input).take(blob.size.saturating_sub(offset)), &mut incoming)?;
@@ -102,10 +101,8 @@ fn take(
             }
             Request::Image { entry, docker } => {
                 let image = Image::read(store.files(), &entry)?;
-                if let Some(reads) = docker {
-                    queue
-                        .send((image.clone(), reads))
-                        .map_err(|_| io::Error::other("the loader has stopped"))?;
+                if docker {
+                    queue.send(image.clone()).map_err(|_| io::Error::other("the loader has stopped"))?;
                 }
                 images.push(image);
             }
@@ -113,6 +110,14 @@ fn take(
             Request::End => return Ok((images, removed)),
         }
     }
+}
+
+fn next_request(input: &mut impl BufRead) -> io::Result<Request> {
+    let mut line = Vec::new();
+    if input.take(oci::LARGEST_DOCUMENT).read_until(b'\n', &mut line)? == 0 {
+        return Err(io::Error::new(io::ErrorKind::UnexpectedEof, "the sender went away"));
+    }
+    oci::parse("a request", &line)
 }
 
 fn reply(output: &mut dyn Write, reply: &Reply) -> io::Result<()> {
@@ -136,8 +141,12 @@ mod tests {
         };
         let manifest = oci::json(&manifest).unwrap();
         let entry = Descriptor::of(oci::MANIFEST, &manifest);
-        let mut bytes =
-            wire::line(&Request::Offer { version: wire::VERSION, blobs: vec![blob.clone()] }).unwrap();
+        let mut bytes = wire::line(&Request::Offer {
+            version: wire::VERSION,
+            blobs: vec![blob.clone()],
+            reads: Reads::Zstd,
+        })
+        .unwrap();
         for (blob, offset, content) in
             [(&entry, 0, &manifest[..]), (&config, 0, b"{}"), (&blob, offset, layer)]
         {
@@ -145,7 +154,7 @@ mod tests {
             bytes.extend(&content[offset..]);
         }
         let entry = entry.named("example.test/app:1").annotated(key::PODS, "true");
-        bytes.extend(wire::line(&Request::Image { entry, docker: None }).unwrap());
+        bytes.extend(wire::line(&Request::Image { entry, docker: false }).unwrap());
         bytes.extend(wire::line(&Request::End).unwrap());
         (bytes, blob)
     }

@@ -32,8 +32,8 @@ pub enum Origin<'a> {
 pub struct Parcel<'a> {
     pub image: Image,
     pub origin: Origin<'a>,
-    /// What the host's Docker reads, if the image is for it rather than for pods.
-    pub docker: Option<Reads>,
+    /// Whether it is for the host's Docker rather than for pods.
+    pub docker: bool,
 }
 
 impl Origin<'_> {
@@ -107,14 +107,16 @@ impl Meter {
 
 enum Fault {
     Corrupt(Digest),
-    /// The receiver or the connection to it.
+    /// What the receiver gave as its reason.
     Receiver(String),
+    /// The stream to it broke, and it gave none.
+    Stream(String),
     Origin(Finding),
 }
 
 impl From<io::Error> for Fault {
     fn from(error: io::Error) -> Self {
-        Fault::Receiver(keelson_core::cause_chain(&error))
+        Fault::Stream(keelson_core::cause_chain(&error))
     }
 }
 
@@ -131,9 +133,10 @@ pub async fn send(
         let meter = Meter::default();
         let attempt = async {
             let mut inlet = target.probe.receive_images(target.data_dir, target.docker_socket).await?;
-            let outcome = converse(&mut inlet, parcels, retain, &meter).await;
+            let outcome =
+                converse(&mut inlet, Reads::of(target.host.engine()), parcels, retain, &meter).await;
             match outcome {
-                Err(Fault::Receiver(_)) => inlet.diagnose().await.map_or(Ok(outcome), Err),
+                Err(Fault::Stream(_)) => inlet.diagnose().await.map_or(Ok(outcome), Err),
                 _ => Ok(outcome),
             }
         };
@@ -154,7 +157,7 @@ pub async fn send(
                 )
             }
             Err(Fault::Origin(finding)) => finding,
-            Err(Fault::Receiver(evidence)) => failed(&evidence),
+            Err(Fault::Receiver(evidence) | Fault::Stream(evidence)) => failed(&evidence),
         };
         return Err(Finding {
             host: finding.host.clone().or(Some(target.host.name().to_owned())),
@@ -175,6 +178,7 @@ fn failed(evidence: &str) -> Finding {
 
 async fn converse(
     inlet: &mut Inlet,
+    reads: Reads,
     parcels: &[Parcel<'_>],
     retain: Option<&[String]>,
     meter: &Meter,
@@ -182,7 +186,7 @@ async fn converse(
     let (input, mut replies) = (&mut inlet.input, BufReader::new(&mut inlet.output));
     let blobs: Vec<_> =
         distinct(parcels.iter().flat_map(|parcel| parcel.image.blobs())).into_iter().cloned().collect();
-    request(input, &Request::Offer { version: wire::VERSION, blobs: blobs.clone() }).await?;
+    request(input, &Request::Offer { version: wire::VERSION, blobs: blobs.clone(), reads }).await?;
     let Reply::Have(offsets) = next_reply(&mut replies).await? else {
         return Err(Fault::Receiver("it did not say which layers it has".to_owned()));
     };
@@ -202,7 +206,7 @@ async fn converse(
     let writing = async {
         match write_all(input, parcels, lacking, meter).await {
             // A receiver that has stopped reading says why.
-            Ok(()) | Err(Fault::Receiver(_)) => std::future::pending().await,
+            Ok(()) | Err(Fault::Stream(_)) => std::future::pending().await,
             Err(fault) => fault,
         }
     };
@@ -235,7 +239,7 @@ async fn write_all(
         }
         let mut entry = parcel.image.entry.clone();
         entry.annotations.remove(key::PODS);
-        let entry = if parcel.docker.is_some() { entry } else { entry.annotated(key::PODS, "true") };
+        let entry = if parcel.docker { entry } else { entry.annotated(key::PODS, "true") };
         request(input, &Request::Image { entry, docker: parcel.docker }).await?;
     }
     Ok(request(input, &Request::End).await?)
@@ -249,7 +253,7 @@ async fn request(input: &mut Input, request: &Request) -> io::Result<()> {
 async fn next_reply(replies: &mut (impl AsyncBufRead + Unpin)) -> Result<Reply, Fault> {
     let mut line = Vec::new();
     if replies.read_until(b'\n', &mut line).await? == 0 {
-        return Err(Fault::Receiver("the connection to the receiver ended early".to_owned()));
+        return Err(Fault::Stream("the connection to the receiver ended early".to_owned()));
     }
     match crate::oci::parse("its reply", &line)? {
         Reply::Corrupt(digest) => Err(Fault::Corrupt(digest)),

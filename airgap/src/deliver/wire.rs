@@ -16,16 +16,18 @@ pub enum Request {
     Offer {
         version: u32,
         blobs: Vec<Descriptor>,
+        /// What the host's Docker can load.
+        reads: Reads,
     },
     /// The blob's bytes follow, from `offset` to its end.
     Blob {
         blob: Descriptor,
         offset: u64,
     },
-    /// All blobs of this image have been sent. With `docker`, it goes on to an engine that reads this.
+    /// All blobs of this image have been sent. With `docker`, it goes on to the engine.
     Image {
         entry: Descriptor,
-        docker: Option<Reads>,
+        docker: bool,
     },
     /// Every image but these leaves the store.
     Retain(Vec<String>),

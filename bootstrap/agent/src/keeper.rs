@@ -7,9 +7,7 @@ use std::process::{Command, Output, Stdio};
 use std::time::{Duration, Instant};
 
 use keelson_airgap::{KEPT_REPORT, Kept, KeptReport, PodImage, Store};
-
 use keelson_core::node::CONTAINERD_SOCKET;
-
 use tokio::io::{AsyncBufReadExt, BufReader};
 use tokio::time::{sleep, timeout};
 

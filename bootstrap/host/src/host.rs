@@ -87,9 +87,7 @@ impl Host {
     pub async fn docker_for_first_upload(&self) -> Result<Docker, Finding> {
         match self.link().is_some_and(|link| link.has_bastion()) {
             true => Ok(self.bulk().await?.1),
-            false => {
-                self.0.transport.docker(NO_TIMEOUT).map_err(|error| self.error("connect to Docker", &error))
-            }
+            false => Ok(self.docker().clone()),
         }
     }
 

@@ -26,7 +26,7 @@ pub async fn undo(site: &mut Site, terms: Terms<'_>) -> Result<bool, Failure> {
         note_undone(site, journal).await?;
         swap::take_back(site, journal).await?;
     }
-    let (names, listed) = kept_and_listed(site).await?;
+    let Directories { kept: names, listed } = directories(site).await?;
     let last = names.iter().filter_map(|name| name.strip_prefix(BEFORE)).max();
     let is_done = match &unfinished {
         Some(journal) => journal.kept.starts_with(BEFORE),
@@ -61,8 +61,8 @@ pub async fn undo(site: &mut Site, terms: Terms<'_>) -> Result<bool, Failure> {
 /// The kept directory of the last restore, if that was cut off a moment ago with its data in place.
 /// What it replaced is then still what an undo must return to.
 pub(super) async fn cut_off_after_swap(site: &Site, now: Timestamp) -> Result<Option<String>, Failure> {
-    let (names, listed) = kept_and_listed(site).await?;
-    Ok(match recent_restore(&names, &listed, now) {
+    let Directories { kept, listed } = directories(site).await?;
+    Ok(match recent_restore(&kept, &listed, now) {
         Some(kept) if journal::was_cut_off(site, &kept).await? => Some(kept),
         _ => None,
     })
@@ -97,8 +97,14 @@ fn nothing_kept(why: &str) -> Finding {
         .remedy("Restore a snapshot instead.")
 }
 
-/// The directories into which a swap has moved old data, and all names in the hosts' etcd directories.
-async fn kept_and_listed(site: &Site) -> Result<(Vec<String>, Vec<String>), Failure> {
+/// The names in the hosts' etcd directories.
+struct Directories {
+    /// Those into which a swap has moved old data.
+    kept: Vec<String>,
+    listed: Vec<String>,
+}
+
+async fn directories(site: &Site) -> Result<Directories, Failure> {
     let list = async |machine: &Machine| {
         let (mut kept, mut listed) = (Vec::new(), Vec::new());
         for entry in machine.probe.list(&machine.path("etcd")).await? {
@@ -111,7 +117,7 @@ async fn kept_and_listed(site: &Site) -> Result<(Vec<String>, Vec<String>), Fail
         Ok((kept, listed))
     };
     let (kept, listed): (Vec<_>, Vec<_>) = on_each(site.machines.values(), list).await?.into_iter().unzip();
-    Ok((kept.concat(), listed.concat()))
+    Ok(Directories { kept: kept.concat(), listed: listed.concat() })
 }
 
 /// A running member is asked later. If none runs, their files say how far the restored data got.
@@ -126,7 +132,7 @@ async fn highest_now(site: &Site, scratch: &Path) -> Result<i64, Failure> {
 
 /// Whether a swap was made here and something that it stops does not run, as after a run that was cut off.
 pub async fn is_left_stopped(site: &Site) -> Result<bool, Failure> {
-    if kept_and_listed(site).await?.0.is_empty() {
+    if directories(site).await?.kept.is_empty() {
         return Ok(false);
     }
     for machine in site.machines.values() {
@@ -158,7 +164,7 @@ pub async fn rebuild_quorum(site: &mut Site, terms: Terms<'_>) -> Result<bool, F
     };
     // Once a swap has begun, it alone knows what may run.
     let is_untouched = matches!(site.has_unfinished_restore().await, Ok(false))
-        && kept_and_listed(site).await.is_ok_and(|(names, _)| !names.contains(&kept));
+        && directories(site).await.is_ok_and(|found| !found.kept.contains(&kept));
     if is_untouched && let Err(more) = on_each(site.machines.values(), swap::start_again).await {
         return Err([failure.findings, more.findings].concat().into());
     }
