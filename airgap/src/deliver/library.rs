@@ -111,10 +111,7 @@ impl Library {
         data_dir: &str,
         wanted: &Wanted,
     ) -> Result<Wanted, Finding> {
-        let is_stale = |name: &Reference, stored: &Descriptor| {
-            self.find(name).is_some_and(|(_, image)| image.entry.digest != stored.digest)
-        };
-        lacking(host, probe, data_dir, wanted, is_stale).await
+        lacking(host, probe, data_dir, wanted, |name| self.find(name).map(|(_, image)| &image.entry)).await
     }
 
     /// Refuses, naming them all, images that are in no bundle, in no host's store and in no private registry.

@@ -58,21 +58,32 @@ pub async fn stored(host: &Host, probe: &Probe, data_dir: &str) -> Result<Vec<St
     Ok(others.filter_map(Descriptor::name).map(|name| name.to_string()).collect())
 }
 
-async fn lacking(
+/// `bundled` finds an image in the bundles at hand.
+async fn lacking<'a>(
     host: &Host,
     probe: &Probe,
     data_dir: &str,
     wanted: &Wanted,
-    is_stale: impl Fn(&Reference, &Descriptor) -> bool,
+    bundled: impl Fn(&Reference) -> Option<&'a Descriptor>,
 ) -> Result<Wanted, Finding> {
     let listing =
         async { engine::names(host.docker()).await.map_err(|error| host.error("list images", &error)) };
     let (in_docker, index) = tokio::try_join!(listing, read_index(host, probe, data_dir))?;
+    let is_stale =
+        |name: &Reference, stored: &Descriptor| bundled(name).is_some_and(|it| it.digest != stored.digest);
     let mut lacking = Wanted::default();
     for text in &wanted.docker {
         let name = parse_name(text)?;
-        let stale = index.entry(&name).is_some_and(|entry| is_stale(&name, entry));
-        if stale || !in_docker.contains(&engine_name(&name.to_string())) {
+        let is_lacking = match (index.entry(&name), bundled(&name)) {
+            _ if !in_docker.contains(&engine_name(&name.to_string())) => true,
+            (Some(stored), _) => is_stale(&name, stored),
+            // Docker gets an image before the store lists it, and peers can take only what is listed.
+            (None, Some(entry)) => {
+                probe.exists(&format!("{}/{}", store::directory(data_dir), entry.digest.path())).await?
+            }
+            (None, None) => false,
+        };
+        if is_lacking {
             lacking.docker.push(text.clone());
         }
     }
