@@ -47,8 +47,9 @@ fn kill_restore_when(host: &Host, condition: &str) {
     host.sh("touch /run/before");
     let running = host.spawn_keelson("--name restoring", "snapshot restore good --yes");
     host.sh(&format!(
-        "timeout 60 sh -c 'until {condition}; do sleep 0.01; done'
-        docker kill restoring
+        "until pid=$(docker inspect -f '{{{{.State.Pid}}}}' restoring) && ((pid || SECONDS > 60)); do sleep 0.01; done
+        timeout 60 sh -c 'until {condition}; do sleep 0.01; done'
+        ((pid)); kill -KILL $pid
         while docker ps -a | grep -q 'keelson-probe\\|restoring'; do sleep 0.1; done"
     ));
     running.finish().exits(137);
@@ -123,6 +124,13 @@ fn a_restore_brings_back_what_was_deleted_and_cannot_make_things_worse() {
     ));
     host.keelson("snapshot restore good --yes --output json").exits(1).finding("restore-no-space");
     assert_eq!(started(), before);
+
+    lab.step("what a killed restore had staged does not count against the room");
+    host.sh(&format!(
+        "cd {DATA}/etcd; mount -o remount,size=$(($(df --output=used . | tail -n 1) + 500000))k .
+        mkdir -p staged; fallocate -l 400M staged/left"
+    ));
+    host.keelson("snapshot restore good --output json").exits(2).finding("consent-needed");
 }
 
 fn refusals(host: &Host) {

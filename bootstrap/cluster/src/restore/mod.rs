@@ -122,6 +122,10 @@ async fn replace(site: &mut Site, replacement: Replacement, terms: Terms<'_>) ->
 
     let before = site.state().cloned();
     let mut agreed = adopt(site, next).await?;
+    if !terms.dry_run {
+        // What a killed restore staged would count against the room.
+        stage::clear(site).await?;
+    }
     stage::check_room(site, prepared.size).await?;
     if before.is_none() {
         up::check_hosts(site).await?;

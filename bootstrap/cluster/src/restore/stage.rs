@@ -51,7 +51,11 @@ pub(super) async fn check_room(site: &Site, size: u64) -> Result<(), Failure> {
     on_each(members(site)?, check).await.map(drop)
 }
 
-/// Also sends the images that will be needed. If anything fails, what was staged is removed.
+pub(super) async fn clear(site: &Site) -> Result<(), Failure> {
+    on_each(members(site)?, async |machine| machine.probe.remove(&machine.path(STAGED)).await).await.map(drop)
+}
+
+/// After [`clear`]. Also sends the images that will be needed. If anything fails, what was staged is removed.
 pub(super) async fn stage(site: &Site, wanted: &Wanted, prepared: &Prepared) -> Result<(), Failure> {
     let peers: Vec<_> =
         wanted.with_role(Role::Etcd).map(|(name, node)| (name, peer_url(node.address))).collect();
@@ -71,7 +75,6 @@ pub(super) async fn stage(site: &Site, wanted: &Wanted, prepared: &Prepared) -> 
         if !site.images.missing(site, machine, &wanted.nodes[name]).await?.is_empty() {
             site.images.deliver(site, name, wanted).await?;
         }
-        machine.probe.remove(&machine.path(STAGED)).await?;
         site.events.on(name).status("staging the data");
         for (relative, file) in &files.files {
             send(machine, file, &machine.path(&format!("{STAGED}/{relative}"))).await?;
@@ -83,8 +86,7 @@ pub(super) async fn stage(site: &Site, wanted: &Wanted, prepared: &Prepared) -> 
         all_ok(each(peers.iter().zip(&seated).map(|((name, _), files)| to_member(name, files))).await);
     if staged.is_err() {
         // What stays behind on a host that is gone is cleared by the next restore.
-        let _ =
-            on_each(members(site)?, async |machine| machine.probe.remove(&machine.path(STAGED)).await).await;
+        let _ = clear(site).await;
     }
     staged.map(drop)
 }
