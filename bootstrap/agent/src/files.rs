@@ -38,11 +38,16 @@ pub(crate) fn link(path: &Path, target: &Path) -> Result<()> {
     replace(path, |draft| symlink(target, draft))
 }
 
+/// Where a file is written before it gets its name, and what a writer that is killed leaves.
+pub(crate) fn draft_of(path: &Path) -> PathBuf {
+    path.with_file_name(format!(".{}.new", name_of(path)))
+}
+
 fn replace(path: &Path, make: impl FnOnce(&Path) -> io::Result<()>) -> Result<()> {
     if let Some(parent) = path.parent() {
         make_dir(parent)?;
     }
-    let draft = path.with_file_name(format!(".{}.new", name_of(path)));
+    let draft = draft_of(path);
     remove(&draft)?;
     make(&draft).and_then(|()| fs::rename(&draft, path)).doing(format!("write {}", path.display()))
 }

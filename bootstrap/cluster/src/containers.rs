@@ -1,6 +1,7 @@
 //! keelson's containers on one host.
 
 use std::collections::{BTreeMap, HashMap};
+use std::time::{Duration, Instant};
 
 use bollard::errors::Error;
 use bollard::models::{
@@ -14,7 +15,7 @@ use bollard::query_parameters::{
 use futures::StreamExt;
 use keelson_core::Finding;
 use keelson_core::node::FILES_VARIABLE;
-use keelson_host::Host;
+use keelson_host::{Host, SHORT_LIVED_LABEL};
 use keelson_plan::{Component, Container, FILES_MOUNT};
 
 use crate::Machine;
@@ -24,6 +25,11 @@ const COMPONENT_LABEL: &str = "io.keelson.component";
 const HASH_LABEL: &str = "io.keelson.hash";
 /// An API server needs a few seconds to finish its requests, and etcd to hand over its leadership.
 const STOP_SECONDS: i32 = 15;
+/// To remove a container, Docker flushes its whole disk.
+const REMOVAL: Duration = Duration::from_secs(120);
+const REMOVAL_POLL: Duration = Duration::from_millis(50);
+/// The purpose of the container that erases a host.
+pub const CLEANER: &str = "clean";
 
 /// A container of anyone's, as the engine lists it.
 #[derive(Debug, Clone, Default)]
@@ -40,6 +46,11 @@ impl Listed {
 
     pub fn cluster(&self) -> Option<&str> {
         self.labels.get(CLUSTER_LABEL).map(String::as_str)
+    }
+
+    /// What it is for, if it lasts only as long as one command.
+    pub fn purpose(&self) -> Option<&str> {
+        self.labels.get(SHORT_LIVED_LABEL).map(String::as_str)
     }
 }
 
@@ -230,9 +241,20 @@ impl Machine {
         self.kill_container(name).await
     }
 
+    /// Also waits for a removal that is under way: Docker goes on with one that a killed run asked for.
     pub(crate) async fn kill_container(&self, name: &str) -> Result<(), Finding> {
-        let options = RemoveContainerOptions { force: true, v: true, ..Default::default() };
-        self.unless_absent("remove", name, self.host.docker().remove_container(name, Some(options)).await)
+        let started = Instant::now();
+        loop {
+            let options = RemoveContainerOptions { force: true, v: true, ..Default::default() };
+            match self.host.docker().remove_container(name, Some(options)).await {
+                Err(Error::DockerResponseServerError { status_code: 409, .. })
+                    if started.elapsed() < REMOVAL =>
+                {
+                    tokio::time::sleep(REMOVAL_POLL).await
+                }
+                outcome => return self.unless_absent("remove", name, outcome),
+            }
+        }
     }
 
     /// Stops a component and keeps its container, so that [`Machine::put_back`] can start it again.

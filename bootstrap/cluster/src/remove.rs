@@ -14,6 +14,7 @@ pub async fn remove(site: &Site) -> Result<(), Failure> {
     let (holders, workers): (Vec<_>, Vec<_>) =
         site.machines.values().filter(listed).partition(|it| holds_state(&it.node.roles));
     for machines in [workers, holders] {
+        each(machines.iter().map(|machine| sweep(site, machine))).await;
         let clean = async |machine: &Machine| {
             clean(site, machine).await.map(|()| site.events.on(machine.name()).step("cleaned"))
         };
@@ -40,6 +41,31 @@ pub async fn remove(site: &Site) -> Result<(), Failure> {
     }
 }
 
+/// Removes the probes and cleaners that killed commands left. One that will not go must not keep a cluster alive.
+pub(crate) async fn sweep(site: &Site, machine: &Machine) {
+    // A file may list one host twice.
+    let is_own = |name: &str| site.machines.values().any(|it| it.probe.container() == Some(name));
+    let sweeping = async {
+        for container in containers::list(&machine.host).await? {
+            if container.purpose().is_some() && !is_own(&container.name) {
+                machine.kill_container(&container.name).await?;
+            }
+        }
+        Ok::<_, Finding>(())
+    };
+    if let Err(cause) = sweeping.await {
+        site.events.warn(
+            Finding::warning(
+                "host-not-cleaned",
+                "a container of an earlier command may still be on this host",
+            )
+            .host(machine.name())
+            .evidence(format!("{}: {}", cause.message, cause.evidence))
+            .remedy("Mend what Docker names, and remove it with `docker rm -f`."),
+        );
+    }
+}
+
 pub(crate) async fn clean(site: &Site, machine: &Machine) -> Result<(), Finding> {
     site.events.on(machine.name()).status("removing containers, pods and data");
     let ours: Vec<_> =
@@ -48,15 +74,15 @@ pub(crate) async fn clean(site: &Site, machine: &Machine) -> Result<(), Finding>
         .await
         .into_iter()
         .collect::<Result<(), _>>()?;
-    machine.probe.discard_others().await;
-    if !ours.is_empty() {
+    // The directory outlasts the containers, which a run that was cut off may have removed.
+    if !ours.is_empty() || machine.probe.exists(&machine.path("components")).await? {
         remove_audit_logs(site, machine).await?;
     }
     let snapshots = machine.path("snapshots");
     let mut args = vec!["clean", "--data-dir", &machine.data_dir, "--keep", &snapshots];
     let configured = site.cluster.backup.iter().filter_map(|backup| backup.directory.as_deref());
     args.extend(configured.flat_map(|directory| ["--keep", directory]));
-    let mut cleaner = machine.host.run_attached(&machine.seed, "clean", &args).await?;
+    let mut cleaner = machine.host.run_attached(&machine.seed, containers::CLEANER, &args).await?;
     let mut output = String::new();
     let read = cleaner.output.read_to_string(&mut output).await;
     // It removes itself; this only keeps a container of ours from outliving the command.

@@ -7,10 +7,7 @@ use std::sync::{Arc, Mutex};
 
 use bollard::container::LogOutput;
 use bollard::errors::Error;
-use bollard::models::{
-    ContainerCreateBody, ContainerSummary, ContainerSummaryStateEnum, HostConfig, HostConfigCgroupnsModeEnum,
-    HostConfigLogConfig,
-};
+use bollard::models::{ContainerCreateBody, HostConfig, HostConfigCgroupnsModeEnum, HostConfigLogConfig};
 use bollard::query_parameters::{
     AttachContainerOptions, CreateContainerOptions, ListContainersOptions, RemoveContainerOptions,
 };
@@ -112,26 +109,19 @@ impl Host {
 
     /// Docker's auto-removal only acts on containers that have run. A young one may be another command's.
     pub(crate) async fn discard_abandoned(&self) {
-        let now = jiff::Timestamp::now().as_second() + self.engine().clock_offset.as_secs();
-        self.discard_short_lived(|container| {
-            container.state == Some(ContainerSummaryStateEnum::CREATED)
-                && container.created.is_some_and(|created| now - created > ABANDONED_SECONDS)
-        })
-        .await;
-    }
-
-    /// Every short-lived container but this one, whatever its age and state.
-    pub(crate) async fn discard_all_but(&self, name: &str) {
-        let name = format!("/{name}");
-        self.discard_short_lived(|container| !container.names.iter().flatten().any(|it| *it == name)).await;
-    }
-
-    async fn discard_short_lived(&self, is_unwanted: impl Fn(&ContainerSummary) -> bool) {
-        let filters = HashMap::from([("label".to_owned(), vec![SHORT_LIVED_LABEL.to_owned()])]);
+        let filters = HashMap::from([
+            ("label".to_owned(), vec![SHORT_LIVED_LABEL.to_owned()]),
+            ("status".to_owned(), vec!["created".to_owned()]),
+        ]);
         let options = ListContainersOptions { all: true, filters: Some(filters), ..Default::default() };
-        let listed = self.docker().list_containers(Some(options)).await.unwrap_or_default();
-        let unwanted = listed.iter().filter(|it| is_unwanted(it)).filter_map(|it| it.id.as_deref());
-        future::join_all(unwanted.map(|id| self.discard(id))).await;
+        let now = jiff::Timestamp::now().as_second() + self.engine().clock_offset.as_secs();
+        for container in self.docker().list_containers(Some(options)).await.unwrap_or_default() {
+            if let (Some(id), Some(created)) = (container.id, container.created)
+                && now - created > ABANDONED_SECONDS
+            {
+                self.discard(&id).await;
+            }
+        }
     }
 }
 

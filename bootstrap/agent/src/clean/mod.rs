@@ -104,7 +104,7 @@ fn remove_cni(data_dir: &Path) -> Result<()> {
     let mut ours = files::children(leases::CNI_RESULTS);
     ours.retain(|result| prefixes.iter().any(|prefix| files::name_of(result).starts_with(prefix)));
     ours.extend(cni_plugins::installed(data_dir));
-    ours.push(conflist::path());
+    ours.extend([files::draft_of(&conflist::path()), conflist::path()]);
     ours.iter().try_for_each(|file| files::remove(file))?;
     // Directories that we, containerd or the kubelet may have made go only if they are empty.
     let volume_plugins = "/usr/libexec/kubernetes/kubelet-plugins/volume/exec";

@@ -27,8 +27,16 @@ fn install_into(dir: &Path, data_dir: &Path, runtime: &Path) -> Result<()> {
     Ok(())
 }
 
+/// With the drafts that a killed installation may have left.
 pub(crate) fn installed(data_dir: &Path) -> Vec<PathBuf> {
-    files::children(CNI_BIN_DIR).into_iter().filter(|plugin| is_ours(plugin, data_dir)).collect()
+    let carried =
+        runtime::kept(data_dir).into_iter().flat_map(|runtime| files::children(runtime.join("cni")));
+    let drafts = carried.map(|plugin| files::draft_of(&Path::new(CNI_BIN_DIR).join(files::name_of(&plugin))));
+    files::children(CNI_BIN_DIR)
+        .into_iter()
+        .filter(|plugin| is_ours(plugin, data_dir))
+        .chain(drafts)
+        .collect()
 }
 
 fn is_ours(plugin: &Path, data_dir: &Path) -> bool {

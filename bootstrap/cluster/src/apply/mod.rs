@@ -139,7 +139,11 @@ impl<'a> Run<'a> {
             }
             Step::Drain { node } => self.drain(node).await?,
             Step::Uncordon { node } => self.uncordon(node).await?,
-            Step::CleanHost { node } => crate::remove::clean(site, site.machine(node)?).await?,
+            Step::CleanHost { node } => {
+                let machine = site.machine(node)?;
+                crate::remove::sweep(site, machine).await;
+                crate::remove::clean(site, machine).await?
+            }
             Step::DeleteNode { node } => self.delete_node(node).await?,
             Step::ApplyAddons { .. } => {
                 let (consent, joined) = (self.addon_consent, self.joined.clone());

@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use keelson_core::Finding;
 use keelson_plan::State;
 
-use crate::containers::Listed;
+use crate::containers::{CLEANER, Listed};
 
 /// Files that only another installer leaves: path, installer, and how to clear it.
 pub const FOREIGN_FILES: [(&str, &str, &str); 6] = [
@@ -31,6 +31,16 @@ impl Holding {
     pub fn cluster_id(&self) -> Option<&str> {
         let labelled = || self.containers.iter().find_map(Listed::cluster);
         self.state.as_ref().map(|state| state.cluster_id.as_str()).or_else(labelled)
+    }
+
+    /// The cleaner of a removal that was cut off goes on without the lock, and would erase what a new run writes.
+    pub fn being_erased(&self) -> Option<Finding> {
+        let cleaner = self.containers.iter().find(|it| it.running && it.purpose() == Some(CLEANER))?;
+        let finding = Finding::error("cluster-locked", "a removal is still erasing this host")
+            .host(&self.node)
+            .evidence(format!("{} is running", cleaner.name))
+            .remedy("Wait until that container has ended, or run `keelson remove` again.");
+        Some(finding)
     }
 
     fn other_installer(&self) -> Option<Finding> {

@@ -68,6 +68,10 @@ impl Site {
         let found = all_ok(each(self.machines.values().map(Machine::holding)).await)?;
         let (mut holdings, unreadable): (Vec<_>, Vec<_>) = found.into_iter().unzip();
         holdings.sort_by(|a, b| a.node.cmp(&b.node));
+        if let (Access::Change(_), Some(finding)) = (access, holdings.iter().find_map(Holding::being_erased))
+        {
+            return Err(finding.into());
+        }
         let unreadable: Vec<_> = unreadable.into_iter().flatten().collect();
         // A damaged copy is written again from a good one. A newer one must not be.
         let has_copy = holdings.iter().any(|holding| holding.state.is_some());

@@ -211,11 +211,9 @@ impl Probe {
         self.container.as_ref().filter(|(host, _)| !(host.is_local() && self.connection.shares_loopback()))
     }
 
-    /// Removes the probes and helpers of all other commands, which a killed one may have left on this host.
-    pub async fn discard_others(&self) {
-        if let Some((host, container)) = &self.container {
-            host.discard_all_but(container).await;
-        }
+    /// The name of the container that it runs in.
+    pub fn container(&self) -> Option<&str> {
+        self.container.as_ref().map(|(_, name)| name.as_str())
     }
 
     /// Frees the lock and ends the probe, for all clones. Docker removes the container a moment later.

@@ -1,6 +1,7 @@
 //! From hosts with only Docker and sshd to a working cluster, and back.
 
 mod footprint;
+mod killed;
 mod refusals;
 mod rke_keys;
 mod security;
@@ -111,23 +112,10 @@ fn one_control_plane_with_two_workers_comes_of_killed_runs_and_is_removed_withou
         before.iter().for_each(Footprint::assert_unchanged);
     });
 
-    for (point, host, sign) in [
-        ("while images are sent", &old, "find /var/lib/keelson/images -type f -size +1M | grep ."),
-        ("once etcd is made", &master, "docker inspect keelson-etcd"),
-        ("once the API server is made", &master, "docker inspect keelson-kube-apiserver"),
-        ("once a worker has its pod network", &worker, "ls /etc/cni/net.d/*"),
-    ] {
-        lab.step(&format!("up is killed {point}"));
-        kill_up_when(&master, host, sign);
-    }
-
-    lab.check("Ctrl-C ends it, although it is its container's first process", || {
-master.sh("docker run --rm -d -i --name waiting keelson recovery-key confirm; sleep 2; docker kill -s INT waiting");
-eventually("it has ended", 10, || master.try_sh("docker ps -aqf name=waiting").printed(""));
-});
+    killed::kill_up_at_each_stage(&lab, hosts);
 
     lab.step("run again, it finishes");
-    master.keelson("up").exits(0);
+    killed::assert_up_finishes(&master, &old);
     assert_ready(&master, &hosts);
     assert_converged(&master, &hosts);
     workload::start(&master, &worker, &old);
@@ -175,14 +163,7 @@ eventually("it has ended", 10, || master.try_sh("docker ps -aqf name=waiting").p
     lab.step("remove asks first, leaves nothing, and keeps snapshots");
     master.keelson("remove --output json").finding("consent-needed");
     assert_eq!(master.kubectl("get --raw /readyz"), "ok");
-    // As a run leaves them that is killed just before, or just after, it has started its probe.
-    for (host, verb) in [(&old, "create"), (&worker, "run -d")] {
-        host.sh(&format!(
-            "docker {verb} -i --name keelson-probe-left --label io.keelson.short-lived=probe --network none \
-             $(docker images -q localhost/keelson/node) recovery-key confirm"
-        ));
-    }
-    master.keelson("remove --yes").exits(0);
+    killed::assert_remove_finishes(hosts);
     before.iter().for_each(Footprint::assert_unchanged);
     master.sh("ls /var/lib/keelson/snapshots/*kept* recovery.key");
 }
@@ -265,20 +246,4 @@ fn assert_converged(admin: &Host, hosts: &[&Host]) {
     assert_eq!(plan.exits(0).json()["steps"], json!([]), "{plan}");
     admin.keelson("up").exits(0);
     assert_eq!(containers(), before);
-}
-
-/// Starts `up`, and kills it as soon as the script `sign` succeeds on `host`.
-fn kill_up_when(admin: &Host, host: &Host, sign: &str) {
-    let mut up = admin.spawn_keelson("--name doomed", "up");
-    eventually("up has started", 30, || admin.try_sh("docker top doomed").result());
-    let mut watch =
-        host.spawn(&format!("for _ in {{1..2000}}; do ({sign}) && exit; sleep 0.1; done; exit 1"));
-    while !watch.has_ended() {
-        assert!(!up.has_ended(), "up ended before it could be killed:\n{}", up.output());
-        std::thread::sleep(std::time::Duration::from_millis(20));
-    }
-    watch.finish().exits(0);
-    admin.sh("docker kill doomed");
-    up.finish().exits(137);
-    eventually("its container is gone", 30, || admin.try_sh("docker ps -aqf name=doomed").printed(""));
 }
