@@ -6,6 +6,7 @@ use crate::measure::median;
 use crate::report;
 
 const ROUNDS: usize = 5;
+const SSH: &str = "ssh -o StrictHostKeyChecking=no -o UserKnownHostsFile=/dev/null";
 const MIB: f64 = (1 << 20) as f64;
 
 pub fn run() {
@@ -28,7 +29,24 @@ pub fn run() {
     let size = |file: &str| first.sh(&format!("stat -c %s {file}")).parse::<f64>().expect("a size") / MIB;
     report::ratio("its size", "MiB", size("images.tar"), size("images.tar.gz"), Some(0.8));
 
-    let sender = delivery(&mut lab, &first);
+    first.sh(
+        "docker save $(docker images --format '{{.Repository}}:{{.Tag}}' | grep keelson/ | grep -v /seed:) \
+              | gzip >all.tar.gz",
+    );
+    // When keelson's container ends, its engine flushes its disk. That must not be the receivers' disk too.
+    let [sender] = lab.add(["node5:loaded:apart"]);
+    for file in ["images.tar.gz", "all.tar.gz"] {
+        first.sh(&format!("{SSH} deploy@{} 'cat >/tmp/{file}' <{file}", sender.address));
+        sender.sh(&format!("mv /tmp/{file} /var/lib/"));
+    }
+    let title = "delivery of all system images to three hosts with every role";
+    delivery(&mut lab, &sender, title, "all.tar.gz", EVERY_ROLE).iter().for_each(Host::destroy);
+    delivery(&mut lab, &sender, "delivery of the two to three workers", "images.tar.gz", "worker");
+
+    let repeat = sender.keelson("bundle load --output json").exits(0).json();
+    let sent =
+        repeat["hosts"].as_array().expect("hosts").iter().map(|host| host["bytes"].as_f64().expect("bytes"));
+    report::figure("sent by a repeat", "MiB", sent.sum::<f64>() / MIB, Some(0.0));
 
     let [small, large] = [2, 20].map(|images| peaks(&sender, images));
     for (index, command) in ["create", "load"].into_iter().enumerate() {
@@ -42,42 +60,34 @@ pub fn run() {
     }
 }
 
-/// `maker` has the peer's file. Returns the host that sent, whose cluster file lists the workers.
-fn delivery(lab: &mut Lab, maker: &Host) -> Host {
-    // When keelson's container ends, its engine flushes its disk. That must not be the workers' disk too.
-    let [sender] = lab.add(["node5:loaded:apart"]);
-    let ssh = "ssh -o StrictHostKeyChecking=no -o UserKnownHostsFile=/dev/null";
-    maker.sh(&format!("{ssh} deploy@{} 'cat >/tmp/images.tar.gz' <images.tar.gz", sender.address));
-    sender.sh("mv /tmp/images.tar.gz /var/lib/");
-    let mut workers: Vec<Host> = Vec::new();
-    let mut fresh_workers = || {
-        workers.iter().for_each(Host::destroy);
-        let hosts = lab.add(["node2", "node3", "node4"]);
-        workers = hosts.to_vec();
+/// `file` is the peer's, and has the images that `roles` need. Returns the last round's receivers, which the
+/// sender's cluster file lists.
+fn delivery(lab: &mut Lab, sender: &Host, title: &str, file: &str, roles: &str) -> Vec<Host> {
+    let mut receivers: Vec<Host> = Vec::new();
+    let mut fresh_hosts = || {
+        receivers.iter().for_each(Host::destroy);
+        receivers = lab.add(["node2", "node3", "node4"]).to_vec();
         sender.sh("sync");
-        hosts
+        receivers.clone()
     };
     let with_flush =
         |outcome: Outcome| [seconds(&outcome), seconds(&outcome) + seconds(&sender.try_sh("sync"))];
     let rounds = [(); ROUNDS].map(|()| {
-        let addresses = fresh_workers().map(|host| host.address).join(" ");
+        let addresses = Vec::from_iter(fresh_hosts().into_iter().map(|host| host.address)).join(" ");
         let peer = with_flush(sender.try_sh(&format!(
-            "printf '%s\\n' {addresses} | xargs -P 3 -I HOST sh -c '{ssh} deploy@HOST docker load </var/lib/images.tar.gz'"
+            "printf '%s\\n' {addresses} | xargs -P 3 -I HOST sh -c '{SSH} deploy@HOST docker load </var/lib/{file}'"
         )));
-        let [a, b, c] = &fresh_workers();
-        let file = cluster_file(&[(&sender, EVERY_ROLE), (a, "worker"), (b, "worker"), (c, "worker")]);
+        let hosts = fresh_hosts();
+        // A cluster file needs a control plane.
+        let master = (roles != EVERY_ROLE).then_some((sender, EVERY_ROLE));
+        let nodes = Vec::from_iter(master.into_iter().chain(hosts.iter().map(|host| (host, roles))));
         // The peer does not send CoreDNS.
-        sender.write("cluster.yml", file + "dns: {provider: none}\n");
+        sender.write("cluster.yml", cluster_file(&nodes) + "dns: {provider: none}\n");
         [with_flush(sender.keelson("bundle load")), peer]
     });
-    compare("their delivery to three workers", Some(0.6), rounds.map(|round| round.map(|times| times[0])));
+    compare(title, Some(0.6), rounds.map(|round| round.map(|times| times[0])));
     compare("the same, and a flush of the disk", None, rounds.map(|round| round.map(|times| times[1])));
-
-    let repeat = sender.keelson("bundle load --output json").exits(0).json();
-    let sent =
-        repeat["hosts"].as_array().expect("hosts").iter().map(|host| host["bytes"].as_f64().expect("bytes"));
-    report::figure("sent by a repeat", "MiB", sent.sum::<f64>() / MIB, Some(0.0));
-    sender
+    receivers
 }
 
 /// Of `bundle create` and `bundle load`, in MiB, for this many images of 16 MiB that do not compress.
