@@ -47,7 +47,7 @@ fn kill_restore_when(host: &Host, condition: &str) {
     host.sh("touch /run/before");
     let running = host.spawn_keelson("--name restoring", "snapshot restore good --yes");
     host.sh(&format!(
-        "until pid=$(docker inspect -f '{{{{.State.Pid}}}}' restoring) && ((pid || SECONDS > 60)); do sleep 0.01; done
+        "until pid=$(docker inspect -f '{{{{.State.Pid}}}}' restoring) && ((pid)) || ((SECONDS > 60)); do sleep 0.01; done
         timeout 60 sh -c 'until {condition}; do sleep 0.01; done'
         ((pid)); kill -KILL $pid
         while docker ps -a | grep -q 'keelson-probe\\|restoring'; do sleep 0.1; done"

@@ -34,8 +34,8 @@ impl<'a> Footprint<'a> {
 
     #[track_caller]
     pub fn assert_unchanged(&self) {
-        // Docker removes a probe's container after the run has ended, and flushes the lab's one disk for it.
-        eventually(&format!("{} is as it was", self.host.name), 30, || {
+        // Docker removes a probe's container a moment after the run has ended.
+        eventually(&format!("{} is as it was", self.host.name), 10, || {
             let now = self.host.try_sh(SURVEY).result()?.lines().map(str::to_owned).collect::<BTreeSet<_>>();
             let added = now.difference(&self.lines).map(|line| format!("+ {line}\n"));
             let gone = self.lines.difference(&now).map(|line| format!("- {line}\n"));

@@ -21,7 +21,7 @@ pub fn kill_up_at_each_stage(lab: &Lab, [master, worker, old]: [&Host; 3]) {
 
     lab.check("Ctrl-C ends it, although it is its container's first process", || {
         master.sh("docker run -d -i --name waiting keelson recovery-key confirm");
-        master.sh("sleep 2; docker kill -s INT waiting; timeout 30 docker wait waiting; docker rm waiting");
+        master.sh("sleep 2; docker kill -s INT waiting; timeout 10 docker wait waiting; docker rm waiting");
     });
 }
 
