@@ -6,6 +6,9 @@ image=keelson
 set -- "${KEELSON_IMAGE:-$image}" "$@"
 if [ -t 0 ] && [ -t 1 ]; then set -- -t "$@"; fi
 if [ -d "${HOME:-}/.ssh" ]; then set -- -v "$HOME/.ssh:/root/.ssh:ro" "$@"; fi
+for file in /etc/ssh/ssh_known_hosts /etc/ssh/ssh_known_hosts2; do
+  if [ -f "$file" ]; then set -- -v "$(readlink -f "$file"):$file:ro" "$@"; fi
+done
 if [ -d "${HOME:-}/.aws" ]; then set -- -v "$HOME/.aws:/root/.aws:ro" "$@"; fi
 if [ -f "${HOME:-}/.docker/config.json" ]; then
   set -- -v "$HOME/.docker/config.json:/root/.docker/config.json:ro" "$@"

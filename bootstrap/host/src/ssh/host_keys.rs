@@ -2,7 +2,7 @@
 
 use std::borrow::Cow;
 use std::collections::BTreeMap;
-use std::io::ErrorKind;
+use std::path::PathBuf;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Mutex, OnceLock};
 
@@ -11,16 +11,18 @@ use russh::Preferred;
 use russh::keys::ssh_key::certificate::CertType;
 use russh::keys::{Algorithm, Certificate, HashAlg, PublicKey, PublicKeyOrCertificate};
 
-use super::known_hosts::{Kind, Known, entries, entry_name, glob};
+use super::known_hosts::{Kind, Known, KnownHosts, entry_name};
 use super::{Environment, Hop};
 use crate::locked;
 
 const FILE: &str = "~/.ssh/known_hosts";
 const RECORD: &str = "the cluster's record";
+/// OpenSSH takes no such signature, from a host or from an authority.
+const RSA_WITH_SHA1: Algorithm = Algorithm::Rsa { hash: None };
 
 pub(crate) struct HostKeys {
-    path: std::path::PathBuf,
-    file: OnceLock<Result<String, Finding>>,
+    paths: Vec<PathBuf>,
+    files: OnceLock<Result<Vec<KnownHosts>, Finding>>,
     recorded: BTreeMap<String, String>,
     seen: Mutex<BTreeMap<String, Seen>>,
     deferred: AtomicBool,
@@ -42,8 +44,8 @@ impl HostKeys {
         events: &Events,
     ) -> Self {
         Self {
-            path: environment.expand(FILE),
-            file: OnceLock::new(),
+            paths: environment.known_hosts_files(),
+            files: OnceLock::new(),
             recorded,
             seen: Mutex::default(),
             deferred: false.into(),
@@ -63,50 +65,37 @@ impl HostKeys {
     pub(crate) fn review(&self, recorded: &BTreeMap<String, String>) -> Vec<Finding> {
         let mut findings = Vec::new();
         for seen in locked(&self.seen).values_mut().filter(|seen| !seen.vouched) {
-            match recorded_key(recorded, &seen.hop) {
-                Some(old) if same(&old, &seen.key) => {}
-                Some(old) => {
-                    let finding = changed(&seen.hop, &seen.key, &old, RECORD);
-                    findings.push(Finding { host: seen.hop.node.clone(), ..finding });
-                }
-                None => self.show(seen),
+            match is_recorded(recorded, &seen.hop, &seen.key) {
+                Ok(true) => {}
+                Ok(false) => self.show(seen),
+                Err(finding) => findings.push(Finding { host: seen.hop.node.clone(), ..finding }),
             }
         }
         findings
     }
 
     fn known(&self, hop: &Hop) -> Result<Vec<Known>, Finding> {
-        let text = self.file.get_or_init(|| match std::fs::read(&self.path) {
-            Ok(bytes) => Ok(String::from_utf8_lossy(&bytes).into_owned()),
-            Err(error) if matches!(error.kind(), ErrorKind::NotFound | ErrorKind::NotADirectory) => {
-                Ok(String::new())
-            }
-            Err(error) => {
-                Err(Finding::error("ssh-known-hosts", format!("cannot read {}", self.path.display()))
-                    .caused_by(&error)
-                    .remedy("Make the file readable: without it, host keys cannot be checked."))
-            }
-        });
-        Ok(entries(text.as_ref().map_err(Finding::clone)?, &hop.address, hop.login.port))
+        let files = self.files.get_or_init(|| self.paths.iter().map(|path| KnownHosts::read(path)).collect());
+        let files = files.as_ref().map_err(Finding::clone)?;
+        Ok(files.iter().flat_map(|file| file.entries(&hop.address, hop.login.port)).collect())
     }
 
     /// Asks first for the kinds of key that are known, so that a server with several shows one of those.
     pub(super) fn preferences(&self, hop: &Hop) -> Result<Preferred, Finding> {
         let known = self.known(hop)?;
         let recorded = recorded_key(&self.recorded, hop);
+        let is_listed = |algorithm: &Algorithm| keys(&known, Kind::Key).any(|(key, _)| fits(key, algorithm));
         let mut algorithms = Preferred::DEFAULT.key.into_owned();
+        algorithms.retain(|algorithm| *algorithm != RSA_WITH_SHA1);
         algorithms.sort_by_key(|algorithm| {
-            let fits = |key: &PublicKey| match (key.algorithm(), algorithm) {
-                (Algorithm::Rsa { .. }, Algorithm::Rsa { .. }) => true,
-                (theirs, ours) => theirs == *ours,
-            };
-            (
-                !known.iter().any(|entry| entry.kind == Kind::Key && fits(&entry.key)),
-                !recorded.iter().any(fits),
-            )
+            (!is_listed(algorithm), !recorded.iter().any(|key| fits(key, algorithm)))
         });
-        let has_authority = known.iter().any(|entry| entry.kind == Kind::Authority);
-        let certificates = if has_authority { algorithms.clone() } else { Vec::new() };
+        let has = |kind: Kind| known.iter().any(|entry| entry.kind == kind);
+        // Only its certificate tells that a host's authority is revoked.
+        let wants_certificate = |algorithm: &&Algorithm| {
+            has(Kind::Authority) || (has(Kind::Revoked) && (!has(Kind::Key) || is_listed(algorithm)))
+        };
+        let certificates: Vec<Algorithm> = algorithms.iter().filter(wants_certificate).cloned().collect();
         Ok(Preferred {
             key: Cow::Owned(algorithms),
             host_key_certificates: Cow::Owned(certificates),
@@ -114,18 +103,20 @@ impl HostKeys {
         })
     }
 
+    /// `known_hosts` is asked first, so no record outranks its refusal.
     pub(super) fn check(&self, hop: &Hop, offered: &PublicKeyOrCertificate) -> Result<(), Finding> {
         let key = offered.public_key();
         let vouched = vouches(&self.known(hop)?, hop, offered)?;
         let mut seen = locked(&self.seen);
-        let (old, source) = match seen.get(&hop.endpoint()) {
-            Some(earlier) => (Some(earlier.key.clone()), "an earlier connection of this run"),
-            None => (recorded_key(&self.recorded, hop), RECORD),
+        let is_familiar = match seen.get(&hop.endpoint()) {
+            _ if vouched => true,
+            Some(earlier) if same(&earlier.key, &key) => true,
+            Some(earlier) => {
+                return Err(changed(hop, &key, &describe(&earlier.key), "an earlier connection of this run"));
+            }
+            None => is_recorded(&self.recorded, hop, &key)?,
         };
-        if let Some(old) = old.as_ref().filter(|old| !vouched && !same(old, &key)) {
-            return Err(changed(hop, &key, old, source));
-        }
-        let new = Seen { hop: hop.clone(), key, vouched, shown: vouched || old.is_some() };
+        let new = Seen { hop: hop.clone(), key, vouched, shown: is_familiar };
         let entry = seen.entry(hop.endpoint()).or_insert(new);
         if !self.deferred.load(Ordering::Relaxed) {
             self.show(entry);
@@ -142,42 +133,83 @@ impl HostKeys {
     }
 }
 
-/// Whether `known_hosts` lists the key or its authority. An error if it speaks against it.
+fn fits(key: &PublicKey, algorithm: &Algorithm) -> bool {
+    match (key.algorithm(), algorithm) {
+        (Algorithm::Rsa { .. }, Algorithm::Rsa { .. }) => true,
+        (theirs, ours) => theirs == *ours,
+    }
+}
+
+/// The keys of one kind, each with its place.
+fn keys(known: &[Known], kind: Kind) -> impl Iterator<Item = (&PublicKey, &str)> {
+    let of_kind = known.iter().filter(move |entry| entry.kind == kind);
+    of_kind.filter_map(|entry| Some((entry.key.as_ref()?, entry.place.as_str())))
+}
+
+/// Whether `known_hosts` lists the key or its authority. An error if it expects anything else of the host.
 fn vouches(known: &[Known], hop: &Hop, offered: &PublicKeyOrCertificate) -> Result<bool, Finding> {
     let key = offered.public_key();
     let certificate = match offered {
         PublicKeyOrCertificate::Certificate(certificate) => Some(certificate),
         PublicKeyOrCertificate::PublicKey { .. } => None,
     };
-    let signed = |entry: &Known| certificate.is_some_and(|c| c.signature_key() == entry.key.key_data());
-    let of_kind = |kind| known.iter().filter(move |entry| entry.kind == kind);
-    if let Some(entry) = of_kind(Kind::Revoked).find(|entry| same(&entry.key, &key) || signed(entry)) {
+    let signed_by = |signer: &PublicKey| certificate.is_some_and(|c| c.signature_key() == signer.key_data());
+    if let Some((revoked, place)) =
+        keys(known, Kind::Revoked).find(|(revoked, _)| same(revoked, &key) || signed_by(revoked))
+    {
         return Err(Finding::error("ssh-host-key-revoked", format!("the host key of {hop} is revoked"))
-            .evidence(format!("{FILE} line {} revokes {}", entry.line, describe(&entry.key)))
+            .evidence(format!("{place} revokes {}", describe(revoked)))
             .remedy("Give the host a new key. If it should have one already, this is not that host."));
     }
-    if of_kind(Kind::Key).any(|entry| same(&entry.key, &key)) {
+    if let Some(entry) = known.iter().find(|entry| entry.kind == Kind::Revoked && entry.key.is_none()) {
+        return Err(unreadable(hop, &key, entry));
+    }
+    let listing =
+        if known.iter().any(|entry| entry.kind == Kind::Key) { Kind::Key } else { Kind::DefaultPortKey };
+    if keys(known, listing).any(|(listed, _)| same(listed, &key)) {
         return Ok(true);
     }
-    if let Some((certificate, authority)) =
-        certificate.zip(of_kind(Kind::Authority).find(|entry| signed(entry)))
+    if let Some((certificate, (authority, _))) =
+        certificate.zip(keys(known, Kind::Authority).find(|(authority, _)| signed_by(authority)))
     {
-        return check_certificate(certificate, &authority.key, hop).map(|()| true);
+        return check_certificate(certificate, authority, hop).map(|()| true);
     }
-    match of_kind(Kind::Key).min_by_key(|entry| entry.key.algorithm() != key.algorithm()) {
-        Some(entry) => Err(changed(hop, &key, &entry.key, &format!("{FILE} line {}", entry.line))),
-        None => Ok(false),
+    if let Some((old, place)) =
+        keys(known, Kind::Key).min_by_key(|(old, _)| old.algorithm() != key.algorithm())
+    {
+        return Err(changed(hop, &key, &describe(old), place));
     }
+    if let Some(entry) = known.iter().find(|entry| entry.key.is_none()) {
+        return Err(unreadable(hop, &key, entry));
+    }
+    if let Some((authority, place)) = keys(known, Kind::Authority).next() {
+        return Err(Finding::error(
+            "ssh-host-certificate",
+            format!("{hop} shows no certificate from its authority"),
+        )
+        .evidence(format!(
+            "it shows {}\n{place} trusts the authority {}",
+            describe(&key),
+            describe(authority)
+        ))
+        .remedy(format!(
+            "Another machine may be answering there. Have that authority sign the host's key, or {}",
+            how_to_list(hop)
+        )));
+    }
+    Ok(false)
 }
 
 fn check_certificate(certificate: &Certificate, authority: &PublicKey, hop: &Hop) -> Result<(), Finding> {
     let names = certificate.valid_principals();
     let address = hop.address.to_lowercase();
-    let fault = if certificate.validate([&authority.fingerprint(HashAlg::Sha256)]).is_err() {
+    let fault = if certificate.signature().algorithm() == RSA_WITH_SHA1 {
+        "it is signed with SHA-1".to_owned()
+    } else if certificate.validate([&authority.fingerprint(HashAlg::Sha256)]).is_err() {
         "it has expired, is not valid yet, or has a bad signature".to_owned()
     } else if certificate.cert_type() != CertType::Host || !certificate.critical_options().is_empty() {
         "it is not a plain host certificate".to_owned()
-    } else if !names.is_empty() && !names.iter().any(|name| glob(name, &address)) {
+    } else if !names.is_empty() && !names.contains(&address) {
         format!("it is for {}", names.join(", "))
     } else {
         return Ok(());
@@ -187,15 +219,40 @@ fn check_certificate(certificate: &Certificate, authority: &PublicKey, hop: &Hop
         .remedy(format!("Sign the host's key again, with {address} among its principals.")))
 }
 
-fn changed(hop: &Hop, new: &PublicKey, old: &PublicKey, source: &str) -> Finding {
-    let (address, port) = (&hop.address, hop.login.port);
+fn unreadable(hop: &Hop, key: &PublicKey, entry: &Known) -> Finding {
+    Finding::error("ssh-known-hosts", format!("the host key of {hop} cannot be checked"))
+        .evidence(format!("it shows {}\n{} may be about it, and cannot be read", describe(key), entry.place))
+        .remedy(
+            "Mend or remove that line. An entry is one unbroken line: the names, the key's type, the key.",
+        )
+}
+
+fn changed(hop: &Hop, new: &PublicKey, old: &str, source: &str) -> Finding {
     Finding::error("ssh-host-key-changed", format!("the host key of {hop} has changed"))
-        .evidence(format!("it shows {}\n{source} has {}", describe(new), describe(old)))
+        .evidence(format!("it shows {}\n{source} has {old}", describe(new)))
         .remedy(format!(
-            "Another machine may be answering there. If the host was reinstalled, compare the key on its console, \
-             then put it in {FILE}: `ssh-keygen -R '{}'; ssh-keyscan -p {port} {address} >> {FILE}`.",
-            entry_name(address, port)
+            "Another machine may be answering there. If the host was reinstalled, {}",
+            how_to_list(hop)
         ))
+}
+
+fn how_to_list(hop: &Hop) -> String {
+    let (address, port) = (&hop.address, hop.login.port);
+    format!(
+        "compare the key on its console, then put it in {FILE}: \
+         `ssh-keygen -R '{}'; ssh-keyscan -p {port} {address} >> {FILE}`.",
+        entry_name(address, port)
+    )
+}
+
+/// An error if the record has anything else for the host, even what cannot be read.
+fn is_recorded(recorded: &BTreeMap<String, String>, hop: &Hop, key: &PublicKey) -> Result<bool, Finding> {
+    match recorded_key(recorded, hop) {
+        Some(old) if same(&old, key) => Ok(true),
+        Some(old) => Err(changed(hop, key, &describe(&old), RECORD)),
+        None if recorded.contains_key(&hop.endpoint()) => Err(changed(hop, key, "a damaged key", RECORD)),
+        None => Ok(false),
+    }
 }
 
 fn recorded_key(recorded: &BTreeMap<String, String>, hop: &Hop) -> Option<PublicKey> {

@@ -21,6 +21,8 @@ pub(crate) use reach::resolve;
 pub struct Environment {
     /// Holds `.ssh`.
     pub home: Option<PathBuf>,
+    /// Holds `ssh_known_hosts`.
+    pub system_directory: Option<PathBuf>,
     pub agent_socket: Option<PathBuf>,
     pub passphrase: Option<Secret>,
 }
@@ -30,12 +32,25 @@ impl Environment {
     pub fn of_process() -> Self {
         Self {
             home: std::env::home_dir(),
+            system_directory: Some("/etc/ssh".into()),
             agent_socket: std::env::var_os("SSH_AUTH_SOCK").filter(|path| !path.is_empty()).map(Into::into),
             passphrase: std::env::var("KEELSON_SSH_PASSPHRASE")
                 .ok()
                 .filter(|s| !s.is_empty())
                 .map(Secret::new),
         }
+    }
+
+    /// The files that OpenSSH reads by default.
+    fn known_hosts_files(&self) -> Vec<PathBuf> {
+        let own = self.home.iter().map(|home| home.join(".ssh/known_hosts"));
+        let system = self.system_directory.iter().map(|directory| directory.join("ssh_known_hosts"));
+        let with_older_name = |file: PathBuf| {
+            let mut older = file.clone().into_os_string();
+            older.push("2");
+            [file, PathBuf::from(older)]
+        };
+        own.chain(system).flat_map(with_older_name).collect()
     }
 
     fn expand(&self, path: &str) -> PathBuf {

@@ -3,6 +3,7 @@
 #![allow(clippy::unwrap_used, reason = "the rig is test code too")]
 
 mod host_keys;
+mod like_openssh;
 mod logins;
 mod rig;
 mod ways;

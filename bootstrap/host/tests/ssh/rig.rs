@@ -54,7 +54,11 @@ impl Rig {
     pub fn new() -> Self {
         let directory = tempfile::tempdir().unwrap();
         fs::create_dir(directory.path().join(".ssh")).unwrap();
-        let environment = Environment { home: Some(directory.path().into()), ..Environment::default() };
+        let environment = Environment {
+            home: Some(directory.path().into()),
+            system_directory: Some(directory.path().into()),
+            ..Environment::default()
+        };
         let rig = Self {
             directory,
             environment,
