@@ -189,10 +189,10 @@ fn admission_follows_the_shorthand_keys_unless_a_configuration_says_otherwise() 
         "services:
   kube-api:
     pod_security_configuration: restricted
-    admission_configuration: {plugins: [{name: PodSecurity, configuration: {defaults: {enforce: baseline}}}]}
+    admission_configuration: {plugins: [{name: PodSecurity, configuration: {defaults: {enforce: restricted, warn: baseline}}}]}
     event_rate_limit: {enabled: true, configuration: {limits: [{type: Server, qps: 7, burst: 8}]}}",
     );
-    assert_eq!(plugin(&own, "PodSecurity")["defaults"]["enforce"], "baseline");
+    assert_eq!(plugin(&own, "PodSecurity")["defaults"], json!({"enforce": "restricted", "warn": "baseline"}));
     assert_eq!(plugin(&own, "EventRateLimit")["limits"][0]["qps"], 7);
 }
 

@@ -1,16 +1,19 @@
 //! Reads `cluster.yml` into a validated [`Cluster`], with line numbers.
 //!
-//! `yaml` turns bytes into a tree, `shape` checks the tree against the table in `keys` and drops what
-//! is unset or ignored, and `build` gives the rest its meaning. No stage stops at its first finding.
+//! `yaml` turns bytes into a tree, `stray` finds the protection that it asks for in the wrong place, `shape`
+//! checks it against the table in `keys` and drops what is unset or ignored, and `build` gives the rest its
+//! meaning. No stage stops at its first finding.
 
 mod build;
 mod cursor;
 mod keys;
 mod migrate;
 mod model;
+mod protection;
 mod report;
 mod schema;
 mod shape;
+mod stray;
 mod yaml;
 
 use keelson_core::Finding;
@@ -20,7 +23,7 @@ pub use migrate::{Change, Migration, migrate, without_credentials};
 pub use model::*;
 pub use schema::schema;
 
-use report::Report;
+use report::{OnLoss, Report};
 use yaml::Item;
 
 /// The largest file that is read. A caller need not load more than one byte beyond it.
@@ -46,7 +49,16 @@ pub struct NodeSummary {
 
 /// Reads a cluster file. `versions_at_hand` are like `1.34.3`; with none, the version is not judged.
 pub fn read(bytes: &[u8], versions_at_hand: &[String]) -> Reading {
-    let mut report = Report::default();
+    read_into(Report::default(), bytes, versions_at_hand)
+}
+
+/// For commands that only look at a standing cluster, or remove it. Protection that the file asks for and does
+/// not get is a warning, and the cluster is the one without it, so nothing may be built from it.
+pub fn read_leniently(bytes: &[u8]) -> Reading {
+    read_into(Report::new(OnLoss::Warn), bytes, &[])
+}
+
+fn read_into(mut report: Report, bytes: &[u8], versions_at_hand: &[String]) -> Reading {
     let (tree, cluster) = match load(bytes, &mut report) {
         Ok(tree) => {
             let cluster = build::checked(&tree, versions_at_hand, &mut report);
@@ -61,7 +73,10 @@ pub fn read(bytes: &[u8], versions_at_hand: &[String]) -> Reading {
 /// The keys that are set and in use. The error is what could be read of a file that is broken as a whole.
 fn load(bytes: &[u8], report: &mut Report) -> Result<Item, Item> {
     match yaml::parse(bytes, report) {
-        Ok(tree) if shape::is_cluster_file(&tree, report) => Ok(shape::normalise(&tree, report)),
+        Ok(mut tree) if shape::is_cluster_file(&tree, report) => {
+            stray::settle(&mut tree, report);
+            Ok(shape::normalise(&tree, report))
+        }
         // What is missing from a broken file may only be unread, so nothing more is said of it.
         Ok(part) | Err(part) => Err(shape::normalise(&part, &mut Report::default())),
     }

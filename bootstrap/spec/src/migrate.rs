@@ -7,9 +7,11 @@ use serde::Serialize;
 
 use crate::cursor::At;
 use crate::keys::{self, Kind};
-use crate::report::{Edit, Report};
+use crate::report::{Edit, OnLoss, Report};
 use crate::yaml::{Item, Value, emit};
 use crate::{Cluster, build, load};
+
+const EDIT_ROUNDS: usize = 3;
 
 #[derive(Debug, Clone)]
 pub struct Migration {
@@ -30,18 +32,34 @@ pub struct Change {
 
 /// The shortest file that means the same and runs here. The error lists what only its author can decide.
 pub fn migrate(bytes: &[u8], versions_at_hand: &[String]) -> Result<Migration, Vec<Finding>> {
-    let mut first = Report::default();
+    // What a stray key holds was never checked, and may not run once it is read.
+    migrate_with(OnLoss::Mend, bytes, versions_at_hand)
+        .or_else(|errors| migrate_with(OnLoss::GiveUp, bytes, versions_at_hand).map_err(|_| errors))
+}
+
+fn migrate_with(
+    on_loss: OnLoss,
+    bytes: &[u8],
+    versions_at_hand: &[String],
+) -> Result<Migration, Vec<Finding>> {
+    let mut first = Report::new(on_loss);
     let Ok(mut tree) = load(bytes, &mut first) else { return Err(first.into_findings()) };
     let mut fixes = std::mem::take(&mut first.fixes);
     let empty_keys = first.empty_keys;
     let mut errors: Vec<_> = first.into_findings().into_iter().filter(Finding::is_error).collect();
 
-    let mut second = Report::default();
-    build::checked(&tree, versions_at_hand, &mut second);
-    for fix in &second.fixes {
-        tree.edit(&fix.path, if let Edit::Set(item) = &fix.edit { Some(item.clone()) } else { None });
+    // An edit can bring a key into effect that needs one too.
+    for _ in 0..EDIT_ROUNDS {
+        let mut round = Report::default();
+        build::checked(&tree, versions_at_hand, &mut round);
+        if round.fixes.is_empty() {
+            break;
+        }
+        for fix in &round.fixes {
+            tree.edit(&fix.path, if let Edit::Set(item) = &fix.edit { Some(item.clone()) } else { None });
+        }
+        fixes.append(&mut round.fixes);
     }
-    fixes.append(&mut second.fixes);
 
     let mut last = Report::default();
     build::checked(&tree, versions_at_hand, &mut last);
@@ -146,9 +164,9 @@ fn known_keys(at: &At, scope: &str) -> Vec<(String, Kind)> {
 /// The file for the cluster state: without inline SSH keys, registry passwords, S3 keys and logins in addons'
 /// URLs, and without comments and unused keys, which may hold copies of them. `None` if it is not valid.
 pub fn without_credentials(bytes: &[u8]) -> Option<String> {
-    let mut report = Report::default();
+    let mut report = Report::new(OnLoss::Warn);
     let mut tree = load(bytes, &mut report).ok()?;
-    let mut fixes = Report::default();
+    let mut fixes = Report::new(OnLoss::Warn);
     build::checked(&tree, &[], &mut fixes);
     if report.has_errors() || fixes.has_errors() {
         return None;

@@ -10,8 +10,29 @@ use crate::yaml::Item;
 /// Of each severity. Nobody reads more, and a hostile file could cause millions.
 const MAX_FINDINGS: usize = 1000;
 
+/// What becomes of protection that the file asks for and would not get.
+#[derive(Clone, Copy, Default, PartialEq, Eq)]
+pub(crate) enum OnLoss {
+    #[default]
+    Refuse,
+    Warn,
+    /// Stray keys are moved to where they belong, if that is clear.
+    Mend,
+    /// Stray keys are removed.
+    GiveUp,
+}
+
+impl OnLoss {
+    pub fn is_migration(self) -> bool {
+        matches!(self, Self::Mend | Self::GiveUp)
+    }
+}
+
 #[derive(Default)]
 pub(crate) struct Report {
+    pub on_loss: OnLoss,
+    /// The unknown keys that have their finding already.
+    pub stray_paths: HashSet<String>,
     findings: Vec<Finding>,
     /// An anchor used by many nodes has each of its faults reported once.
     seen: HashSet<(Option<usize>, String)>,
@@ -37,6 +58,10 @@ pub(crate) enum Edit {
 }
 
 impl Report {
+    pub fn new(on_loss: OnLoss) -> Self {
+        Self { on_loss, ..Self::default() }
+    }
+
     pub fn add(&mut self, finding: Finding) {
         let count = if finding.is_error() { &mut self.errors } else { &mut self.warnings };
         if *count > MAX_FINDINGS || !self.seen.insert((finding.line, finding.message.clone())) {
@@ -117,6 +142,24 @@ impl Report {
                 .evidence(instead)
                 .remedy("Remove the key, or let `keelson config migrate` do so."),
         );
+    }
+
+    pub fn lost(&mut self, finding: Finding) {
+        self.add(if self.on_loss == OnLoss::Warn { finding.into_warning() } else { finding });
+    }
+
+    /// A key that asks for protection, `what`, and has no effect.
+    pub fn not_given(&mut self, at: &At, what: &str, why: &str, remedy: &str) {
+        let message = format!("`{}` asks for {what}, which the cluster would not get", at.name());
+        self.lost(
+            Finding::error("config-protection-lost", message).line(at.line).evidence(why).remedy(remedy),
+        );
+    }
+
+    /// The same where a migration can only go without. `edit` takes the key away.
+    pub fn give_up(&mut self, at: &At, edit: Edit, what: &str, why: &str) {
+        self.not_given(at, what, why, "To go without, remove it, or let `keelson config migrate` do so.");
+        self.fix(at, edit, format!("Given up: {what}. {why}"));
     }
 
     pub fn into_findings(mut self) -> Vec<Finding> {

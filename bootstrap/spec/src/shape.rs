@@ -49,6 +49,13 @@ pub(crate) fn normalise(tree: &Item, report: &mut Report) -> Item {
     section(&At::root(tree), "", report).unwrap_or(Value::Map(Rc::default())).at(tree.line)
 }
 
+/// Whether the value is one that the key takes.
+pub(crate) fn fits(at: &At, key: &Key) -> bool {
+    let mut report = Report::default();
+    value(at, key, &mut report);
+    !report.has_errors()
+}
+
 fn section(at: &At, scope: &str, report: &mut Report) -> Option<Value> {
     if !matches!(at.item?.value, Value::Map(_)) {
         return wrong(at, "a map of keys, indented under it", report);
@@ -84,6 +91,7 @@ fn value(at: &At, key: &Key, report: &mut Report) -> Option<Value> {
     }
     match key.kind {
         Kind::Any => asks_for_something(item).then(|| item.value.clone()),
+        Kind::Section if key.treatment == Treatment::Refused && !asks_for_something(item) => None,
         Kind::Section => section(at, &key.path, report),
         Kind::Sections | Kind::Objects if !matches!(item.value, Value::List(_)) => {
             wrong(at, "a list, each entry starting with `- `", report)
@@ -124,7 +132,7 @@ fn ignore(at: &At, key: &Key, report: &mut Report) {
 }
 
 /// The values by which RKE's wizard says "unset", but for `0`, which depends on the key.
-fn is_empty(item: &Item) -> bool {
+pub(crate) fn is_empty(item: &Item) -> bool {
     match &item.value {
         Value::Null => true,
         Value::Scalar { text, .. } => text.trim().is_empty(),
@@ -134,7 +142,7 @@ fn is_empty(item: &Item) -> bool {
     }
 }
 
-fn asks_for_something(item: &Item) -> bool {
+pub(crate) fn asks_for_something(item: &Item) -> bool {
     match &item.value {
         Value::Null | Value::Faulty => false,
         Value::Scalar { text, .. } => {
@@ -257,7 +265,7 @@ fn roles(at: &At, report: &mut Report) -> Option<Value> {
 }
 
 fn unknown(at: &At, scope: &str, name: &str, report: &mut Report) {
-    if !report.has_room_for_warnings() {
+    if !report.has_room_for_warnings() || report.stray_paths.contains(&at.path) {
         return;
     }
     let place = |scope: &str| match scope {
@@ -290,10 +298,13 @@ fn unknown(at: &At, scope: &str, name: &str, report: &mut Report) {
     report.add(finding.line(at.line).evidence("it has no effect, and had none in RKE").remedy(remedy));
 }
 
+/// A name without its case and punctuation.
+pub(crate) fn bare(name: &str) -> String {
+    name.chars().take(64).filter(|c| c.is_alphanumeric()).collect::<String>().to_lowercase()
+}
+
 /// The known name that `name` is most likely a slip for.
-fn nearest<'a>(name: &str, known: impl Iterator<Item = &'a str>) -> Option<&'a str> {
-    let bare =
-        |text: &str| text.chars().take(64).filter(|c| c.is_alphanumeric()).collect::<String>().to_lowercase();
+pub(crate) fn nearest<'a>(name: &str, known: impl Iterator<Item = &'a str>) -> Option<&'a str> {
     let name = bare(name);
     let likeness = |known: &str| {
         let known = bare(known);

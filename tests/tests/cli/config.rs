@@ -67,6 +67,30 @@ fn migrate_prints_a_file_that_is_valid_and_says_what_it_changed() {
 }
 
 #[test]
+fn a_file_that_would_lose_protection_is_refused_until_it_is_migrated() {
+    let nodes = "nodes:\n  - {address: 192.0.2.1, user: admin, role: [controlplane, etcd, worker]}\n";
+    for (rest, in_new_file, note) in [
+        (
+            "services: {etcd: {backup_confg: {s3backupconfig: {bucket_name: b}}}}",
+            "bucket_name: b",
+            "takes effect",
+        ),
+        ("---\n  - {address: 192.0.2.2, user: admin, role: [worker]}", "192.0.2.2", "take effect"),
+        ("network: {plugin: weave, weave_network_provider: {password: hush}}", "nodes:", "Given up"),
+        ("services: {etcd: {extra_args: {wal-dir: /fast}}}", "nodes:", "Given up"),
+    ] {
+        let file = format!("{nodes}{rest}\n");
+        let refused = config("validate --output json", &file);
+        assert_eq!(refused.exits(2).json()["nodes"][0]["address"], "192.0.2.1");
+        assert_eq!(refused.finding("config-protection-lost")["severity"], "error");
+        let migrated = config("migrate", &file);
+        migrated.exits(0).mentions(note);
+        assert!(migrated.stdout.contains(in_new_file) && !migrated.stdout.contains("hush"), "{migrated}");
+        assert_eq!(config("validate --output json", &migrated.stdout).exits(0).json()["findings"], json!([]));
+    }
+}
+
+#[test]
 fn the_schema_needs_no_file() {
     let schema = config("schema --config absent.yml", "").exits(0).json();
     assert_eq!(schema["properties"]["nodes"]["items"]["required"], json!(["address", "role"]));

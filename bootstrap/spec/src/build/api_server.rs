@@ -9,6 +9,7 @@ use serde_json::json;
 use super::{names, refuse_pod_security_policy};
 use crate::cursor::At;
 use crate::model::*;
+use crate::protection::{EVENT_LIMITS, POD_SECURITY};
 use crate::report::{Edit, Report};
 use crate::yaml::Value;
 
@@ -20,6 +21,7 @@ pub(super) fn api_server(root: &At, extras: Extras, report: &mut Report) -> ApiS
         report.fix(&policy, Edit::Remove, "Removed. Kubernetes has not had PodSecurityPolicy since 1.25.");
         restrict_pods_instead(root, policy.line, report);
     }
+    check_pods_stay_restricted(&at, &extras, report);
     ApiServer {
         extras,
         sans: root
@@ -41,6 +43,32 @@ pub(super) fn api_server(root: &At, extras: Extras, report: &mut Report) -> ApiS
         custom_encryption: custom_encryption(&at.get("secrets_encryption_config"), report),
         webhook: webhook(&root.get("authentication"), report),
     }
+}
+
+/// The file's other ways to set up admission win over `pod_security_configuration`.
+fn check_pods_stay_restricted(at: &At, extras: &Extras, report: &mut Report) {
+    let level = at.get("pod_security_configuration");
+    if level.text() != Some("restricted") {
+        return;
+    }
+    let flag = |wanted: &str| {
+        extras.args.iter().find(|(name, _)| name.replace('_', "-") == wanted).map(|(_, value)| value.as_str())
+    };
+    let disabled = flag("disable-admission-plugins").unwrap_or_default();
+    let is_laxer = |plugin: &At| {
+        plugin.get("name").text() == Some("PodSecurity")
+            && plugin.get("configuration.defaults.enforce").text() != Some("restricted")
+    };
+    let why = if at.get("admission_configuration.plugins").items().iter().any(is_laxer) {
+        "The PodSecurity plugin in `admission_configuration` wins over it, and lacks `defaults.enforce: restricted`."
+    } else if flag("admission-control-config-file").is_some() {
+        "The file that the flag `admission-control-config-file` names wins over it. Set the level there."
+    } else if disabled.split(',').any(|plugin| plugin.trim() == "PodSecurity") {
+        "The flag `disable-admission-plugins` switches PodSecurity off."
+    } else {
+        return;
+    };
+    report.give_up(&level, Edit::Remove, POD_SECURITY, why);
 }
 
 /// A migrated file must not allow more than the old one did, unless it names a level itself.
@@ -97,7 +125,15 @@ fn event_rate_limit(at: &At, report: &mut Report) -> Option<serde_json::Value> {
     const VERSION: &str = "eventratelimit.admission.k8s.io/v1alpha1";
     let configuration = at.get("configuration");
     if !at.get("enabled").is_set() && configuration.is_set() {
-        report.ignored(&configuration, "As in RKE, events are limited only with `enabled: true` beside it.");
+        let why = "As in RKE, events are limited only with `enabled: true` beside it.";
+        report.not_given(
+            &configuration,
+            EVENT_LIMITS,
+            why,
+            "Add `enabled: true`, or `enabled: false` to go without.",
+        );
+        let enabled = Edit::Set(Value::typed(true).at(configuration.line));
+        report.fix(&at.get("enabled"), enabled, "Set to `true`, so the limits beside it take effect.");
     }
     at.get("enabled").is_true().then(|| {
         object(&configuration, VERSION, "Configuration").unwrap_or_else(|| {

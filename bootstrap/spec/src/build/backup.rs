@@ -8,6 +8,7 @@ use keelson_core::Finding;
 use super::names;
 use crate::cursor::At;
 use crate::model::*;
+use crate::protection::SNAPSHOTS_IN_S3;
 use crate::report::{Edit, Report, is_placeholder};
 
 const HOUR: Duration = Duration::from_secs(3600);
@@ -20,11 +21,17 @@ const CENTURY: Duration = Duration::from_secs(100 * 365 * 86_400);
 pub(super) fn backup(etcd: &At, report: &mut Report) -> Option<Backup> {
     let at = etcd.get("backup_config");
     if !is_enabled(&etcd.get("snapshot"), &at.get("enabled"), report) {
-        if at.get("s3backupconfig.bucket_name").is_set() {
-            report.ignored(
-                &at.get("s3backupconfig"),
-                "Recurring snapshots are switched off, so nothing is uploaded.",
-            );
+        let has_bucket = at.get("s3backupconfig.bucket_name").is_set();
+        let why = "Recurring snapshots are switched off, so nothing is uploaded.";
+        if has_bucket && at.get("enabled").is_set() {
+            report.ignored(&at.get("s3backupconfig"), why);
+        } else if has_bucket {
+            // The older key switches off a block that does not say so itself.
+            let remedy =
+                "Remove `snapshot: false`. To go without snapshots, set `backup_config.enabled: false`.";
+            report.not_given(&at.get("s3backupconfig"), SNAPSHOTS_IN_S3, why, remedy);
+            let note = "Removed, so snapshots are taken and go to the bucket that the file names.";
+            report.fix(&etcd.get("snapshot"), Edit::Remove, note);
         }
         return None;
     }
@@ -120,10 +127,16 @@ fn s3(at: &At, local: &Retention, report: &mut Report) -> Option<S3> {
         return None;
     }
     let bucket = at.get("bucket_name");
-    // Rancher's forms fill in these two for everyone.
+    // Rancher's forms fill in these two for everyone, with Amazon's values.
     if at.entries().iter().all(|(key, _)| ["endpoint", "region"].contains(key)) {
-        report.warn_ignored(at, "It names no bucket, so nothing is uploaded.");
-        report.fix(at, Edit::Remove, "Removed. It names no bucket.");
+        let why = "It names no bucket, so nothing is uploaded.";
+        if at.get("endpoint").text().is_some_and(|endpoint| !endpoint.contains("amazonaws.com")) {
+            report.not_given(at, SNAPSHOTS_IN_S3, why, "Add `bucket_name`, or remove the block.");
+            report.fix(at, Edit::Remove, format!("Given up: {SNAPSHOTS_IN_S3}. {why}"));
+        } else {
+            report.warn_ignored(at, why);
+            report.fix(at, Edit::Remove, "Removed. It names no bucket.");
+        }
         return None;
     }
     report.require(&bucket, "Name the bucket that snapshots go to.");

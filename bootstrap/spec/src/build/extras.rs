@@ -8,6 +8,7 @@ use keelson_core::Finding;
 use super::{names, refuse_in_tree_provider, refuse_pod_security_policy, refuse_windows};
 use crate::cursor::At;
 use crate::model::Extras;
+use crate::protection::ETCD_DISK;
 use crate::report::{Edit, Report};
 use crate::yaml::Value;
 
@@ -18,7 +19,7 @@ const RKE_DIRECTORY: &str = "/etc/kubernetes";
 const KUBELET_SEES_HOST: &str =
     "The kubelet sees every path where the host has it. To move one, mount or link it on the host.";
 const ETCD_DATA_STAYS: &str = "etcd's data lies in keelson's data directory, where a restore looks for it. \
-                               To put it on another disk, set `prefix_path`.";
+                               For a new cluster, `prefix_path` puts that on another disk.";
 /// Where RKE's etcd container has its data, and where keelson's does.
 const ETCD_DATA: [&str; 2] = ["/var/lib/rancher/etcd", "/var/lib/etcd"];
 
@@ -41,6 +42,9 @@ pub(super) fn extras(root: &At, service: &str, minor: u32, report: &mut Report) 
             extras.repeated_args.insert(name.to_owned(), values.strings());
         }
     }
+    if service == "etcd" {
+        refuse_moved_data(&at, report);
+    }
     extras.binds = binds(&at.get("extra_binds"), service, report);
     if service != "kubelet" {
         mount_rkes_directory(root, &mut extras);
@@ -56,9 +60,35 @@ pub(super) fn extras(root: &At, service: &str, minor: u32, report: &mut Report) 
     extras
 }
 
+/// etcd takes its directories from repeated flags and from variables too.
+fn refuse_moved_data(etcd: &At, report: &mut Report) {
+    for (name, at) in etcd.get("extra_args_array").entries() {
+        if ["data-dir", "wal-dir"].contains(&name.trim_start_matches('-')) {
+            report.give_up(&at, Edit::Remove, ETCD_DISK, ETCD_DATA_STAYS);
+        }
+    }
+    let variables = etcd.get("extra_env");
+    let moves_data = |variable: &At| {
+        variable
+            .text()
+            .is_some_and(|text| text.starts_with("ETCD_DATA_DIR=") || text.starts_with("ETCD_WAL_DIR="))
+    };
+    let (moving, others): (Vec<At>, Vec<At>) = variables.items().into_iter().partition(moves_data);
+    if let Some(first) = moving.first() {
+        let kept: Vec<_> = others.iter().filter_map(|variable| variable.item.cloned()).collect();
+        let edit = if kept.is_empty() {
+            Edit::Remove
+        } else {
+            Edit::Set(Value::List(Rc::new(kept)).at(variables.line))
+        };
+        report.give_up(&At { line: first.line, ..variables }, edit, ETCD_DISK, ETCD_DATA_STAYS);
+    }
+}
+
 fn binds(at: &At, service: &str, report: &mut Report) -> Vec<String> {
     let mut kept = Vec::new();
     let mut unused = Vec::new();
+    let mut over_etcds_data = None;
     for bind in at.items() {
         let Some(text) = bind.text() else { continue };
         let parts: Vec<&str> = text.split(':').collect();
@@ -69,29 +99,34 @@ fn binds(at: &At, service: &str, report: &mut Report) -> Vec<String> {
             report.warn_ignored(&bind, why);
             unused.push((bind.line, why));
             continue;
+        } else if service == "etcd" && ETCD_DATA.iter().any(|data| Path::new(target).starts_with(data)) {
+            over_etcds_data = over_etcds_data.or(Some(bind.line));
+            continue;
         }
         kept.push(Value::text(text).at(bind.line));
     }
     let kept = Rc::new(kept);
     unused.dedup_by_key(|(_, why)| *why);
+    let edit = || {
+        if kept.is_empty() { Edit::Remove } else { Edit::Set(Value::List(Rc::clone(&kept)).at(at.line)) }
+    };
     for (line, why) in unused {
-        let rest = Value::List(Rc::clone(&kept)).at(at.line);
-        let edit = if kept.is_empty() { Edit::Remove } else { Edit::Set(rest) };
-        report.fix(&At { line, ..at.clone() }, edit, format!("Removed the mounts without effect. {why}"));
+        report.fix(&At { line, ..at.clone() }, edit(), format!("Removed the mounts without effect. {why}"));
+    }
+    if let Some(line) = over_etcds_data {
+        report.give_up(&At { line, ..at.clone() }, edit(), ETCD_DISK, ETCD_DATA_STAYS);
     }
     kept.iter().filter_map(|item| item.text().map(str::to_owned)).collect()
 }
 
 /// What happens in place of a mount, given as its parts, that cannot do what it is meant to.
 fn why_unused(service: &str, parts: &[&str]) -> Option<&'static str> {
-    let is_etcd_data = |target: &str| ETCD_DATA.iter().any(|data| Path::new(target).starts_with(data));
     match (service, parts) {
         ("kubelet", [source, target, ..]) if Path::new(source) != Path::new(target) => {
             Some(KUBELET_SEES_HOST)
         }
         ("kubelet", _) => None,
         (_, [_]) => Some("For a path alone Docker mounts an empty volume. Write `path:path` for the host's."),
-        ("etcd", [_, target, ..]) if is_etcd_data(target) => Some(ETCD_DATA_STAYS),
         _ => None,
     }
 }
@@ -144,7 +179,7 @@ impl Flags<'_> {
                 return false;
             }
             "data-dir" | "wal-dir" if self.service == "etcd" => {
-                report.ignored(at, ETCD_DATA_STAYS);
+                report.give_up(at, Edit::Remove, ETCD_DISK, ETCD_DATA_STAYS);
                 return false;
             }
             "cloud-provider" if !["", "external"].contains(&value) => {

@@ -7,6 +7,7 @@ mod images;
 mod names;
 mod network;
 mod nodes;
+mod unmet;
 mod version;
 
 use std::time::Duration;
@@ -36,6 +37,7 @@ pub(crate) fn cluster(tree: &Item, versions_at_hand: &[String], report: &mut Rep
     let network = network::network(&root, report);
     refuse_windows(&root.get("win_prefix_path"), report);
     refuse_external_etcd(&root.get("services.etcd.external_urls"), report);
+    unmet::refuse(&root, report);
     Cluster {
         name: name(&root.get("cluster_name"), report),
         api_address: api_address(&root.get("api_address"), report),

@@ -8,6 +8,7 @@ use keelson_core::Finding;
 use super::{names, nodes};
 use crate::cursor::At;
 use crate::model::*;
+use crate::protection::NETWORK_POLICY;
 use crate::report::{Edit, Report, is_placeholder, shown};
 use crate::yaml::Value;
 
@@ -153,8 +154,14 @@ fn pod_network(at: &At, report: &mut Report) -> Option<PodNetwork> {
     }
     let (mtu, policy) = (at.get("mtu"), at.get("network_policy"));
     if plugin == "none" {
-        for setting in [&mtu, &policy].into_iter().filter(|setting| setting.is_set()) {
-            report.ignored(setting, "With `plugin: none` the network's addon decides this.");
+        let why = "With `plugin: none` the network's addon decides this.";
+        if mtu.is_set() {
+            report.ignored(&mtu, why);
+        }
+        if policy.is_true() {
+            report.give_up(&policy, Edit::Remove, NETWORK_POLICY, why);
+        } else if policy.is_set() {
+            report.ignored(&policy, why);
         }
         return None;
     }

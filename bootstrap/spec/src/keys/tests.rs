@@ -128,6 +128,10 @@ fn every_key_is_treated_as_the_table_says() {
         if key.path.contains(".flannel_") {
             tree.edit("network.plugin", Some(yaml("flannel")));
         }
+        if key.path == "services.etcd.snapshot" {
+            // Beside a bucket, `false` is refused.
+            tree.edit("services.etcd.backup_config", None);
+        }
         let before = read(&tree);
         assert_eq!(before.findings, []);
         tree.edit(&key.path.replace("[]", ".0"), Some(yaml(sample(key))));

@@ -1,16 +1,19 @@
 //! YAML as a tree that knows its lines and keeps each scalar as it was written.
 
 mod decode;
+mod documents;
 mod emit;
 mod parse;
 mod syntax;
 
+use std::collections::HashMap;
 use std::rc::Rc;
 
 pub(crate) use emit::emit;
 pub(crate) use parse::parse;
 
 use crate::Lines;
+use crate::shape::is_empty;
 
 #[derive(Clone)]
 pub(crate) struct Item {
@@ -101,6 +104,27 @@ impl Item {
                 changed
             }
             _ => false,
+        }
+    }
+
+    /// All that the two say, unless they contradict each other.
+    pub fn merged(&self, other: &Item) -> Option<Item> {
+        match (&self.value, &other.value) {
+            _ if is_empty(other) => Some(self.clone()),
+            _ if is_empty(self) => Some(other.clone()),
+            (Value::Map(ours), Value::Map(theirs)) => {
+                let mut entries = ours.to_vec();
+                let positions: HashMap<&str, usize> =
+                    ours.iter().enumerate().map(|(index, (key, _))| (&**key, index)).collect();
+                for (key, item) in theirs.iter() {
+                    match positions.get(&**key) {
+                        Some(&index) => entries[index].1 = ours[index].1.merged(item)?,
+                        None => entries.push((key.clone(), item.clone())),
+                    }
+                }
+                Some(Value::Map(Rc::new(entries)).at(self.line))
+            }
+            _ => (self.to_json() == other.to_json()).then(|| self.clone()),
         }
     }
 

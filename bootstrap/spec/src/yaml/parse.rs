@@ -6,8 +6,8 @@ use std::rc::Rc;
 use keelson_core::Finding;
 use serde_saphyr::granit_parser::{ErrorKind, Event, Options, Parser};
 
-use super::{Item, Value, decode::decode, is_null, syntax, typed_value};
-use crate::report::{Edit, Fix, Report, shown_key};
+use super::{Item, Value, decode::decode, documents, is_null, syntax, typed_value};
+use crate::report::{Report, shown_key};
 
 const MAX_DEPTH: usize = 64;
 /// With every alias written out. A thousand nodes as RKE's wizard writes them have 40,000.
@@ -40,14 +40,49 @@ struct Builder<'a> {
     anchors: HashMap<usize, (Value, Weight)>,
     total: Weight,
     root: Option<Item>,
+    second_document: Option<usize>,
 }
 
-/// The first document that holds anything. The error is the part of it that came before the fault.
+struct Document {
+    tree: Item,
+    /// The line on which the next document's content starts.
+    next: Option<usize>,
+}
+
+/// The error is the part of the first document that came before the fault.
 pub(crate) fn parse(bytes: &[u8], report: &mut Report) -> Result<Item, Item> {
-    let mut builder =
-        Builder { report, open: Vec::new(), anchors: HashMap::new(), total: Weight::default(), root: None };
-    match decode(bytes).and_then(|text| builder.run(&text)) {
-        Ok(()) => Ok(builder.root.unwrap_or(Value::Null.at(1))),
+    let text = decode(bytes).map_err(|finding| {
+        report.add(finding);
+        Value::Null.at(1)
+    })?;
+    let Document { tree, next } = first_document(&text, report)?;
+    Ok(match next {
+        Some(line) => documents::settle(tree, &text, line, report),
+        None => tree,
+    })
+}
+
+/// `None` unless the text is one document without a fault.
+pub(super) fn lone_document(text: &str) -> Option<Item> {
+    let mut report = Report::default();
+    let Document { tree, next } = first_document(text, &mut report).ok()?;
+    (next.is_none() && !report.has_errors()).then_some(tree)
+}
+
+/// The first that holds anything.
+fn first_document(text: &str, report: &mut Report) -> Result<Document, Item> {
+    let mut builder = Builder {
+        report,
+        open: Vec::new(),
+        anchors: HashMap::new(),
+        total: Weight::default(),
+        root: None,
+        second_document: None,
+    };
+    match builder.run(text) {
+        Ok(()) => {
+            Ok(Document { tree: builder.root.unwrap_or(Value::Null.at(1)), next: builder.second_document })
+        }
         Err(finding) => {
             if finding.code == "config-too-large" {
                 // Walking even the part that was read would take long.
@@ -80,7 +115,7 @@ impl Builder<'_> {
                     continue;
                 }
                 if self.root.is_some() {
-                    self.second_document(line);
+                    self.second_document = Some(line);
                     break;
                 }
             }
@@ -167,19 +202,6 @@ impl Builder<'_> {
             }
             None => self.root = Some(item),
         }
-    }
-
-    fn second_document(&mut self, line: usize) {
-        self.report.add(
-            Finding::warning("config-extra-document", "the file is not read from here on")
-                .line(line)
-                .evidence("a `---` above starts a second YAML document, and like RKE keelson reads the first")
-                .remedy(
-                    "Remove that `---`. If this is an addon, indent it and its `---` under `addons: |-`.",
-                ),
-        );
-        let note = "Removed all from here on: a second document is not read.".into();
-        self.report.fixes.push(Fix { path: "---".into(), line, edit: Edit::Done, note });
     }
 }
 

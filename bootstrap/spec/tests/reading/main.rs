@@ -7,6 +7,7 @@ mod limits;
 mod meaning;
 mod migration;
 mod properties;
+mod protection;
 mod saved;
 
 use keelson_core::Finding;

@@ -211,8 +211,9 @@ fn etcds_data_stays_where_a_restore_looks_for_it() {
         "extra_binds: ['/fast:/var/lib/etcd']",
     ] {
         let file = with(&format!("services: {{etcd: {{{setting}}}}}"));
-        assert!(only(&file, "config-key-ignored", 3).evidence.contains("`prefix_path`"));
-        assert_eq!(cluster(&file), cluster(ONE_NODE));
+        let finding = only(&file, "config-protection-lost", 3);
+        assert!(finding.is_error() && finding.evidence.contains("`prefix_path`"), "{finding}");
+        assert_eq!(read_leniently(file.as_bytes()).cluster, Some(cluster(ONE_NODE)));
         assert_eq!(read(migrate(file.as_bytes(), &[]).unwrap().text.expose()).findings, []);
     }
 }
