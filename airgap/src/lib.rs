@@ -18,7 +18,8 @@ mod store;
 pub use bundle::Bundle;
 pub use create::{Created, Recipe, Sources, create};
 pub use deliver::{
-    Delivered, KEPT_REPORT, Kept, KeptReport, Library, Target, Wanted, await_kept, receive, stored,
+    Delivered, Digests, KEPT_REPORT, Kept, KeptReport, Library, Stored, Target, Wanted, await_kept, receive,
+    stored,
 };
 pub use digest::Digest;
 pub use inventory::{ImageRecord, Inventory};

@@ -178,3 +178,22 @@ pub fn parse<T: DeserializeOwned>(what: &str, bytes: &[u8]) -> io::Result<T> {
 pub fn json(value: &impl Serialize) -> io::Result<Vec<u8>> {
     Ok(serde_json::to_vec(value)?)
 }
+
+/// Of a manifest or an index, from its content. The field is optional in OCI's documents.
+pub fn media_type(bytes: &[u8]) -> io::Result<String> {
+    #[derive(Deserialize)]
+    #[serde(rename_all = "camelCase")]
+    struct Head {
+        schema_version: u32,
+        media_type: Option<String>,
+        manifests: Option<serde::de::IgnoredAny>,
+    }
+    let head: Head = parse("its manifest", bytes)?;
+    let implied = if head.manifests.is_some() { INDEX } else { MANIFEST };
+    match head.schema_version {
+        2 => Ok(head.media_type.unwrap_or_else(|| implied.to_owned())),
+        version => {
+            Err(invalid(format!("its manifest has schema {version}, which containerd no longer runs")))
+        }
+    }
+}

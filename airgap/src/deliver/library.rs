@@ -1,21 +1,22 @@
-//! Where each image comes from: a bundle, else a host's store, else a registry.
+//! The images at hand, and getting each to a host from the first of its sources that can give it.
 
+use std::collections::VecDeque;
 use std::sync::Arc;
 
 use keelson_core::{Events, Finding, units};
-use keelson_host::{Host, Probe};
+use keelson_host::Host;
 use keelson_images::{OWN_PREFIX, Platform, Reference};
 use keelson_spec::Registry;
 use tokio::sync::Semaphore;
 
 use super::pull::Puller;
-use super::send::{Meter, Origin, Parcel, send};
-use super::{Delivered, Target, Wanted, lacking, read_index};
+use super::send::{Meter, Origin, Parcel, Unsent, send};
+use super::source::{Need, Source, sources};
+use super::stores::{Listing, Stores};
+use super::{Delivered, Digests, Target, Wanted, lacking, read_index};
 use crate::bundle::{Bundle, damaged};
-use crate::digest::{Digest, expect_digest};
 use crate::engine::{self, Link, Reads};
 use crate::image::Image;
-use crate::oci::{Descriptor, Index, LARGEST_DOCUMENT};
 use crate::parse_name;
 
 /// Each holds a few megabytes, and the appliance's memory must not grow with the cluster.
@@ -34,6 +35,16 @@ struct Shelves {
     seeding: Semaphore,
 }
 
+/// One image of a delivery.
+struct Order<'a> {
+    name: Reference,
+    digest: Option<&'a str>,
+    docker: bool,
+    untried: VecDeque<Source>,
+    /// Of the first source that failed.
+    fault: Option<Finding>,
+}
+
 impl Library {
     /// Where several bundles have a name, the first counts.
     pub fn new(bundles: Vec<Bundle>, registries: &[Registry]) -> Self {
@@ -48,6 +59,11 @@ impl Library {
     /// Whether a bundle has it.
     pub fn has(&self, name: &str) -> bool {
         name.parse().is_ok_and(|name| self.find(&name).is_some())
+    }
+
+    /// That of the first bundle that has it.
+    pub fn digest(&self, name: &str) -> Option<String> {
+        self.find(&name.parse::<Reference>().ok()?).map(|(_, image)| image.entry.digest.to_string())
     }
 
     /// Whether one of `private_registries` can be asked for it.
@@ -103,37 +119,44 @@ impl Library {
         meter.watch("the seed image", image.size(), &events.on(host.name()), loading).await
     }
 
-    /// Which of these the host lacks, or has in another version than a bundle.
+    /// Which of these the host lacks, or has in another version than a bundle or the record.
     pub async fn missing(
         &self,
-        host: &Host,
-        probe: &Probe,
-        data_dir: &str,
+        target: &Target<'_>,
         wanted: &Wanted,
+        recorded: &Digests,
     ) -> Result<Wanted, Finding> {
-        lacking(host, probe, data_dir, wanted, |name| self.find(name).map(|(_, image)| &image.entry)).await
+        lacking(target, wanted, recorded, |name| self.find(name).map(|(_, image)| &image.entry)).await
     }
 
-    /// Refuses, naming them all, images that are in no bundle, in no host's store and in no private registry.
-    pub async fn check_available(&self, names: &[String], hosts: &[Target<'_>]) -> Result<(), Finding> {
+    /// Refuses, naming them all, images that no bundle, no host's store and no private registry may give.
+    pub async fn check_available(
+        &self,
+        names: &[String],
+        recorded: &Digests,
+        hosts: &[Target<'_>],
+    ) -> Result<(), Finding> {
         let mut lacking: Vec<_> =
             names.iter().filter(|name| !self.has(name) && !self.is_served(name)).cloned().collect();
-        for host in hosts {
-            if lacking.is_empty() {
-                break;
-            }
-            let index = read_index(host.host, host.probe, host.data_dir).await?;
-            lacking.retain(|name| !name.parse().is_ok_and(|name| index.entry(&name).is_some()));
+        if lacking.is_empty() {
+            return Ok(());
         }
+        let stores = Stores::read(hosts).await;
+        let is_stored = |name: Reference| {
+            let need = Need { digest: known_digest(&name, recorded), ..Need::default() };
+            !sources(need, &stores.claims(&name, None)).is_empty()
+        };
+        lacking.retain(|name| !name.parse::<Reference>().is_ok_and(is_stored));
         lacking.sort();
         lacking.dedup();
-        if lacking.is_empty() { Ok(()) } else { Err(absent(&lacking)) }
+        if lacking.is_empty() { Ok(()) } else { Err(stores.unread.unwrap_or_else(|| absent(&lacking))) }
     }
 
     /// Takes every image but these out of the host's store. Its agent then unpins them.
     pub async fn prune(&self, target: &Target<'_>, keep: &[String], events: &Events) -> Result<(), Finding> {
         let _turn = self.0.sending.acquire().await;
-        send(target, &[], Some(keep), &events.on(target.host.name())).await.map(drop)
+        let sent = send(target, &[], Some(keep), &events.on(target.host.name())).await;
+        sent.map(drop).map_err(|unsent| unsent.finding)
     }
 
     /// Gives the host these images, sending only the blobs that its store lacks or has damaged.
@@ -141,88 +164,135 @@ impl Library {
         &self,
         target: &Target<'_>,
         wanted: &Wanted,
+        recorded: &Digests,
         peers: &[Target<'_>],
         events: &Events,
     ) -> Result<Delivered, Finding> {
-        let events = events.on(target.host.name());
-        let mut stores = None;
-        let mut parcels = Vec::new();
-        for (names, docker) in [(&wanted.docker, true), (&wanted.pods, false)] {
-            for name in names {
-                let name = parse_name(name)?;
-                if let Some((bundle, image)) = self.find(&name) {
-                    let label = bundle.path().display().to_string();
-                    let origin = Origin::Local { files: bundle.files().clone(), label };
-                    parcels.push(Parcel { image: image.clone(), origin, docker });
-                    continue;
+        if wanted.is_empty() {
+            return Ok(Delivered::default());
+        }
+        let (receiver, events) = (target.host.name(), events.on(target.host.name()));
+        let index = read_index(target.host, target.probe, target.data_dir).await?;
+        let needs_peers = !wanted.docker.iter().chain(&wanted.pods).all(|name| self.has(name));
+        let peers: Vec<_> =
+            peers.iter().filter(|peer| needs_peers && peer.host.name() != receiver).copied().collect();
+        let mut stores = Stores::read(&peers).await;
+        stores.listings.push(Listing { host: *target, index });
+
+        let mut names = Vec::new();
+        for (texts, docker) in [(&wanted.docker, true), (&wanted.pods, false)] {
+            for text in texts {
+                names.push((parse_name(text)?, docker));
+            }
+        }
+        let (mut orders, mut parcels) = (Vec::new(), Vec::new());
+        for (name, docker) in &names {
+            let need = Need {
+                is_bundled: self.find(name).is_some(),
+                digest: known_digest(name, recorded),
+                is_published: !name.to_string().starts_with(OWN_PREFIX),
+                for_docker: *docker,
+            };
+            let untried = sources(need, &stores.claims(name, Some(receiver))).into();
+            let mut order =
+                Order { name: name.clone(), digest: need.digest, docker: *docker, untried, fault: None };
+            if let Some(parcel) = self.pack(&mut order, target, &stores, &events).await? {
+                orders.push(order);
+                parcels.push(parcel);
+            }
+        }
+
+        let _turn = self.0.sending.acquire().await;
+        while !parcels.is_empty() {
+            match send(target, &parcels, None, &events).await {
+                Ok(delivered) => {
+                    let (count, bytes) = (parcels.len(), units::bytes(delivered.bytes));
+                    events.step(format!(
+                        "has {count} image{} ({bytes} sent)",
+                        if count == 1 { "" } else { "s" }
+                    ));
+                    return Ok(delivered);
                 }
-                if stores.is_none() {
-                    stores = Some(read_stores(target, peers).await);
-                }
-                match from_stores(&name, stores.as_deref().unwrap_or_default()).await {
-                    Some((image, origin)) => parcels.push(Parcel { image, origin, docker }),
-                    None if name.to_string().starts_with(OWN_PREFIX) => {
-                        return Err(absent(&[name.to_string()]).host(target.host.name()));
-                    }
-                    None if docker => self.0.puller.for_docker(target, &name, &events).await?,
-                    None => {
-                        let (image, origin) = self.0.puller.for_pods(target.host, &name, &events).await?;
-                        parcels.push(Parcel { image, origin, docker });
+                Err(Unsent { finding, parcel: None }) => return Err(finding),
+                Err(Unsent { finding, parcel: Some(position) }) => {
+                    orders[position].note(finding, &events);
+                    match self.pack(&mut orders[position], target, &stores, &events).await? {
+                        Some(parcel) => parcels[position] = parcel,
+                        None => {
+                            orders.remove(position);
+                            parcels.remove(position);
+                        }
                     }
                 }
             }
         }
-        if parcels.is_empty() {
-            return Ok(Delivered::default());
+        Ok(Delivered::default())
+    }
+
+    /// Takes the image from its next source that works. `None` if the host's Docker has pulled it.
+    async fn pack<'a>(
+        &self,
+        order: &mut Order<'_>,
+        target: &Target<'_>,
+        stores: &Stores<'a>,
+        events: &Events,
+    ) -> Result<Option<Parcel<'a>>, Finding> {
+        while let Some(source) = order.untried.pop_front() {
+            let outcome = Box::pin(self.pack_from(source, order, target, stores, events)).await;
+            match outcome {
+                Ok(parcel) => return Ok(parcel),
+                Err(finding) => order.note(finding, events),
+            }
         }
-        let _turn = self.0.sending.acquire().await;
-        let delivered = send(target, &parcels, None, &events).await?;
-        let count = parcels.len();
-        events.step(format!(
-            "has {count} image{} ({} sent)",
-            if count == 1 { "" } else { "s" },
-            units::bytes(delivered.bytes)
-        ));
-        Ok(delivered)
+        let fault = order.fault.take().or_else(|| stores.unread.clone());
+        let finding = fault.unwrap_or_else(|| absent(&[order.name.to_string()]));
+        Err(if finding.host.is_some() { finding } else { finding.host(target.host.name()) })
     }
-}
 
-/// The host's own store comes last: what it has intact is not sent anyway, and what it has damaged a peer can mend.
-async fn read_stores<'a>(target: &Target<'a>, peers: &[Target<'a>]) -> Vec<(Target<'a>, Index)> {
-    let mut hosts: Vec<_> =
-        peers.iter().filter(|peer| peer.host.name() != target.host.name()).copied().collect();
-    hosts.push(*target);
-    let mut reads = Vec::new();
-    for host in hosts {
-        reads.push(async move { Some((host, read_index(host.host, host.probe, host.data_dir).await.ok()?)) });
-    }
-    futures::future::join_all(reads).await.into_iter().flatten().collect()
-}
-
-async fn from_stores<'a>(name: &Reference, stores: &[(Target<'a>, Index)]) -> Option<(Image, Origin<'a>)> {
-    for (host, index) in stores {
-        let origin = Origin::Peer(*host);
-        if let Some(entry) = index.entry(name)
-            && let Some(image) = read_image(&origin, entry).await
-        {
-            return Some((image, origin));
+    async fn pack_from<'a>(
+        &self,
+        source: Source,
+        order: &Order<'_>,
+        target: &Target<'_>,
+        stores: &Stores<'a>,
+        events: &Events,
+    ) -> Result<Option<Parcel<'a>>, Finding> {
+        let (name, docker) = (&order.name, order.docker);
+        match source {
+            Source::Bundle => {
+                let (bundle, image) = self.find(name).ok_or_else(|| absent(&[name.to_string()]))?;
+                let label = bundle.path().display().to_string();
+                let origin = Origin::Local { files: bundle.files().clone(), label };
+                Ok(Some(Parcel { image: image.clone(), origin, docker }))
+            }
+            Source::Store(position) => {
+                let listing = &stores.listings[position];
+                let image = listing.image(name, Platform::linux(&target.host.engine().arch)).await?;
+                Ok(Some(Parcel { image, origin: listing.origin(), docker }))
+            }
+            Source::Engine => {
+                self.0.puller.for_docker(target, name, order.digest, events).await.map(|()| None)
+            }
+            Source::Registry => {
+                let (image, origin) =
+                    self.0.puller.for_store(target.host, name, order.digest, events).await?;
+                Ok(Some(Parcel { image, origin, docker }))
+            }
         }
     }
-    None
 }
 
-async fn read_image(origin: &Origin<'_>, entry: &Descriptor) -> Option<Image> {
-    let manifest = Image::manifest_of(entry, &read_document(origin, entry).await?).ok()?;
-    let bytes = read_document(origin, &manifest).await?;
-    Image::new(entry, manifest, &bytes).ok()
-}
-
-async fn read_document(origin: &Origin<'_>, blob: &Descriptor) -> Option<Vec<u8>> {
-    let mut bytes = Vec::new();
-    while (bytes.len() as u64) < blob.size.min(LARGEST_DOCUMENT) {
-        bytes.extend(origin.read(blob, bytes.len() as u64).await.ok()?);
+impl Order<'_> {
+    fn note(&mut self, fault: Finding, events: &Events) {
+        if !self.untried.is_empty() {
+            events.step(format!("trying another source for {}: {}", self.name, fault.message));
+        }
+        self.fault.get_or_insert(fault);
     }
-    expect_digest(&blob.digest, &Digest::of(&bytes)).ok().map(|()| bytes)
+}
+
+fn known_digest<'a>(name: &'a Reference, recorded: &'a Digests) -> Option<&'a str> {
+    name.digest().or_else(|| recorded.get(&name.canonical()).map(String::as_str))
 }
 
 fn absent(names: &[String]) -> Finding {

@@ -7,7 +7,11 @@ mod library;
 mod pull;
 mod receive;
 mod send;
+mod source;
+mod stores;
 mod wire;
+
+use std::collections::BTreeMap;
 
 use keelson_core::Finding;
 use keelson_host::{Host, Probe};
@@ -19,6 +23,9 @@ pub use self::library::Library;
 pub use self::receive::receive;
 use crate::oci::{Descriptor, Index};
 use crate::{engine, parse_name, store};
+
+/// The `sha256:…` digest that each image must have, by its canonical name.
+pub type Digests = BTreeMap<String, String>;
 
 /// Image names, by the engine that runs them.
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize)]
@@ -41,6 +48,8 @@ pub struct Target<'a> {
     pub data_dir: &'a str,
     /// As the host itself sees it.
     pub docker_socket: &'a str,
+    /// Only such a host is believed about what a name means.
+    pub holds_state: bool,
 }
 
 /// What went over the wire to one host's store.
@@ -51,26 +60,40 @@ pub struct Delivered {
     pub bytes: u64,
 }
 
-/// What a host's store holds, system images aside.
-pub async fn stored(host: &Host, probe: &Probe, data_dir: &str) -> Result<Vec<String>, Finding> {
-    let index = read_index(host, probe, data_dir).await?;
-    let others = index.manifests.iter().filter(|entry| entry.is_for_pods() && entry.is_application());
-    Ok(others.filter_map(Descriptor::name).map(|name| name.to_string()).collect())
+/// What a host's store says of one image.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct Stored {
+    pub digest: String,
+    pub is_application: bool,
+}
+
+/// What a host's store lists, by canonical name.
+pub async fn stored(target: &Target<'_>) -> Result<BTreeMap<String, Stored>, Finding> {
+    let index = read_index(target.host, target.probe, target.data_dir).await?;
+    let describe = |entry: &Descriptor| {
+        let is_application = entry.is_for_pods() && entry.is_application();
+        Some((entry.name()?.canonical(), Stored { digest: entry.digest.to_string(), is_application }))
+    };
+    Ok(index.manifests.iter().filter_map(describe).collect())
 }
 
 /// `bundled` finds an image in the bundles at hand.
 async fn lacking<'a>(
-    host: &Host,
-    probe: &Probe,
-    data_dir: &str,
+    target: &Target<'_>,
     wanted: &Wanted,
+    recorded: &Digests,
     bundled: impl Fn(&Reference) -> Option<&'a Descriptor>,
 ) -> Result<Wanted, Finding> {
+    let Target { host, probe, data_dir, .. } = *target;
     let listing =
         async { engine::names(host.docker()).await.map_err(|error| host.error("list images", &error)) };
-    let (in_docker, index) = tokio::try_join!(listing, read_index(host, probe, data_dir))?;
-    let is_stale =
-        |name: &Reference, stored: &Descriptor| bundled(name).is_some_and(|it| it.digest != stored.digest);
+    let (in_docker, index) = tokio::try_join!(listing, try_read_index(probe, data_dir))?;
+    // The delivery to this host then fails and says why, and the other hosts are not held up.
+    let Ok(index) = index else { return Ok(wanted.clone()) };
+    let is_stale = |name: &Reference, stored: &Descriptor| match bundled(name) {
+        Some(entry) => entry.digest != stored.digest,
+        None => recorded.get(&name.canonical()).is_some_and(|digest| digest != stored.digest.as_str()),
+    };
     let mut lacking = Wanted::default();
     for text in &wanted.docker {
         let name = parse_name(text)?;
@@ -96,12 +119,15 @@ async fn lacking<'a>(
     Ok(lacking)
 }
 
+/// The outer error is the host's, the inner the file's.
+async fn try_read_index(probe: &Probe, data_dir: &str) -> Result<std::io::Result<Index>, Finding> {
+    let bytes = probe.read(&format!("{}/index.json", store::directory(data_dir))).await?;
+    Ok(bytes.map_or_else(|| Ok(Index::new(Vec::new())), |bytes| store::parse_index(&bytes)))
+}
+
 async fn read_index(host: &Host, probe: &Probe, data_dir: &str) -> Result<Index, Finding> {
     let directory = store::directory(data_dir);
-    let Some(bytes) = probe.read(&format!("{directory}/index.json")).await? else {
-        return Ok(Index::new(Vec::new()));
-    };
-    store::parse_index(&bytes).map_err(|error| {
+    try_read_index(probe, data_dir).await?.map_err(|error| {
         Finding::error("image-store-unreadable", format!("cannot read the list of images in {directory}"))
             .host(host.name())
             .caused_by(&error)

@@ -13,6 +13,7 @@ use tokio::sync::Mutex;
 use super::Target;
 use super::send::Origin;
 use crate::image::Image;
+use crate::parse_name;
 use crate::registry::Registries;
 use crate::store::Store;
 
@@ -37,14 +38,24 @@ impl Puller {
         default.and_then(|registry| name.moved_to(&registry.url).ok()).unwrap_or_else(|| name.clone())
     }
 
+    /// An image with a known digest is asked for by that, since its tag may have moved.
+    fn pinned_location(&self, name: &Reference, digest: Option<&str>) -> Result<Reference, Finding> {
+        let from = self.location(name);
+        match digest {
+            Some(digest) => parse_name(&format!("{}/{}@{digest}", from.registry(), from.repository())),
+            None => Ok(from),
+        }
+    }
+
     /// By the host's own engine, whose mirrors and proxy then apply.
     pub async fn for_docker(
         &self,
         target: &Target<'_>,
         name: &Reference,
+        digest: Option<&str>,
         events: &Events,
     ) -> Result<(), Finding> {
-        let from = self.location(name);
+        let from = self.pinned_location(name, digest)?;
         let registry = self.registries.private(&from);
         // Docker reads this directory at each pull, so the authority need not stay on the host.
         let directory = format!("/etc/docker/certs.d/{}", from.registry());
@@ -78,10 +89,11 @@ impl Puller {
 
     /// Through keelson, so that they reach the store and are kept like any other. containerd would pull
     /// the pause image without the kubelet's credentials.
-    pub async fn for_pods(
+    pub async fn for_store(
         &self,
         host: &Host,
         name: &Reference,
+        digest: Option<&str>,
         events: &Events,
     ) -> Result<(Image, Origin<'static>), Finding> {
         let platform = Platform::linux(&host.engine().arch);
@@ -97,7 +109,7 @@ impl Puller {
                     .clone()
             }
         };
-        let from = self.location(name);
+        let from = self.pinned_location(name, digest)?;
         let image = self.registries.resolve(name, &from, &platform, &store).await?;
         self.registries.download(&[(image.clone(), from)], &store, events).await?;
         Ok((image, Origin::Local { files: store.files().clone(), label: "the download".to_owned() }))

@@ -36,6 +36,13 @@ pub struct Parcel<'a> {
     pub docker: bool,
 }
 
+/// Why a delivery stopped.
+pub struct Unsent {
+    pub finding: Finding,
+    /// The position of the parcel whose origin is at fault. `None` if the receiver is.
+    pub parcel: Option<usize>,
+}
+
 impl Origin<'_> {
     /// At least one byte of the blob from `offset` on, and at most a chunk.
     pub async fn read(&self, blob: &Descriptor, offset: u64) -> Result<Vec<u8>, Finding> {
@@ -52,6 +59,10 @@ impl Origin<'_> {
         match bytes {
             Ok(bytes) if bytes.is_empty() => {
                 Err(self.damaged(&format!("{} ends after {offset} bytes", blob.digest)))
+            }
+            // The receiver would take what follows a blob for the sender's next request.
+            Ok(bytes) if bytes.len() as u64 > blob.size - offset => {
+                Err(self.damaged(&format!("{} is longer than {} bytes", blob.digest, blob.size)))
             }
             Ok(bytes) => Ok(bytes),
             Err(error) => Err(self.damaged(&error.to_string())),
@@ -111,7 +122,10 @@ enum Fault {
     Receiver(String),
     /// The stream to it broke, and it gave none.
     Stream(String),
-    Origin(Finding),
+    Origin {
+        parcel: usize,
+        finding: Finding,
+    },
 }
 
 impl From<io::Error> for Fault {
@@ -126,7 +140,7 @@ pub async fn send(
     parcels: &[Parcel<'_>],
     retain: Option<&[String]>,
     events: &Events,
-) -> Result<Delivered, Finding> {
+) -> Result<Delivered, Unsent> {
     let size = crate::image::total_size(parcels.iter().flat_map(|parcel| parcel.image.blobs()));
     let mut suspect = None;
     loop {
@@ -140,7 +154,8 @@ pub async fn send(
                 _ => Ok(outcome),
             }
         };
-        let finding = match meter.watch("images", size, events, attempt).await? {
+        let outcome = meter.watch("images", size, events, attempt).await;
+        let (parcel, finding) = match outcome.map_err(|finding| Unsent { finding, parcel: None })? {
             Ok(delivered) => return Ok(delivered),
             // The fault may have been in the part that an earlier run left, which is gone now.
             Err(Fault::Corrupt(digest)) if suspect.as_ref() != Some(&digest) => {
@@ -148,21 +163,21 @@ pub async fn send(
                 continue;
             }
             Err(Fault::Corrupt(digest)) => {
-                let holder =
-                    parcels.iter().find(|parcel| parcel.image.blobs().any(|blob| blob.digest == digest));
                 let evidence = format!("{digest} did not hash to its name on arrival, twice");
-                holder.map_or_else(
-                    || failed(&evidence),
-                    |parcel| of_image(parcel, parcel.origin.damaged(&evidence)),
-                )
+                // A shared blob is read from the first parcel that has it.
+                let has_it = |parcel: &Parcel<'_>| parcel.image.blobs().any(|blob| blob.digest == digest);
+                match parcels.iter().enumerate().find(|(_, parcel)| has_it(parcel)) {
+                    Some((position, parcel)) => {
+                        (Some(position), of_image(parcel, parcel.origin.damaged(&evidence)))
+                    }
+                    None => (None, failed(&evidence)),
+                }
             }
-            Err(Fault::Origin(finding)) => finding,
-            Err(Fault::Receiver(evidence) | Fault::Stream(evidence)) => failed(&evidence),
+            Err(Fault::Origin { parcel, finding }) => (Some(parcel), finding),
+            Err(Fault::Receiver(evidence) | Fault::Stream(evidence)) => (None, failed(&evidence)),
         };
-        return Err(Finding {
-            host: finding.host.clone().or(Some(target.host.name().to_owned())),
-            ..finding
-        });
+        let host = finding.host.clone().or(Some(target.host.name().to_owned()));
+        return Err(Unsent { finding: Finding { host, ..finding }, parcel });
     }
 }
 
@@ -224,14 +239,17 @@ async fn write_all(
     mut lacking: HashMap<Digest, u64>,
     meter: &Meter,
 ) -> Result<(), Fault> {
-    for parcel in parcels {
+    for (position, parcel) in parcels.iter().enumerate() {
         let blobs: Vec<_> = parcel.image.blobs().collect();
         for blob in blobs {
             let Some(mut offset) = lacking.remove(&blob.digest) else { continue };
             request(input, &Request::Blob { blob: blob.clone(), offset }).await?;
             while offset < blob.size {
                 let bytes = parcel.origin.read(blob, offset).await;
-                let bytes = bytes.map_err(|finding| Fault::Origin(of_image(parcel, finding)))?;
+                let bytes = bytes.map_err(|finding| Fault::Origin {
+                    parcel: position,
+                    finding: of_image(parcel, finding),
+                })?;
                 input.write_all(&bytes).await?;
                 offset += bytes.len() as u64;
                 meter.sent.fetch_add(bytes.len() as u64, Ordering::Relaxed);

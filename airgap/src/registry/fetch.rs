@@ -8,7 +8,6 @@ use futures::{StreamExt, TryStreamExt};
 use keelson_core::{Events, Finding, units};
 use keelson_images::{Platform, Reference};
 use oci_client::client::BlobResponse;
-use serde::Deserialize;
 
 use super::{Fault, REQUESTS_AT_ONCE, Registries, retrying, wire_name};
 use crate::blocking;
@@ -100,7 +99,7 @@ impl Registries {
         digest
             .map_or(Ok(()), |digest| expect_digest(&digest, &Digest::of(&bytes)))
             .map_err(Fault::Transfer)?;
-        let media_type = media_type(&bytes).map_err(Fault::Unusable)?;
+        let media_type = oci::media_type(&bytes).map_err(Fault::Unusable)?;
         Ok((store.put(&media_type, &bytes).map_err(Fault::Disk)?, bytes))
     }
 
@@ -172,23 +171,4 @@ impl Registries {
 
 fn layers(image: &Image) -> Vec<&Descriptor> {
     image.family().flat_map(|image| &image.layers).collect()
-}
-
-/// The field is optional in OCI's documents, and the client does not pass the header on.
-fn media_type(bytes: &[u8]) -> io::Result<String> {
-    #[derive(Deserialize)]
-    #[serde(rename_all = "camelCase")]
-    struct Head {
-        schema_version: u32,
-        media_type: Option<String>,
-        manifests: Option<serde::de::IgnoredAny>,
-    }
-    let head: Head = oci::parse("its manifest", bytes)?;
-    let implied = if head.manifests.is_some() { oci::INDEX } else { oci::MANIFEST };
-    match head.schema_version {
-        2 => Ok(head.media_type.unwrap_or_else(|| implied.to_owned())),
-        version => {
-            Err(invalid(format!("its manifest has schema {version}, which containerd no longer runs")))
-        }
-    }
 }

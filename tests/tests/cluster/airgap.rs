@@ -1,5 +1,7 @@
 //! A site with no network: a bundle made beside a registry, and a cluster that outlives both.
 
+mod tampering;
+
 use std::process::Command;
 
 use keelson_tests::images::{Layout, Registry, architectures, noise, tar_of};
@@ -11,7 +13,7 @@ const PORT: u16 = 5000;
 
 #[test]
 fn a_cluster_comes_up_from_a_bundle_and_keeps_its_images() {
-    let (lab, [first, second]) = Lab::start(["node1:loaded", "node2:bookworm"]);
+    let (mut lab, [first, second]) = Lab::start(["node1:loaded", "node2:bookworm"]);
     let registry = Registry::prepare(&second.address, PORT);
     let files = Command::new("tar").arg("-cC").arg(registry.directory.path()).arg(".").output().unwrap();
     second.feed("mkdir registry && tar -xC registry", files.stdout).ok();
@@ -164,11 +166,19 @@ fn a_cluster_comes_up_from_a_bundle_and_keeps_its_images() {
     start_pod(&first, "late", "vendor.invalid/team/late:1", &first);
     assert_eq!(first.keelson("up --dry-run --output json").exits(0).json()["steps"], json!([]));
 
-    lab.step("a prune leaves the system images and the one bundle's");
+    let [third] = lab.add(["node3:loaded"]);
+    let all = cluster_file(&[(&first, EVERY_ROLE), (&second, "worker"), (&third, "worker")]);
+    let file = format!("{all}{addons}{overrides}{}", registry.private_registries(true));
+    tampering::assert_a_worker_decides_no_image(&lab, [&first, &second, &third], &file, &scheduler);
+
+    lab.step("a prune leaves the system images and the one bundle's, in the stores and in the record");
     load("--prune --yes");
     eventually("what was pruned is let go", 30, || {
         pinned_images(&second).and_then(|names| expect_count(&names, 3))
     });
+    let state = first.try_sh("cat /var/lib/keelson/state/state.json").json();
+    assert_eq!(state["application_images"], json!(["site.invalid/more:1"]));
+    assert!(state["image_digests"][&web].is_null());
 }
 
 /// Of `site.tar`. The damage is in the layer of `stand-in:1`.

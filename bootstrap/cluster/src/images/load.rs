@@ -1,14 +1,16 @@
 //! `bundle load`: images alone, to hosts with or without a cluster.
 
-use keelson_airgap::{Delivered, Wanted as Names, await_kept};
+use keelson_airgap::{Delivered, Digests, Wanted as Names, await_kept};
 use keelson_core::{Failure, Finding};
 use keelson_images::SystemImages;
-use keelson_plan::Component;
+use keelson_plan::{Component, State};
 use serde::Serialize;
 
 use super::offline::wrong_architectures;
-use super::{for_node, keep_manifests, manifests, members, target, targets};
-use crate::{Machine, Site, containers, each};
+use super::record::after_load;
+use super::{for_node, keep_manifests, manifests, members, target};
+use crate::site::STATE;
+use crate::{Machine, Site, all_ok, containers, each};
 
 #[derive(Debug, Clone, Serialize)]
 #[non_exhaustive]
@@ -27,15 +29,32 @@ pub async fn load(site: &Site, prune: bool) -> Result<(Vec<Loaded>, Vec<Finding>
     if !foreign.is_empty() {
         return Err(foreign.into());
     }
-    // A host that was left out would hand the images back to the others.
+    // A host that was left out would keep the images, and hand its manifests back to the others.
     if prune && !site.missing_hosts().is_empty() {
         return Err(site.missing_hosts().into());
     }
     let images = &site.images;
     let system =
         images.library.bundles().iter().take(images.given.max(1)).find_map(|bundle| bundle.system_images());
-    let (mut loaded, mut findings) = (Vec::new(), site.missing_hosts());
-    for outcome in each(members(site).map(|machine| load_host(site, machine, system.as_ref(), prune))).await {
+    let system = system.as_ref();
+    let next = after_load(site, system, prune).await?;
+    if next.is_some() {
+        site.check_majority()?;
+    }
+
+    let (mut taken, mut findings) = (Vec::new(), site.missing_hosts());
+    for outcome in each(members(site).map(|machine| give(site, machine, system))).await {
+        match outcome {
+            Ok(host) => taken.push(host),
+            Err(finding) => findings.push(finding),
+        }
+    }
+    // The record names only what some host has, and nothing is pruned while the record still asks for it.
+    if let Some(next) = next.filter(|_| !taken.is_empty()) {
+        write_record(site, &next).await.map_err(|failure| [findings.clone(), failure.findings].concat())?;
+    }
+    let mut loaded = Vec::new();
+    for outcome in each(taken.into_iter().map(|host| finish(site, host, prune))).await {
         match outcome {
             Ok(host) => loaded.push(host),
             Err(finding) => findings.push(finding),
@@ -46,26 +65,46 @@ pub async fn load(site: &Site, prune: bool) -> Result<(Vec<Loaded>, Vec<Finding>
     Ok((loaded, findings))
 }
 
-async fn load_host(
+/// A host whose store has the bundle's images.
+struct Taken<'a> {
+    machine: &'a Machine,
+    names: Names,
+    sent: Delivered,
+}
+
+async fn give<'a>(
     site: &Site,
-    machine: &Machine,
+    machine: &'a Machine,
     system: Option<&SystemImages>,
-    prune: bool,
-) -> Result<Loaded, Finding> {
-    let (library, own) = (&site.images.library, target(machine));
-    let of = |system| for_node(&site.cluster, &machine.node, system);
-    let mut names = system.map_or_else(Names::default, of);
+) -> Result<Taken<'a>, Finding> {
+    let library = &site.images.library;
+    let mut names =
+        system.map_or_else(Names::default, |system| for_node(&site.cluster, &machine.node, system));
     names.pods.extend(site.images.bundled_applications());
     // What only a registry has is left to `up`. What the host has is offered too, so that damage is mended.
     names.docker.retain(|name| library.has(name));
     names.pods.retain(|name| library.has(name));
-    let sent = library.deliver(&own, &names, &targets(site), &site.events).await?;
+    let sent = library.deliver(&target(machine), &names, &Digests::new(), &[], &site.events).await?;
+    Ok(Taken { machine, names, sent })
+}
 
+/// Only to the hosts that hold the state already: following the file's roles is for `up`.
+async fn write_record(site: &Site, state: &State) -> Result<(), Failure> {
+    let bytes = state.to_bytes();
+    let write = async |machine: &Machine| machine.probe.write(&machine.path(STATE), &bytes).await;
+    let holders = site.machines.values().filter(|machine| machine.holds_state());
+    all_ok(each(holders.map(write)).await).map(drop)
+}
+
+async fn finish(site: &Site, taken: Taken<'_>, prune: bool) -> Result<Loaded, Finding> {
+    let Taken { machine, names, sent } = taken;
+    let (library, own) = (&site.images.library, target(machine));
     let all = [names.docker, names.pods.clone()].concat();
     if prune {
         let running =
             site.state().into_iter().flat_map(|state| [Some(&state.images), state.upgrading_from.as_ref()]);
-        let running = running.flatten().map(of).flat_map(|names| [names.docker, names.pods].concat());
+        let running = running.flatten().map(|system| for_node(&site.cluster, &machine.node, system));
+        let running = running.flat_map(|names| [names.docker, names.pods].concat());
         library.prune(&own, &running.chain(all.clone()).collect::<Vec<_>>(), &site.events).await?;
         machine.probe.remove(&machine.path(manifests::DIRECTORY)).await?;
     }

@@ -16,37 +16,59 @@ fn path(machine: &Machine, url: &str) -> String {
     machine.path(&format!("{DIRECTORY}/{}", Digest::of(url.as_bytes()).hex()))
 }
 
-fn holders(site: &Site) -> impl Iterator<Item = &Machine> {
+/// The hosts that the file gives the state to. Some may still be workers.
+fn keepers(site: &Site) -> impl Iterator<Item = &Machine> {
     members(site).filter(|machine| holds_state(&machine.node.roles))
 }
 
 /// The file's URLs that need not be downloaded: from the bundles, else as an earlier bundle had them.
-pub(crate) async fn manifests(site: &Site) -> BTreeMap<String, Vec<u8>> {
+pub(crate) async fn manifests(site: &Site) -> Result<BTreeMap<String, Vec<u8>>, Finding> {
     let bundled: BTreeMap<_, _> =
         site.images.library.bundles().iter().rev().flat_map(Bundle::manifests).collect();
     let mut found = BTreeMap::new();
     for url in keelson_addons::urls(&site.cluster) {
-        found.extend(
-            bundled.get(&keelson_addons::bundle_key(url)).map(|bytes| (url.to_owned(), bytes.clone())),
-        );
-        for machine in holders(site) {
-            if found.contains_key(url) {
-                break;
-            }
-            let kept = machine.probe.read(&path(machine, url)).await.ok().flatten();
-            found.extend(kept.map(|bytes| (url.to_owned(), bytes)));
+        let bytes = match bundled.get(&keelson_addons::bundle_key(url)) {
+            Some(bytes) => Some(bytes.clone()),
+            None => kept(site, url).await?,
+        };
+        found.extend(bytes.map(|bytes| (url.to_owned(), bytes)));
+    }
+    Ok(found)
+}
+
+/// `None` only if every host was read: the URL may by now give something else than the copy that was applied.
+async fn kept(site: &Site, url: &str) -> Result<Option<Vec<u8>>, Finding> {
+    let mut unread = None;
+    for machine in members(site).filter(|machine| machine.holds_state()) {
+        match machine.probe.read(&path(machine, url)).await {
+            Ok(Some(bytes)) => return Ok(Some(bytes)),
+            Ok(None) => {}
+            Err(finding) => unread = Some(finding),
         }
     }
-    found
+    unread.map_or(Ok(None), Err)
+}
+
+/// Call it before the state is written: what a host put here as a worker would be believed afterwards.
+pub(crate) async fn clear_newcomers(site: &Site) -> Result<(), Finding> {
+    for machine in keepers(site).filter(|machine| !machine.holds_state()) {
+        machine.probe.remove(&machine.path(DIRECTORY)).await?;
+    }
+    Ok(())
 }
 
 /// Returns what went wrong.
 pub(crate) async fn keep_manifests(site: &Site) -> Vec<Finding> {
+    let found = match manifests(site).await {
+        Ok(found) => found,
+        Err(finding) => return vec![finding],
+    };
     let mut findings = Vec::new();
-    for (url, bytes) in manifests(site).await {
-        for machine in holders(site) {
+    for (url, bytes) in found {
+        for machine in keepers(site) {
             let path = path(machine, &url);
-            if machine.probe.read(&path).await.ok().flatten().as_ref() != Some(&bytes) {
+            // A copy that cannot be read is written again.
+            if !machine.probe.read(&path).await.is_ok_and(|kept| kept.as_ref() == Some(&bytes)) {
                 findings.extend(machine.probe.write(&path, &bytes).await.err());
             }
         }

@@ -3,23 +3,23 @@
 mod load;
 mod manifests;
 mod offline;
-
-use std::collections::BTreeSet;
+mod record;
 
 use bollard::query_parameters::ListImagesOptions;
 use keelson_airgap::{Bundle, Library, Target, Wanted as Names};
 use keelson_core::{Events, Finding};
 use keelson_host::Host;
 use keelson_images::{Role, SystemImages};
-use keelson_plan::state::holds_state;
 use keelson_plan::{Wanted, WantedNode};
 use keelson_spec::{Cluster, Node, Registry};
 use tokio::sync::OnceCell;
 
 pub use self::load::{Loaded, load};
-pub(crate) use self::manifests::{keep_manifests, manifests};
+pub(crate) use self::manifests::{clear_newcomers, keep_manifests, manifests};
 pub(crate) use self::offline::{await_applications, check};
-use crate::{Machine, Site, each};
+use self::record::{HostStore, Record};
+pub(crate) use self::record::{applications, digests};
+use crate::{Machine, Site};
 
 const SEED: &str = "localhost/keelson/seed:";
 
@@ -29,7 +29,8 @@ pub(crate) struct Images {
     seed: Option<String>,
     /// How many of the library's bundles the operator gave. They come first.
     given: usize,
-    applications: OnceCell<Vec<String>>,
+    /// As they were before this run sent anything.
+    stores: OnceCell<Vec<HostStore>>,
 }
 
 impl Images {
@@ -38,7 +39,7 @@ impl Images {
         let given = bundles.len();
         bundles.extend(Bundle::own()?);
         let seed = bundles.iter().rev().find_map(|bundle| bundle.system_images()?.names.remove(&Role::Seed));
-        Ok(Self { library: Library::new(bundles, registries), seed, given, applications: OnceCell::new() })
+        Ok(Self { library: Library::new(bundles, registries), seed, given, stores: OnceCell::new() })
     }
 
     /// The preferred first. Only a bundle that was given takes a cluster off another publisher's images.
@@ -52,19 +53,6 @@ impl Images {
 
     fn bundled_applications(&self) -> Vec<String> {
         self.library.bundles().iter().flat_map(Bundle::other_images).collect()
-    }
-
-    /// What every node keeps besides system images: the bundles', and all that any node has been given before.
-    async fn applications(&self, site: &Site) -> Result<&[String], Finding> {
-        let gather = async || {
-            let stored = async |it: &Machine| keelson_airgap::stored(&it.host, &it.probe, &it.data_dir).await;
-            let mut names = BTreeSet::from_iter(self.bundled_applications());
-            for found in each(members(site).map(stored)).await {
-                names.extend(found?);
-            }
-            Ok::<_, Finding>(Vec::from_iter(names))
-        };
-        Ok(self.applications.get_or_try_init(gather).await?)
     }
 
     /// Makes sure that the host has an image to run a probe in, and names it.
@@ -89,26 +77,28 @@ impl Images {
         machine: &Machine,
         node: &WantedNode,
     ) -> Result<Vec<String>, Finding> {
-        let missing = self.lacking(machine, &self.wanted(site, node).await?).await?;
+        let missing = self.lacking(site, machine, node, &Record::of(site).await?).await?;
         Ok([missing.docker, missing.pods].concat())
     }
 
     pub async fn deliver(&self, site: &Site, name: &str, wanted: &Wanted) -> Result<(), Finding> {
         let Some(node) = wanted.nodes.get(name) else { return Ok(()) };
-        let machine = site.machine(name)?;
-        let missing = self.lacking(machine, &self.wanted(site, node).await?).await?;
-        self.library.deliver(&target(machine), &missing, &targets(site), &site.events).await.map(drop)
+        let (machine, record) = (site.machine(name)?, Record::of(site).await?);
+        let missing = self.lacking(site, machine, node, &record).await?;
+        let (own, peers) = (target(machine), targets(site));
+        self.library.deliver(&own, &missing, &record.digests, &peers, &site.events).await.map(drop)
     }
 
-    async fn lacking(&self, machine: &Machine, names: &Names) -> Result<Names, Finding> {
-        self.library.missing(&machine.host, &machine.probe, &machine.data_dir, names).await
-    }
-
-    async fn wanted(&self, site: &Site, node: &WantedNode) -> Result<Names, Finding> {
-        Ok(Names {
-            docker: node.docker_images(),
-            pods: [&node.pod_images, self.applications(site).await?].concat(),
-        })
+    async fn lacking(
+        &self,
+        site: &Site,
+        machine: &Machine,
+        node: &WantedNode,
+        record: &Record,
+    ) -> Result<Names, Finding> {
+        let pods = [node.pod_images.clone(), record.supply(site).await?.at_hand].concat();
+        let names = Names { docker: node.docker_images(), pods };
+        self.library.missing(&target(machine), &names, &record.digests).await
     }
 }
 
@@ -144,11 +134,8 @@ fn members(site: &Site) -> impl Iterator<Item = &Machine> {
     site.machines.values().filter(|machine| site.cluster.node(machine.name()).is_some())
 }
 
-/// In the order in which their stores are believed: a worker must not choose what a control plane runs.
 fn targets(site: &Site) -> Vec<Target<'_>> {
-    let mut machines = Vec::from_iter(site.machines.values());
-    machines.sort_by_key(|machine| !holds_state(&machine.node.roles));
-    machines.into_iter().map(target).collect()
+    site.machines.values().map(target).collect()
 }
 
 fn target(machine: &Machine) -> Target<'_> {
@@ -157,6 +144,7 @@ fn target(machine: &Machine) -> Target<'_> {
         probe: &machine.probe,
         data_dir: &machine.data_dir,
         docker_socket: &machine.node.docker_socket,
+        holds_state: machine.holds_state(),
     }
 }
 
