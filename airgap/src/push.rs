@@ -92,19 +92,17 @@ async fn push_image(
         futures::stream::iter(uploads).buffer_unordered(REQUESTS_AT_ONCE).try_collect().await?;
 
     let by_digest = |document: &Descriptor| name.clone_with_digest(document.digest.to_string());
-    // Registries collect what has no tag. A pinned image's own tag may be another image's by now, so it gets one of its own.
-    let tag = place
-        .digest()
-        .map_or_else(|| place.tag().unwrap_or("latest").to_owned(), |digest| digest.replace(':', "-"));
-    let by_tag =
-        oci_client::Reference::with_tag(place.registry().to_owned(), place.repository().to_owned(), tag);
-    push_document(bundle, connection, &by_tag, &image.manifest).await?;
+    let by_tag = |document: &Descriptor| {
+        let (registry, repository) = (place.registry().to_owned(), place.repository().to_owned());
+        oci_client::Reference::with_tag(registry, repository, tag_for(place, document))
+    };
+    push_document(bundle, connection, &by_tag(&image.manifest), &image.manifest).await?;
     let mut pushed_as = place.canonical();
     for sibling in &image.siblings {
         push_document(bundle, connection, &by_digest(&sibling.manifest), &sibling.manifest).await?;
     }
     if image.entry.is_index() {
-        match push_document(bundle, connection, &by_tag, &image.entry).await {
+        match push_document(bundle, connection, &by_tag(&image.entry), &image.entry).await {
             Err(fault) if fault.status() == Some(400) => {
                 pushed_as = format!("{}/{}@{}", place.registry(), place.repository(), image.manifest.digest);
                 events.warn(
@@ -122,6 +120,16 @@ async fn push_image(
         digest: image.manifest.digest.clone(),
         bytes_sent: sent.iter().sum(),
     })
+}
+
+/// Registries collect what has no tag, and a pinned image's own tag may be another image's by now.
+///
+/// So each of its documents gets a tag. That cannot be `sha256-HEX`, which lists the digest's signatures.
+fn tag_for(place: &Reference, document: &Descriptor) -> String {
+    match place.digest() {
+        Some(_) => format!("pinned-{}", document.digest.hex()),
+        None => place.tag().unwrap_or("latest").to_owned(),
+    }
 }
 
 /// Returns the bytes sent. `holder` is a repository of this registry that has the blob.

@@ -47,3 +47,23 @@ fn a_pushed_image_keeps_its_digest_and_a_repeat_sends_nothing() {
         source = format!("--image {name}");
     }
 }
+
+#[test]
+fn a_push_leaves_the_tag_that_lists_a_pinned_images_signatures() {
+    let (desk, registry) = (Desk::new(), Registry::start());
+    let (mut layout, mut signatures) = (Layout::default(), Layout::default());
+    let image = layout.image(architectures().0, &[&layer(1, 10)]);
+    let digest = image["digest"].as_str().unwrap();
+    layout.name(&image, &format!("site.invalid/app@{digest}"), None);
+    let list = signatures.platforms(&[&signatures.image(architectures().0, &[&layer(2, 10)])]);
+    let referrers = registry.push(&mut signatures, &list, &format!("app:{}", digest.replace(':', "-")));
+
+    desk.keelson(&format!("bundle create --out a.tar --archive {}", layout.path().display())).exits(0);
+    desk.write("cluster.yml", format!("{NODES}{}", registry.private_registries(true)));
+    desk.keelson("bundle push a.tar").exits(0);
+    let digest_of = |name: &str| {
+        sha256(registry.skopeo(&["inspect", "--raw", &format!("docker://{name}")], "").ok().as_bytes())
+    };
+    assert_eq!(digest_of(&referrers), list["digest"]);
+    assert_eq!(digest_of(&format!("{}/app:pinned-{}", registry.address, &digest[7..])), digest);
+}
