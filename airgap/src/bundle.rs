@@ -178,7 +178,7 @@ fn read_manifests(path: &Path, files: &Files, index: &Index) -> Result<BTreeMap<
     let listed = index.annotations.get(key::ADDON_MANIFESTS).map_or("{}", String::as_str);
     let listed: BTreeMap<String, Descriptor> =
         oci::parse(key::ADDON_MANIFESTS, listed.as_bytes()).map_err(|error| unreadable(path, &error))?;
-    let read = |(url, blob): (String, Descriptor)| match files.read(&blob) {
+    let read = |(url, blob): (String, Descriptor)| match files.read_whole(&blob) {
         Ok(bytes) => Ok((url, bytes)),
         Err(error) => Err(damaged(path, &url, &error)),
     };

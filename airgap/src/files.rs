@@ -133,8 +133,17 @@ impl Files {
 
     /// A small blob, checked.
     pub fn read(&self, blob: &Descriptor) -> io::Result<Vec<u8>> {
-        self.blob(blob)?;
-        let bytes = self.document(&blob.digest.path())?;
+        match blob.size <= LARGEST_DOCUMENT {
+            true => self.read_whole(blob),
+            false => {
+                Err(invalid(format!("{} is too large for a document: {} bytes", blob.digest, blob.size)))
+            }
+        }
+    }
+
+    /// A blob of any size, checked.
+    pub fn read_whole(&self, blob: &Descriptor) -> io::Result<Vec<u8>> {
+        let bytes = self.blob(blob)?.peek(blob.size)?;
         expect_digest(&blob.digest, &Digest::of(&bytes))?;
         Ok(bytes)
     }

@@ -13,7 +13,7 @@ use crate::bundle::{CHECKSUMS, checksums};
 use crate::digest::{CHUNK, Hashing, expect_digest, invalid};
 use crate::image::Image;
 use crate::inventory::Inventory;
-use crate::oci::{self, Descriptor, Index, key};
+use crate::oci::{self, Descriptor, Index, LARGEST_DOCUMENT, key};
 use crate::signature::signature_path;
 
 pub(super) fn write(
@@ -56,6 +56,12 @@ pub(super) fn write(
                     .caused_by(&error)
                     .remedy("Get the archive or the bundle that it came from again.")
             }
+            io::ErrorKind::FileTooLarge if error.raw_os_error().is_none() => Finding::error(
+                "bundle-too-large",
+                "the bundle would hold a document that keelson does not read",
+            )
+            .caused_by(&error)
+            .remedy("Leave out the image that is named, or spread the images over several bundles."),
             _ => cannot_write(out, &error),
         }
     })
@@ -86,7 +92,14 @@ fn write_members(tar: &mut TarWriter<impl Write>, parts: &[Part], recipe: &Recip
     if let Some(appliance) = images.iter().find(|image| image.entry.annotation(key::APPLIANCE).is_some()) {
         documents.push(("manifest.json", oci::json(&[docker_entry(appliance)])?));
     }
+    for image in images.iter().flat_map(Image::family) {
+        check_readable(
+            &format!("the manifest of {}", image.name),
+            image.manifest.size.max(image.entry.size),
+        )?;
+    }
     for (name, bytes) in &documents {
+        check_readable(name, bytes.len() as u64)?;
         tar.bytes(name, bytes)?;
     }
     tar.bytes(CHECKSUMS, checksums(&documents).as_bytes())?;
@@ -109,6 +122,15 @@ fn write_members(tar: &mut TarWriter<impl Write>, parts: &[Part], recipe: &Recip
         })?;
     }
     Ok(inventory)
+}
+
+/// A reader would call the bundle damaged.
+fn check_readable(what: &str, size: u64) -> io::Result<()> {
+    if size <= LARGEST_DOCUMENT {
+        return Ok(());
+    }
+    let why = format!("{what} has {size} bytes, and the limit is {LARGEST_DOCUMENT}");
+    Err(io::Error::new(io::ErrorKind::FileTooLarge, why))
 }
 
 fn copy_blob(tar: &mut TarWriter<impl Write>, part: &Part, blob: &Descriptor) -> io::Result<()> {

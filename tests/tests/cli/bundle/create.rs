@@ -127,3 +127,20 @@ fn a_registry_that_refuses_is_told_from_one_that_is_distrusted_or_away() {
     desk.keelson("bundle create --out a.tar --image Not/A:name").exits(2);
     desk.keelson("bundle create --out a.tar").exits(2).finding("bundle-empty");
 }
+
+#[test]
+fn a_bundle_with_an_addon_of_over_16_mib_is_read_back() {
+    let desk = Desk::new();
+    let config_map = |number: u32| {
+        let text = "x".repeat(500_000);
+        format!(
+            "---\napiVersion: v1\nkind: ConfigMap\nmetadata: {{name: c{number}}}\ndata: {{text: {text}}}\n"
+        )
+    };
+    let addon: String = (0..34).map(config_map).collect();
+    let (digest, url) = (sha256(addon.as_bytes()), web_page(addon));
+    desk.write("cluster.yml", format!("{NODES}addons_include: ['{url}']\n"));
+    desk.keelson("bundle create --out a.tar --system-images none").exits(0);
+    desk.keelson("bundle verify a.tar").exits(0);
+    assert_eq!(desk.keelson("bundle inspect a.tar").exits(0).json()["manifests"][&url], digest);
+}
