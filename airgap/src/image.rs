@@ -67,6 +67,11 @@ impl Image {
         Ok(index.manifests.into_iter().filter(|manifest| manifest.digest != self.manifest.digest).collect())
     }
 
+    /// Whether every platform of its index is among its siblings. An index that cannot be read shows none to be.
+    pub fn has_all_platforms(&self, files: &Files) -> bool {
+        self.sibling_manifests(files).is_ok_and(|listed| listed.len() == self.siblings.len())
+    }
+
     /// Itself and its siblings.
     pub fn family(&self) -> impl Iterator<Item = &Image> {
         std::iter::once(self).chain(&self.siblings)

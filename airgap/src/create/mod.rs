@@ -54,6 +54,8 @@ pub struct Recipe {
 #[derive(Default)]
 pub struct Sources {
     pub bundles: Vec<Bundle>,
+    /// The bundles give only keelson's own images, which are to be had nowhere else.
+    pub only_own_from_bundles: bool,
     /// Whether to ask the local Docker engine.
     pub engine: bool,
     pub registries: Option<Registries>,
@@ -126,11 +128,14 @@ pub async fn create(
     };
     let mut parts = Parts::new();
     for path in &recipe.archives {
-        add(&mut parts, import(Archive::Path(path.clone()), &packing, &appliance).await?);
+        let imported = import(Archive::Path(path.clone()), &packing, &appliance).await?;
+        if recipe.all_platforms {
+            check_all_platforms(path, &imported)?;
+        }
+        add(&mut parts, imported);
     }
     for name in names.values() {
-        let found = sources.bundles.iter().find_map(|bundle| Some((bundle, bundle.image(name)?)));
-        if let Some((bundle, image)) = found.filter(|(_, image)| image.platform().matches(&recipe.platform)) {
+        if let Some((bundle, image)) = bundled(name, sources, &recipe) {
             parts.entry(name.canonical()).or_insert_with(|| Part::in_layout(image.clone(), bundle.files()));
         }
     }
@@ -152,6 +157,26 @@ pub async fn create(
         write::write(&parts.into_values().collect::<Vec<_>>(), &recipe, &out, &events)
     };
     Ok(Created { bytes_fetched, ..on_thread(finish).await? })
+}
+
+/// The first bundle's copy of an image, if that is all that was asked for.
+fn bundled<'a>(name: &Reference, sources: &'a Sources, recipe: &Recipe) -> Option<(&'a Bundle, &'a Image)> {
+    let (bundle, image) = sources.bundles.iter().find_map(|bundle| Some((bundle, bundle.image(name)?)))?;
+    let is_allowed = !sources.only_own_from_bundles || name.to_string().starts_with(OWN_PREFIX);
+    let is_whole = !recipe.all_platforms || image.has_all_platforms(bundle.files());
+    (is_allowed && is_whole && image.platform().matches(&recipe.platform)).then_some((bundle, image))
+}
+
+fn check_all_platforms(archive: &Path, parts: &[Part]) -> Result<(), Finding> {
+    let lacks_some = |part: &&Part| {
+        part.blobs
+            .get(&part.image.entry.digest)
+            .is_some_and(|(files, _)| !part.image.has_all_platforms(files))
+    };
+    let Some(part) = parts.iter().find(lacks_some) else { return Ok(()) };
+    Err(Finding::error("archive-unusable", format!("{} lacks platforms of an image", archive.display()))
+        .evidence(format!("the index of {} lists manifests that the archive does not have", part.image.name))
+        .remedy("Copy it with all its platforms, as `skopeo copy --all` does, or leave out --all-platforms."))
 }
 
 fn add(parts: &mut Parts, more: Vec<Part>) {

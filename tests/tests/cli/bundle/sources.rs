@@ -59,3 +59,30 @@ fn archives_of_either_kind_go_in_and_keep_their_images_identity() {
     let outcome = desk.keelson("bundle create --out c.tar --archive flipped.tar --cache third");
     outcome.exits(1).mentions("site.invalid/saved:1").finding("archive-unusable");
 }
+
+#[test]
+fn a_bundle_at_hand_does_not_override_from_or_all_platforms() {
+    let (desk, registry, system) = (Desk::new(), Registry::start(), system_bundle());
+    let (mut earlier, mut layout, (own, other)) = (Layout::default(), Layout::default(), architectures());
+    let old = earlier.image(own, &[&layer(1, 10)]);
+    let (new, foreign) = (layout.image(own, &[&layer(2, 10)]), layout.image(other, &[&layer(3, 10)]));
+    let index = layout.platforms(&[&new, &foreign]);
+    let tagged = registry.push(&mut earlier, &old, "app:1");
+    let pinned =
+        format!("{}@{}", registry.push(&mut layout, &index, "multi:1"), index["digest"].as_str().unwrap());
+    desk.write("cluster.yml", format!("{NODES}{}", registry.private_registries(false)));
+    let create =
+        |more: &str| desk.keelson(&format!("bundle create --image {tagged} --image {pinned} {more}"));
+    create(&format!("--out old.tar --bundle {}", system.path().display())).exits(0);
+    registry.push(&mut layout, &new, "app:1");
+
+    let again = |more: &str| create(&format!("--out new.tar --bundle old.tar {more}"));
+    assert_eq!(record(&again("").exits(0).json(), &tagged)["digest"], old["digest"]);
+    assert_eq!(record(&again("--from registry").exits(0).json(), &tagged)["digest"], new["digest"]);
+    again("--from engine").exits(1).finding("image-not-found");
+
+    again("--all-platforms").exits(0);
+    desk.sh(&format!("tar -tf new.tar blobs/{}", foreign["digest"].as_str().unwrap().replace(':', "/")));
+    let refused = create("--out new.tar --archive old.tar --all-platforms");
+    refused.exits(1).mentions("multi").finding("archive-unusable");
+}

@@ -36,7 +36,7 @@ pub struct Args {
     /// Sign with this minisign secret key. Its password is read from MINISIGN_PASSWORD
     #[arg(long, value_name = "FILE")]
     sign_key: Option<PathBuf>,
-    /// Look for images only here [default: the local engine, then registries]
+    /// Look for images only here [default: bundles, the local engine, then registries]
     #[arg(long, value_enum, value_name = "SOURCE")]
     from: Option<Source>,
     /// Ask a mirror in place of a registry: docker.io=mirror.example:5000/hub
@@ -130,6 +130,7 @@ pub async fn run(args: Args, session: &Session) -> Result<(), Failure> {
     let default_cache = directory.join(".keelson-cache");
     let sources = Sources {
         bundles: needs.bundles,
+        only_own_from_bundles: args.from.is_some(),
         engine: args.from != Some(Source::Registry),
         registries: (args.from != Some(Source::Engine)).then_some(registries),
         cache: args.cache.unwrap_or_else(|| default_cache.clone()),
