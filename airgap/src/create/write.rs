@@ -32,6 +32,11 @@ pub(super) fn write(
         file.sync_all()?;
         let sha256 = written.digest().hex().to_owned();
         let signature = recipe.sign_with.as_ref().map(|key| key.sign(File::open(&partial)?)).transpose()?;
+        // They speak of the file that is being replaced, so they go first.
+        remove_if_there(&out.with_added_extension("sha256"))?;
+        if remove_if_there(&signature_path(out))? && signature.is_none() {
+            events.step(format!("removed {}, which signed the former bundle", signature_path(out).display()));
+        }
         fs::rename(&partial, out)?;
 
         let name = out.file_name().unwrap_or_default().to_string_lossy();
@@ -65,6 +70,15 @@ pub(super) fn write(
             _ => cannot_write(out, &error),
         }
     })
+}
+
+/// Returns whether it was there.
+fn remove_if_there(path: &Path) -> io::Result<bool> {
+    match fs::remove_file(path) {
+        Ok(()) => Ok(true),
+        Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(false),
+        Err(error) => Err(error),
+    }
 }
 
 fn write_members(tar: &mut TarWriter<impl Write>, parts: &[Part], recipe: &Recipe) -> io::Result<Inventory> {
