@@ -18,6 +18,7 @@ use tokio::time::sleep;
 use crate::error::{Doing, Error, Result, Trouble};
 use crate::launch::runtime::{self, Image};
 use crate::launch::{self, cni_plugins};
+use crate::network::flushes::Flushes;
 use crate::network::{self, topology};
 use crate::tools::{BIN, Tools};
 use crate::{api, keeper, policy, proxy, report};
@@ -58,12 +59,13 @@ async fn serve(data_dir: &Path, files: &Path, image: Image) -> Result<()> {
     let mut parts = JoinSet::new();
     let images = keeper::run(data_dir.to_owned());
     parts.spawn(images.then(|()| std::future::pending()));
+    let flushes = Flushes::watch();
     // Before the network, whose CNI configuration lets pods start.
-    let enforcer = policy::Enforcer::start(config.clone(), tools.clone()).await;
-    let network = network::start(&config, tools, nodes.clone(), &mut parts).await?;
+    let enforcer = policy::Enforcer::start(config.clone(), tools.clone()).await?;
+    let network = network::start(&config, tools, nodes.clone(), flushes.clone(), &mut parts).await?;
     let policy = enforcer.status();
-    parts.spawn(enforcer.run(client, nodes, network.clone()));
-    parts.spawn(report::serve(reports, report::Sources { config, network, policy }));
+    parts.spawn(enforcer.run(client, nodes, network.clone(), flushes));
+    parts.spawn(report::serve(reports, report::Sources { config, tools: tools.clone(), network, policy }));
     parts.spawn(tidy_runtimes(data_dir.to_owned(), tools.clone()));
 
     tokio::select! {

@@ -15,8 +15,9 @@ use keelson_core::node::{AgentConfig, NetworkReport, PeerReport, Reach};
 use tokio::net::TcpListener;
 use tokio::sync::watch;
 
-use crate::network::{self, dns, echo};
+use crate::network::{self, dns, echo, services};
 use crate::policy;
+use crate::tools::Tools;
 
 /// Each node tries this many of the nodes that follow it by name, so a large cluster is covered without
 /// every node trying every other.
@@ -25,6 +26,7 @@ const MOST_PEERS: usize = 32;
 #[derive(Clone)]
 pub(crate) struct Sources {
     pub config: Arc<AgentConfig>,
+    pub tools: Tools,
     pub network: watch::Receiver<network::Status>,
     pub policy: watch::Receiver<policy::Status>,
 }
@@ -84,16 +86,22 @@ async fn try_network(sources: &Sources, with_dns: bool) -> NetworkReport {
         };
         tokio::join!(peers, dns)
     };
-    let tried = match &network.canary {
-        Some(canary) => canary.inside(tries).await.ok(),
-        None if sources.config.network.is_none() => Some(tries.await),
-        None => None,
+    let tried = async {
+        match &network.canary {
+            Some(canary) => canary.inside(tries).await.ok(),
+            None if sources.config.network.is_none() => Some(tries.await),
+            None => None,
+        }
     };
+    let (tried, services_error) = tokio::join!(tried, services::problem(&sources.tools));
     match tried {
-        Some((peers, dns_error)) => NetworkReport { not_ready, peers, dns_error, policy_error },
+        Some((peers, dns_error)) => {
+            NetworkReport { not_ready, peers, services_error, dns_error, policy_error }
+        }
         None => NetworkReport {
             not_ready: not_ready.or_else(|| Some("the pod network is being set up again".to_owned())),
             peers: Vec::new(),
+            services_error,
             dns_error: with_dns.then(|| "not tried, since the pod network is not set up".to_owned()),
             policy_error,
         },

@@ -1,7 +1,7 @@
 //! Running the runtime's programs, which need nothing of the host's.
 
 use std::path::PathBuf;
-use std::process::{Command, Stdio};
+use std::process::{Command, Output, Stdio};
 use std::time::Duration;
 
 use tokio::io::AsyncWriteExt;
@@ -31,7 +31,11 @@ impl Tools {
 
     /// Gives the program's output, or what it complained of.
     pub(crate) async fn run(&self, program: &str, args: &[&str], input: &str) -> Result<String> {
-        let doing = format!("run `{program} {}`", args.join(" "));
+        printed(program, args, &self.output(program, args, input).await?)
+    }
+
+    async fn output(&self, program: &str, args: &[&str], input: &str) -> Result<Output> {
+        let doing = running(program, args);
         let mut command = tokio::process::Command::from(self.command(program));
         command.args(args).stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped());
         let mut child = command.kill_on_drop(true).spawn().doing(&doing)?;
@@ -43,12 +47,7 @@ impl Tools {
             }
         };
         let both = async { tokio::join!(feed, child.wait_with_output()).1 };
-        let output = tokio::time::timeout(LONGEST_RUN, both).await.doing(&doing)?.doing(&doing)?;
-        if output.status.success() {
-            return Ok(String::from_utf8_lossy(&output.stdout).into_owned());
-        }
-        let said: String = String::from_utf8_lossy(&output.stderr).trim().chars().take(600).collect();
-        Err(Error::new(doing, format!("{}: {said}", output.status)))
+        tokio::time::timeout(LONGEST_RUN, both).await.doing(&doing)?.doing(&doing)
     }
 
     /// One transaction: all of the script takes effect, or none.
@@ -56,17 +55,53 @@ impl Tools {
         self.run("nft", &["-f", "-"], script).await.map(drop)
     }
 
-    /// A table without the elements of its sets, or `None` if it cannot be listed.
-    pub(crate) async fn nft_outline(&self, table: &str) -> Option<String> {
-        self.run("nft", &["--terse", &format!("list table {table}")], "").await.ok()
+    /// `None` if there is no such table.
+    pub(crate) async fn nft_table(&self, table: &str) -> Result<Option<String>> {
+        self.nft_list(&[&format!("list table {table}")]).await
+    }
+
+    /// The same without the elements of its sets.
+    pub(crate) async fn nft_outline(&self, table: &str) -> Result<Option<String>> {
+        self.nft_list(&["--terse", &format!("list table {table}")]).await
+    }
+
+    pub(crate) async fn nft_chain(&self, table: &str, chain: &str) -> Result<Option<String>> {
+        self.nft_list(&["--terse", &format!("list chain {table} {chain}")]).await
+    }
+
+    async fn nft_list(&self, args: &[&str]) -> Result<Option<String>> {
+        let output = self.output("nft", args, "").await?;
+        if !output.status.success() && means_absent(&String::from_utf8_lossy(&output.stderr)) {
+            return Ok(None);
+        }
+        printed("nft", args, &output).map(Some)
     }
 
     pub(crate) async fn delete_nft_table(&self, table: &str) -> Result<()> {
-        match self.nft_outline(table).await {
+        match self.nft_outline(table).await? {
             Some(_) => self.nft(&format!("delete table {table}\n")).await,
             None => Ok(()),
         }
     }
+}
+
+fn running(program: &str, args: &[&str]) -> String {
+    format!("run `{program} {}`", args.join(" "))
+}
+
+fn printed(program: &str, args: &[&str], output: &Output) -> Result<String> {
+    if output.status.success() {
+        return Ok(String::from_utf8_lossy(&output.stdout).into_owned());
+    }
+    let said: String = String::from_utf8_lossy(&output.stderr).trim().chars().take(600).collect();
+    Err(Error::new(running(program, args), format!("{}: {said}", output.status)))
+}
+
+/// `nft` has one exit code for every failure, and never translates its messages. A kernel without netfilter's
+/// netlink interface holds no table either.
+fn means_absent(complaint: &str) -> bool {
+    complaint.starts_with("Error:") && complaint.contains("No such file or directory")
+        || complaint.contains("Protocol not supported")
 }
 
 /// The iptables programs for `family` (`ip` or `ip6`) whose rules the kernel may hold.
@@ -76,4 +111,17 @@ pub(crate) fn iptables_backends(family: &str) -> Vec<String> {
     let loaded = std::fs::read_to_string(format!("/proc/net/{family}_tables_names")).unwrap_or_default();
     let legacy = (!loaded.is_empty()).then(|| format!("{family}tables-legacy"));
     std::iter::once(format!("{family}tables")).chain(legacy).collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_listing_that_failed_is_not_a_missing_table() {
+        assert!(means_absent("Error: No such file or directory\nlist table ip keelson\n"));
+        assert!(!means_absent("Error: cache initialization failed: Operation not permitted"));
+        assert!(!means_absent("nft: error while loading shared libraries: No such file or directory"));
+        assert!(!means_absent(""));
+    }
 }

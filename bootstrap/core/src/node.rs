@@ -63,6 +63,8 @@ pub struct NetworkReport {
     /// Why this node's pod network is not set up.
     pub not_ready: Option<String>,
     pub peers: Vec<PeerReport>,
+    /// Why this node has no Services: kube-proxy's rules are missing, or could not be looked for.
+    pub services_error: Option<String>,
     /// Why the `kubernetes` Service's name did not resolve through the cluster's DNS address.
     pub dns_error: Option<String>,
     /// Why NetworkPolicy is not enforced although it should be.

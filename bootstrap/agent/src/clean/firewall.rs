@@ -4,12 +4,16 @@ use crate::error::Result;
 use crate::tools::{Tools, iptables_backends};
 use crate::{network, policy};
 
-const TABLES: [&str; 4] = [network::firewall::TABLE, policy::TABLE, "ip kube-proxy", "ip6 kube-proxy"];
+const TABLES: [&str; 5] =
+    [network::firewall::TABLE, policy::TABLE, policy::TIES, network::services::TABLE, "ip6 kube-proxy"];
 const CHAIN_PREFIXES: [&str; 4] = ["KEELSON-", "KUBE-", "CNI-HOSTPORT-", "CNI-DN-"];
 
 pub(super) async fn remove(tools: &Tools) -> Result<()> {
-    for table in TABLES {
-        tools.delete_nft_table(table).await?;
+    // With no runtime left, the host's own `nft` is tried, and it need not have one.
+    if tools.home.join("bin/nft").exists() || tools.run("nft", &["--version"], "").await.is_ok() {
+        for table in TABLES {
+            tools.delete_nft_table(table).await?;
+        }
     }
     for family in ["ip", "ip6"] {
         for backend in iptables_backends(family) {

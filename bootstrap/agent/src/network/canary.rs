@@ -15,10 +15,9 @@ use tokio::sync::oneshot;
 
 use super::netlink::{Link, Netlink, Route, Table};
 use super::topology::Share;
-use super::{BRIDGE_MAC, CANARY_LINK, echo};
+use super::{BRIDGE_MAC, CANARY_LINK, CANARY_MAC, echo};
 use crate::error::{Doing, Result};
 
-const MAC: [u8; 6] = [0x0e, 0x6b, 0, 0, 0, 2];
 const INNER_LINK: &str = "eth0";
 
 pub(crate) struct Canary {
@@ -33,13 +32,14 @@ impl Canary {
         let (until_dropped, dropped) = oneshot::channel();
         let (thread, namespace) = new_namespace(dropped).await?;
         let canary = Self { thread, share, mtu, _until_dropped: until_dropped };
-        let inner =
-            LinkUnspec::new_with_name(INNER_LINK).address(MAC.to_vec()).setns_by_fd(namespace.as_raw_fd());
+        let inner = LinkUnspec::new_with_name(INNER_LINK)
+            .address(CANARY_MAC.to_vec())
+            .setns_by_fd(namespace.as_raw_fd());
         let pair = LinkVeth::new(CANARY_LINK, INNER_LINK)
             .set_info_data(InfoData::Veth(InfoVeth::Peer(inner.build())));
         host.add_link(CANARY_LINK, pair.mtu(mtu).controller(bridge.index).up().build()).await?;
         // Both ends are pinned: an ARP request that comes a moment early is not repeated for a second.
-        host.set_neighbours(bridge, Table::Arp, &[(MAC, share.canary())]).await?;
+        host.set_neighbours(bridge, Table::Arp, &[(CANARY_MAC, share.canary())]).await?;
         canary.inside(configure(share, mtu)).await??;
         Ok(canary)
     }

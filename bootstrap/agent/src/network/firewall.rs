@@ -1,15 +1,19 @@
-//! Masquerading, in a table of our own, and a way through the host's `FORWARD` chain.
+//! Masquerading and the guards of the pod network, in a table of our own, and a way through the host's `FORWARD` chain.
 //!
 //! Docker sets that chain's policy to DROP, which an accept in another table cannot overrule.
 
+use std::collections::BTreeSet;
 use std::fmt::Write;
+use std::net::Ipv4Addr;
 
 use ipnet::Ipv4Net;
-use keelson_core::node::{AgentConfig, Vxlan};
+use keelson_core::node::{AgentConfig, AgentNetwork, Vxlan};
 
-use super::BRIDGE;
+use super::topology::Node;
+use super::{BRIDGE, TUNNEL};
 use crate::error::Result;
 use crate::launch::tune_kernel;
+use crate::policy::{JUDGED, PASS};
 use crate::tools::{Tools, iptables_backends};
 
 pub(crate) const TABLE: &str = "ip keelson";
@@ -19,11 +23,23 @@ pub(super) struct Firewall {
     tools: Tools,
     /// The table as it was listed after we last wrote it.
     written: Option<String>,
+    /// The addresses from which VXLAN is taken.
+    nodes: BTreeSet<Ipv4Addr>,
+    nodes_changed: bool,
 }
 
 impl Firewall {
     pub(super) fn new(tools: Tools) -> Self {
-        Self { tools, written: None }
+        Self { tools, written: None, nodes: BTreeSet::new(), nodes_changed: false }
+    }
+
+    /// Takes effect with the next repair, and says whether one is needed. A node counts before it has a pod
+    /// range, so it is admitted by the time that it can send.
+    pub(super) fn admit<'a>(&mut self, nodes: impl Iterator<Item = &'a Node>) -> bool {
+        let addresses: BTreeSet<_> = nodes.filter_map(|node| node.address).collect();
+        self.nodes_changed |= addresses != self.nodes;
+        self.nodes = addresses;
+        self.nodes_changed
     }
 
     pub(super) async fn repair(&mut self, config: &AgentConfig) -> Result<()> {
@@ -36,10 +52,16 @@ impl Firewall {
 
     async fn repair_table(&mut self, config: &AgentConfig) -> Result<()> {
         let Some(network) = &config.network else { return self.tools.delete_nft_table(TABLE).await };
-        if self.written.is_none() || self.tools.nft_outline(TABLE).await != self.written {
-            self.tools.nft(&table(config.pod_range.trunc(), network.vxlan)).await?;
-            self.written = self.tools.nft_outline(TABLE).await;
+        let intact = self.written.is_some() && self.tools.nft_table(TABLE).await? == self.written;
+        if intact && !self.nodes_changed {
+            return Ok(());
         }
+        // A table that is in use is not made again: a packet could slip between its two sets of hooks.
+        let mut script = if intact { String::new() } else { table(config.pod_range.trunc(), network) };
+        script += &fill_nodes(&self.nodes);
+        self.tools.nft(&script).await?;
+        self.nodes_changed = false;
+        self.written = self.tools.nft_table(TABLE).await?;
         Ok(())
     }
 
@@ -60,33 +82,70 @@ impl Firewall {
     }
 }
 
-fn table(pods: Ipv4Net, vxlan: Option<Vxlan>) -> String {
-    // A pod that sent our own VXLAN packets could pose as any other pod.
-    let guards = vxlan.map(|Vxlan { port, vni }| {
-        format!(
-            "  chain input {{
-    type filter hook input priority filter - 5; policy accept;
-    udp dport {port} ip saddr {pods} drop
-  }}
-  chain forward {{
-    type filter hook forward priority filter - 5; policy accept;
-    udp dport {port} iifname \"{BRIDGE}\" ip daddr != {pods} @th,96,24 {vni} drop
-  }}
-"
-        )
-    });
+/// The set is declared with `typeof`, since older versions of `nft` crash on one that ours declares with `type`.
+fn table(pods: Ipv4Net, network: &AgentNetwork) -> String {
+    let tunnel = network.vxlan.map(|vxlan| tunnel_guards(pods, vxlan)).unwrap_or_default();
+    let policy = if network.enforce_policy { policy_guard() } else { String::new() };
     format!(
         "add table {TABLE}
 delete table {TABLE}
 table {TABLE} {{
+  set nodes {{ typeof ip saddr; }}
   chain postrouting {{
     type nat hook postrouting priority srcnat + 5; policy accept;
     ip saddr {pods} ip daddr != {pods} ip daddr != 224.0.0.0/3 masquerade fully-random
   }}
-{}}}
-",
-        guards.unwrap_or_default()
+{tunnel}{policy}}}
+"
     )
+}
+
+/// Whoever gets a packet into the tunnel can pose as any pod. So it must come from a node, and not from a pod
+/// or a container that a node would masquerade. Nor may a pod's address arrive beside the tunnel.
+///
+/// The host may have other VXLAN networks on the same port, so the rules look at the network's identifier.
+fn tunnel_guards(pods: Ipv4Net, Vxlan { port, vni }: Vxlan) -> String {
+    let ours = format!("udp dport {port} @th,96,24 {vni}");
+    format!(
+        "  chain input {{
+    type filter hook input priority filter - 5; policy accept;
+    udp dport {port} ip saddr {pods} drop
+    {ours} ip saddr != @nodes drop
+    {ours} iifname \"{BRIDGE}\" drop
+    {ours} iifname \"{TUNNEL}\" drop
+  }}
+  chain forward {{
+    type filter hook forward priority filter - 5; policy accept;
+    {ours} iifname \"{BRIDGE}\" ip daddr != {pods} drop
+    {ours} ip saddr != @nodes ip daddr @nodes drop
+    ip saddr {pods} oifname \"{BRIDGE}\" iifname != \"{BRIDGE}\" iifname != \"{TUNNEL}\" drop
+  }}
+"
+    )
+}
+
+/// Keeps pods shut when the policy table alone is deleted or emptied. Our marks have then done their work, and
+/// must not reach the host's other rules.
+fn policy_guard() -> String {
+    let others = !(JUDGED | PASS);
+    format!(
+        "  chain only-judged {{
+    meta mark & {JUDGED:#x} == 0 drop
+    meta mark set meta mark & {others:#x}
+  }}
+  chain after-policy {{
+    type filter hook forward priority filter + 7; policy accept;
+    iifname \"{BRIDGE}\" goto only-judged
+    oifname \"{BRIDGE}\" goto only-judged
+  }}
+"
+    )
+}
+
+fn fill_nodes(nodes: &BTreeSet<Ipv4Addr>) -> String {
+    let mut script = format!("flush set {TABLE} nodes\n");
+    script.extend(nodes.iter().map(|node| format!("add element {TABLE} nodes {{ {node} }}\n")));
+    script
 }
 
 /// What `iptables-restore` must be told, given the output of `iptables -S`.
@@ -146,6 +205,17 @@ mod tests {
     fn the_jump_goes_before_a_rule_that_rejects_everything() {
         let listing = format!("{DOCKER}-A FORWARD -j REJECT --reject-with icmp-host-prohibited\n");
         assert!(repair(&listing).unwrap().contains("-I FORWARD 3 -j KEELSON-FORWARD\n"));
+    }
+
+    #[test]
+    fn a_node_is_admitted_as_soon_as_it_has_an_address_and_until_it_leaves() {
+        let node = |address: &str| Node { name: String::new(), address: address.parse().ok(), pods: None };
+        let mut firewall = Firewall::new(Tools { home: "/nowhere".into() });
+        assert!(!firewall.admit([node("")].iter()));
+        assert!(firewall.admit([node("192.0.2.1"), node("192.0.2.2")].iter()));
+        assert!(firewall.admit([node("192.0.2.2")].iter()));
+        let script = "flush set ip keelson nodes\nadd element ip keelson nodes { 192.0.2.2 }\n";
+        assert_eq!(fill_nodes(&firewall.nodes), script);
     }
 
     #[test]

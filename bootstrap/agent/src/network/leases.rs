@@ -16,6 +16,7 @@ use std::time::SystemTime;
 
 use serde::Deserialize;
 
+use super::BRIDGE;
 use super::conflist::NETWORK;
 use crate::error::{Doing, Result};
 use crate::files;
@@ -43,14 +44,45 @@ pub(crate) struct Leases {
 pub(crate) struct Survey {
     /// The UID of the pod at each address.
     pub attached: BTreeMap<Ipv4Addr, String>,
+    /// One for each of `attached`.
+    pub ties: Vec<Tie>,
     /// Held, although the sandbox is gone.
     pub vacated: Vec<Ipv4Addr>,
 }
 
+/// A port of the bridge, with the addresses of the pod at its other end.
+#[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) struct Tie {
+    pub address: Ipv4Addr,
+    pub link: String,
+    pub mac: [u8; 6],
+}
+
 #[derive(Deserialize)]
 #[serde(rename_all = "camelCase")]
-struct CniResult {
+struct CniRecord {
     cni_args: Vec<(String, String)>,
+    result: CniResult,
+}
+
+#[derive(Deserialize)]
+struct CniResult {
+    interfaces: Vec<CniInterface>,
+}
+
+#[derive(Deserialize)]
+struct CniInterface {
+    name: String,
+    #[serde(default)]
+    mac: String,
+    /// Empty for a link of the host's.
+    #[serde(default)]
+    sandbox: String,
+}
+
+struct Attachment {
+    uid: String,
+    tie: Tie,
 }
 
 impl Leases {
@@ -71,12 +103,13 @@ impl Leases {
             let content = fs::read_to_string(&file).doing(format!("read {}", file.display()))?;
             let held = content.strip_prefix(HELD);
             let result = self.result_of(held.unwrap_or(&content));
-            if let Some(uid) = pod_uid(&result) {
+            if let Some(Attachment { uid, tie }) = attachment(&result, address) {
                 if held.is_none() {
                     files::write(&file, format!("{HELD}{content}").as_bytes(), 0o600)?;
                 }
                 survey.attached.insert(address, uid);
-            } else if held.is_some() && !result.exists() {
+                survey.ties.push(tie);
+            } else if held.is_some() && !exists(&result)? {
                 survey.vacated.push(address);
             }
         }
@@ -93,8 +126,9 @@ impl Leases {
     pub(crate) fn let_go(&self) -> Result<()> {
         let _lock = self.lock()?;
         for (_, file) in self.all() {
-            match fs::read_to_string(&file).unwrap_or_default().strip_prefix(HELD) {
-                Some(owner) if self.result_of(owner).exists() => {
+            let content = fs::read_to_string(&file).doing(format!("read {}", file.display()))?;
+            match content.strip_prefix(HELD) {
+                Some(owner) if exists(&self.result_of(owner))? => {
                     files::write(&file, owner.as_bytes(), 0o600)?
                 }
                 Some(_) => files::remove(&file)?,
@@ -123,9 +157,19 @@ impl Leases {
     }
 }
 
-fn pod_uid(result: &Path) -> Option<String> {
-    let result: CniResult = serde_json::from_slice(&fs::read(result).ok()?).ok()?;
-    result.cni_args.into_iter().find(|(name, _)| name == "K8S_POD_UID").map(|(_, uid)| uid)
+fn exists(file: &Path) -> Result<bool> {
+    file.try_exists().doing(format!("look for {}", file.display()))
+}
+
+/// `None`, which leaves the address shut, until the record is there and whole.
+fn attachment(record: &Path, address: Ipv4Addr) -> Option<Attachment> {
+    let record: CniRecord = serde_json::from_slice(&fs::read(record).ok()?).ok()?;
+    let (_, uid) = record.cni_args.into_iter().find(|(name, _)| name == "K8S_POD_UID")?;
+    let links = record.result.interfaces;
+    let inner = links.iter().find(|link| !link.sandbox.is_empty())?;
+    let outer = links.iter().find(|link| link.sandbox.is_empty() && link.name != BRIDGE)?;
+    let mac = <[u8; 6]>::try_from(hex::decode(inner.mac.replace(':', "")).ok()?).ok()?;
+    Some(Attachment { uid, tie: Tie { address, link: outer.name.clone(), mac } })
 }
 
 #[cfg(test)]
@@ -147,8 +191,14 @@ mod tests {
             "a failed setup must be able to free it"
         );
 
-        fs::write(&result, r#"{"kind":"cniCacheV1","cniArgs":[["IgnoreUnknown","1"],["K8S_POD_UID","u1"]]}"#)
-            .unwrap();
+        let record = r#"{"kind":"cniCacheV1","cniArgs":[["IgnoreUnknown","1"],["K8S_POD_UID","u1"]],
+            "result":{"cniVersion":"0.4.0","interfaces":[
+                {"name":"keelson0","mac":"0e:6b:00:00:00:01"},
+                {"name":"veth07c01be2","mac":"6a:42:79:70:e4:39"},
+                {"name":"eth0","mac":"fa:b2:7a:23:5d:96","sandbox":"/var/run/netns/cni-1"}]}}"#;
+        fs::write(&result, record).unwrap();
+        let tie = Tie { address, link: "veth07c01be2".into(), mac: [0xfa, 0xb2, 0x7a, 0x23, 0x5d, 0x96] };
+        assert_eq!(leases.survey_and_hold().unwrap().ties, [tie]);
         for _ in 0..2 {
             assert_eq!(leases.survey_and_hold().unwrap().attached, [(address, "u1".to_owned())].into());
             assert_eq!(fs::read_to_string(&lease).unwrap(), "held-v1:abc\r\neth0");

@@ -5,8 +5,10 @@ pub(crate) mod conflist;
 pub(crate) mod dns;
 pub(crate) mod echo;
 pub(crate) mod firewall;
+pub(crate) mod flushes;
 pub(crate) mod leases;
 pub(crate) mod netlink;
+pub(crate) mod services;
 pub(crate) mod topology;
 mod uplink;
 mod wiring;
@@ -24,6 +26,7 @@ use tokio::time::{sleep, timeout};
 
 use self::canary::Canary;
 use self::firewall::Firewall;
+use self::flushes::Flushes;
 use self::netlink::Netlink;
 use self::topology::{Node, Topology};
 use self::wiring::Wiring;
@@ -34,7 +37,8 @@ use crate::tools::Tools;
 pub(crate) const BRIDGE: &str = "keelson0";
 pub(crate) const TUNNEL: &str = "keelson-vxlan";
 pub(crate) const CANARY_LINK: &str = "keelson-canary";
-const BRIDGE_MAC: [u8; 6] = [0x0e, 0x6b, 0, 0, 0, 1];
+pub(crate) const BRIDGE_MAC: [u8; 6] = [0x0e, 0x6b, 0, 0, 0, 1];
+pub(crate) const CANARY_MAC: [u8; 6] = [0x0e, 0x6b, 0, 0, 0, 2];
 
 /// How soon a link, route or rule is back after something else has removed it.
 pub(crate) const REPAIR_EVERY: Duration = Duration::from_secs(5);
@@ -62,16 +66,19 @@ pub(crate) async fn start(
     config: &Arc<AgentConfig>,
     tools: &Tools,
     nodes: Watched<Node>,
+    flushes: Flushes,
     parts: &mut JoinSet<Infallible>,
 ) -> Result<watch::Receiver<Status>> {
     let wiring = Wiring { config: config.clone(), netlink: Netlink::open()?, canary: None };
     // Before any pod can start: a connection that began without masquerading stays without.
     let mut firewall = Firewall::new(tools.clone());
+    firewall.admit(topology::recall(Path::new(&config.data_dir)).iter().flatten());
     let problem = firewall.repair(config).await.err().map(|error| error.text());
     let starting = Some("the agent is starting".to_owned());
     let (status, watched) =
         watch::channel(Status { wiring: starting, firewall: problem, ..Status::default() });
-    parts.spawn(keep_firewall(firewall, config.clone(), status.clone()));
+    parts.spawn(keep_firewall(firewall, config.clone(), nodes.clone(), flushes.clone(), status.clone()));
+    parts.spawn(services::keep(tools.clone(), nodes.clone(), flushes));
     parts.spawn(keep_wiring(wiring, nodes, status));
     Ok(watched)
 }
@@ -79,16 +86,35 @@ pub(crate) async fn start(
 async fn keep_firewall(
     mut firewall: Firewall,
     config: Arc<AgentConfig>,
+    mut nodes: Watched<Node>,
+    mut flushes: Flushes,
     status: watch::Sender<Status>,
 ) -> Infallible {
     let mut trouble = Trouble::default();
     let mut problem = status.borrow().firewall.clone();
     loop {
         trouble.note("firewall", problem.clone());
-        sleep(if problem.is_some() { RETRY_AFTER } else { REPAIR_EVERY }).await;
+        let pause = if problem.is_some() { RETRY_AFTER } else { REPAIR_EVERY };
+        tokio::select! {
+            () = sleep(pause) => {}
+            () = flushes.next() => {}
+            () = other_nodes(&mut nodes, &mut firewall) => {}
+        }
         problem = firewall.repair(&config).await.err().map(|error| error.text());
         status.send_if_modified(|status| std::mem::replace(&mut status.firewall, problem.clone()) != problem);
     }
+}
+
+/// Returns once `firewall` has been given other addresses of nodes than it had.
+async fn other_nodes(nodes: &mut Watched<Node>, firewall: &mut Firewall) {
+    while nodes.changed().await.is_ok() {
+        // While the API server is away, the nodes as last seen stay.
+        let current = nodes.borrow_and_update().current();
+        if current.is_ok_and(|current| firewall.admit(current.iter().map(Arc::as_ref))) {
+            return;
+        }
+    }
+    std::future::pending().await
 }
 
 async fn keep_wiring(

@@ -1,6 +1,7 @@
-//! Keeps the kernel's table equal to the one that the cluster's objects call for.
+//! Keeps the kernel's tables and gates equal to those that the cluster's objects and the node's pods call for.
 
 use std::convert::Infallible;
+use std::net::Ipv4Addr;
 use std::path::Path;
 use std::sync::Arc;
 use std::time::{Duration, SystemTime};
@@ -12,12 +13,15 @@ use kube::Client;
 use tokio::sync::watch;
 use tokio::time::{Instant, sleep};
 
-use super::table::NAME;
-use super::{Local, Namespace, Objects, Pod, Policy, Table};
+use super::table::{NAME, mark_judged};
+use super::ties::{self, Ties};
+use super::{Local, Namespace, Objects, Pod, Policy, Table, gates};
 use crate::api::{self, Watched};
 use crate::error::{Result, Trouble};
 use crate::launch::tune_kernel;
+use crate::network::flushes::Flushes;
 use crate::network::leases::Leases;
+use crate::network::netlink::Netlink;
 use crate::network::topology::{Node, Topology};
 use crate::network::{self, REPAIR_EVERY};
 use crate::tools::Tools;
@@ -40,12 +44,18 @@ pub(crate) struct Enforcer {
     enabled: bool,
     tools: Tools,
     leases: Leases,
+    netlink: Netlink,
     status: watch::Sender<Status>,
     /// As last seen with every watch working. `None` while a former agent's rules know better than we do.
     objects: Option<Objects>,
     applied: Option<Table>,
     /// How the table was listed after we last wrote it.
     outline: Option<String>,
+    tied: Option<Ties>,
+    /// How the ties were listed after we last wrote them.
+    ties_listing: Option<String>,
+    /// Whether every link of `tied` is known to have its gate.
+    gated: bool,
 }
 
 struct Watches {
@@ -80,18 +90,29 @@ impl Watches {
 
 impl Enforcer {
     /// When this returns, a new pod is shut off until it is known.
-    pub(crate) async fn start(config: Arc<AgentConfig>, tools: Tools) -> Self {
+    pub(crate) async fn start(config: Arc<AgentConfig>, tools: Tools) -> Result<Self> {
         let enabled = config.network.as_ref().is_some_and(|network| network.enforce_policy);
         let leases = Leases::new(Path::new(&config.data_dir));
         let status = watch::Sender::default();
-        let mut enforcer =
-            Self { enabled, tools, leases, status, objects: None, applied: None, outline: None };
+        let mut enforcer = Self {
+            enabled,
+            tools,
+            leases,
+            netlink: Netlink::open()?,
+            status,
+            objects: None,
+            applied: None,
+            outline: None,
+            tied: None,
+            ties_listing: None,
+            gated: false,
+        };
         if enabled {
             let error = enforcer.repair(None).await.err().map(|error| error.text());
             let waiting = Some("NetworkPolicies have not been read yet".to_owned());
             enforcer.status.send_replace(Status { waiting, error });
         }
-        enforcer
+        Ok(enforcer)
     }
 
     pub(crate) fn status(&self) -> watch::Receiver<Status> {
@@ -103,6 +124,7 @@ impl Enforcer {
         client: Client,
         nodes: Watched<Node>,
         mut network: watch::Receiver<network::Status>,
+        mut flushes: Flushes,
     ) -> Infallible {
         if !self.enabled {
             return self.stand_down().await;
@@ -117,7 +139,7 @@ impl Enforcer {
                 watches = Some(Watches::start(&client));
             }
             let changed = watches.as_mut().filter(|watches| watches.changed()).map(Watches::current);
-            let due = repaired.elapsed() >= REPAIR_EVERY;
+            let due = flushes.happened() || repaired.elapsed() >= REPAIR_EVERY;
             let moved = matches!(network.has_changed(), Ok(true));
             if !(changed.is_some() || due || moved || self.leases.touched_since(surveyed - FILE_TIME_SLACK)) {
                 continue;
@@ -149,20 +171,29 @@ impl Enforcer {
         }
     }
 
-    /// Notices what others did to the table, then updates it.
+    /// Notices what others did to the tables and gates, then updates them.
     async fn repair(&mut self, topology: Option<&Topology>) -> Result<()> {
-        let found = self.tools.nft_outline(NAME).await;
+        let found = self.tools.nft_outline(NAME).await?;
         if !is_in_force(&found) {
             self.objects.get_or_insert_default();
+            self.applied = None;
+        } else if found.as_ref().is_some_and(|outline| !outline.contains("chain judged")) {
+            self.tools.nft(&(require_table() + &mark_judged())).await?;
         }
         if found != self.outline {
             (self.outline, self.applied) = (found, None);
         }
+        if self.tied.is_some() {
+            let found = self.tools.nft_table(ties::NAME).await?;
+            if found.is_none() || found != self.ties_listing {
+                self.tied = None;
+            }
+        }
+        self.gated = false;
         self.update(topology).await.and(tune_kernel(&self.tools))
     }
 
     async fn update(&mut self, topology: Option<&Topology>) -> Result<()> {
-        let Some(objects) = &self.objects else { return Ok(()) };
         // A former agent's rules are also better than ours until we know this node's addresses.
         if topology.is_none() && self.applied.is_none() && is_in_force(&self.outline) {
             return Ok(());
@@ -174,13 +205,47 @@ impl Enforcer {
             attached: survey.attached,
             canaries: shares.map(|share| share.canary()).collect(),
         };
-        let table = super::table(objects, &local);
-        if self.applied.as_ref() != Some(&table) {
-            self.applied = None;
-            self.tools.nft(&table.script(self.outline.as_deref().unwrap_or_default())).await?;
-            (self.applied, self.outline) = (Some(table), self.tools.nft_outline(NAME).await);
+        let table = self.objects.as_ref().map(|objects| super::table(objects, &local));
+        let ties = topology.map(|topology| Ties::new(topology.own, survey.ties));
+        let new_ties = ties.filter(|ties| self.tied.as_ref() != Some(ties));
+        if new_ties.is_some() || table != self.applied {
+            self.write(table, new_ties).await?;
         }
-        for address in survey.vacated {
+        // A former agent's rules may still mention them.
+        if self.applied.is_some() {
+            self.free(survey.vacated).await?;
+        }
+        if let Some(ties) = self.tied.as_ref().filter(|_| !self.gated) {
+            gates::fit(&self.netlink, ties).await?;
+            self.gated = true;
+        }
+        Ok(())
+    }
+
+    /// One transaction, so that an address is never open before it is tied, and the ties never open the gates
+    /// without the policies. With no `table`, a former agent's stays.
+    async fn write(&mut self, table: Option<Table>, ties: Option<Ties>) -> Result<()> {
+        let mut script = match &table {
+            Some(table) => table.script(self.outline.as_deref().unwrap_or_default()),
+            None => require_table(),
+        };
+        self.applied = None;
+        if let Some(ties) = &ties {
+            script += &ties.script();
+            (self.tied, self.gated) = (None, false);
+        }
+        self.tools.nft(&script).await?;
+        self.outline = self.tools.nft_outline(NAME).await?;
+        self.applied = table;
+        if ties.is_some() {
+            self.ties_listing = self.tools.nft_table(ties::NAME).await?;
+            self.tied = ties;
+        }
+        Ok(())
+    }
+
+    async fn free(&self, vacated: Vec<Ipv4Addr>) -> Result<()> {
+        for address in vacated {
             // The next pod must not inherit connections that were allowed to the last. Finding none is an error too.
             for side in ["--orig-src", "--reply-src"] {
                 let _ = self.tools.run("conntrack", &["-D", side, &address.to_string()], "").await;
@@ -192,12 +257,25 @@ impl Enforcer {
 
     async fn stand_down(self) -> Infallible {
         let mut trouble = Trouble::default();
-        while let Err(error) = self.tools.delete_nft_table(NAME).await.and_then(|()| self.leases.let_go()) {
+        while let Err(error) = self.remove_all().await {
             trouble.note("switching NetworkPolicy off", Some(error.text()));
             sleep(REPAIR_EVERY).await;
         }
         std::future::pending().await
     }
+
+    /// The gates go first, since without the ties they let nothing through.
+    async fn remove_all(&self) -> Result<()> {
+        gates::remove(&self.netlink).await?;
+        self.tools.delete_nft_table(ties::NAME).await?;
+        self.tools.delete_nft_table(NAME).await?;
+        self.leases.let_go()
+    }
+}
+
+/// Changes nothing, and fails its transaction if the table has gone since it was listed.
+fn require_table() -> String {
+    format!("add chain {NAME} forward\n")
 }
 
 /// A table that was flushed is still listed.

@@ -10,6 +10,9 @@ use super::spans::Spans;
 use crate::network::BRIDGE;
 
 pub(crate) const NAME: &str = "inet keelson-policy";
+/// The bit of the packet mark that says that this table has let a packet through. Without it, the firewall's
+/// table drops the packet.
+pub(crate) const JUDGED: u32 = 0x1000_0000;
 /// nftables refuses a longer comment.
 const LONGEST_COMMENT: usize = 120;
 
@@ -117,10 +120,25 @@ impl Table {
 }}
 "
         );
+        script += &mark_judged();
         let unused = present.iter().filter(|name| !self.sets.contains_key(**name));
         script.extend(unused.map(|name| format!("delete set {NAME} {name}\n")));
         script
     }
+}
+
+/// A chain of its own, so that it can be added to a former agent's rules.
+pub(super) fn mark_judged() -> String {
+    format!(
+        "table {NAME} {{
+  chain judged {{
+    type filter hook forward priority filter + 6; policy accept;
+    iifname \"{BRIDGE}\" meta mark set meta mark | {JUDGED:#x}
+    oifname \"{BRIDGE}\" meta mark set meta mark | {JUDGED:#x}
+  }}
+}}
+"
+    )
 }
 
 const INTERVALS: &str = "type ipv4_addr; flags interval;";

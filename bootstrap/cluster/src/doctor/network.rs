@@ -80,6 +80,27 @@ fn dns(site: &Site, heard: &[(&Machine, &NetworkReport)]) -> Look {
     Look::new(format!("answers on {}", count(heard.len(), "node")), finding)
 }
 
+/// For `status`: whether a node whose containers all run also has the rules that they are there to keep.
+pub(crate) async fn missing_rules(site: &Site, machine: &Machine) -> Option<Finding> {
+    match verify::report(machine, false).await {
+        Ok(NetworkReport { services_error, policy_error, .. }) => {
+            let rules = NetworkReport { services_error, policy_error, ..NetworkReport::default() };
+            Some(verify::judge(site, &rules, |_| false)?.host(machine.name()))
+        }
+        Err(why) => Some(silent_agent(machine, &why)),
+    }
+}
+
+pub(crate) fn no_services(why: &str) -> Finding {
+    Finding::error("service-rules-missing", "Services and the cluster's DNS do not work on this node")
+        .component(Component::Proxy.as_str())
+        .evidence(why)
+        .remedy(
+            "The agent restarts kube-proxy for this, once an API server answers. If it lasts, see \
+             `docker logs keelson-kube-proxy` on the host, and `docker restart keelson-kube-proxy`.",
+        )
+}
+
 fn silent_agent(machine: &Machine, why: &str) -> Finding {
     Finding::error("agent-silent", "the agent runs, and gives no report on the pod network")
         .host(machine.name())

@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 use std::net::Ipv4Addr;
 
 use super::Packet;
+use crate::policy::JUDGED;
 
 /// An interval for each field of a concatenation.
 type Element = Vec<(u32, u32)>;
@@ -38,7 +39,7 @@ impl Machine {
             match line.split(' ').collect::<Vec<_>>()[..] {
                 ["add", "table", _, _] | ["table", _, _, "{"] | ["}"] => {}
                 ["type", "filter", "hook", "forward", .., "policy", "accept;"] => {
-                    assert_eq!(chain, "forward")
+                    assert!(chain == "forward" || chain == "judged")
                 }
                 ["flush", "table", _, _] => self.chains.clear(),
                 ["delete", "set", _, _, name] => assert!(self.sets.remove(name).is_some()),
@@ -65,6 +66,11 @@ impl Machine {
                 })
             }),
         };
+        // The firewall's table drops the pods' packets that this one has not marked.
+        let mark = format!("meta mark set meta mark | {JUDGED:#x}");
+        let marks = |rule: &Rule| rule.verdict == mark && rule.tests.iter().all(passes);
+        let marked = self.chains["judged"].iter().any(marks);
+        assert_eq!(marked, from_bridge || to_bridge);
         self.walk("forward", &passes).unwrap_or(true)
     }
 
