@@ -59,10 +59,15 @@ impl Pod {
         ]
     }
 
+    /// Runs a program of the host's in this pod's network namespace.
+    pub fn sh(&self, command: &str) -> String {
+        let process = format!("$(pgrep -xf '/usr/bin/perl {SCRIPT} serve {}')", self.id());
+        self.host.sh(&format!("nsenter -n -t {process} {command}"))
+    }
+
     /// Those of `targets` that answer this pod.
     fn reaches(&self, targets: &[String]) -> BTreeSet<String> {
-        let process = format!("$(pgrep -xf '/usr/bin/perl {SCRIPT} serve {}')", self.id());
-        let tried = self.host.sh(&format!("nsenter -n -t {process} perl {SCRIPT} try {}", targets.join(" ")));
+        let tried = self.sh(&format!("perl {SCRIPT} try {}", targets.join(" ")));
         tried.lines().map(str::to_owned).collect()
     }
 }

@@ -1,5 +1,6 @@
 //! The pod network and NetworkPolicy, on three hosts.
 
+mod guards;
 mod matrix;
 
 use keelson_tests::{EVERY_ROLE, Host, Lab, cluster_file, eventually};
@@ -41,6 +42,7 @@ fn policies_hold_and_the_network_mends_itself() {
     ports_and_blocks(&lab, first, &pods);
     absences(&lab, first, &mut pods);
     repairs(&lab, &hosts);
+    guards::hold(&lab, &hosts, &pods);
 
     lab.step("host-gw, with enforcement switched off in the file");
     first.up(&format!(
@@ -48,7 +50,9 @@ fn policies_hold_and_the_network_mends_itself() {
     ));
     expect(&pods, |_, _, _| true);
     assert!(!second.sh("ip link").contains("keelson-vxlan"));
-    assert!(!second.sh("nft list tables").contains("keelson-policy"));
+    let tables = second.sh("nft list tables");
+    assert!(!tables.contains("keelson-policy") && !tables.contains("keelson-links"), "{tables}");
+    assert_eq!(second.sh("tc filter show dev keelson0 ingress"), "");
 
     lab.step("remove unmounts a user's volume and deletes nothing in it");
     second.sh("mkdir -p /var/lib/volume '/var/lib/kubelet/plugins/x/my volume'; echo precious >/var/lib/volume/file
