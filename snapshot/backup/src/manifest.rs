@@ -51,6 +51,9 @@ pub struct Summary {
     pub database_size: u64,
     /// That hash.
     pub database_sha256: String,
+    /// etcd had raised the alarm CORRUPT, so the data may be a corrupt member's.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub corrupt: bool,
 }
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
