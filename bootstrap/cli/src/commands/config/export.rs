@@ -20,6 +20,9 @@ pub struct Args {
     /// An age identity that opens it; may be repeated [default: recovery.key beside the cluster file]
     #[arg(long, short, value_name = "FILE", requires = "snapshot")]
     identity: Vec<PathBuf>,
+    /// Print the file from a snapshot whose MAC cannot be checked
+    #[arg(long, requires = "snapshot")]
+    allow_unverified: bool,
     /// This host's Docker socket
     #[arg(long, default_value = "/var/run/docker.sock", value_name = "PATH", conflicts_with = "snapshot")]
     docker_socket: String,
@@ -30,9 +33,9 @@ pub struct Args {
 pub async fn run(args: &Args, session: &Session) -> Result<(), Failure> {
     let state = match args.snapshot.clone() {
         Some(snapshot) => {
-            let args =
+            let source =
                 SnapshotArgs { snapshot, identity: args.identity.clone(), stores: args.stores.clone() };
-            from_snapshot(&args, session).await?
+            from_snapshot(&source, args.allow_unverified, session).await?
         }
         None => local_state(&args.docker_socket, &session.events()).await?,
     };
@@ -42,19 +45,37 @@ pub async fn run(args: &Args, session: &Session) -> Result<(), Failure> {
     Ok(())
 }
 
-async fn from_snapshot(args: &SnapshotArgs, session: &Session) -> Result<State, Failure> {
+async fn from_snapshot(
+    args: &SnapshotArgs,
+    allow_unverified: bool,
+    session: &Session,
+) -> Result<State, Failure> {
     let snapshot = args.open(Unpack::Temporary, session).await?;
     let state = state_in(&snapshot)?.ok_or_else(|| {
         Finding::error("snapshot-without-state", "the snapshot holds no cluster file")
             .evidence("it was not taken from a keelson cluster")
             .remedy("Name a snapshot that the cluster's sidecars, or `snapshot save` with its cluster file, took.")
     })?;
-    if snapshot.authenticity != Authenticity::Authentic {
-        session.events().warn(
-            Finding::warning("snapshot-unauthenticated", "nothing proves who wrote this snapshot")
-                .evidence("its MAC could not be checked")
-                .remedy("Give the cluster's recovery key with --identity, or read the file with care before you use it."),
-        );
+    let doubt = match snapshot.authenticity {
+        Authenticity::Authentic => None,
+        Authenticity::Unsigned => {
+            Some("it has no MAC, so anyone who can write to its store could have forged it")
+        }
+        Authenticity::UnknownKey => {
+            Some("its MAC is from a key that is not in hand: another cluster's, or a forger's")
+        }
+    };
+    match doubt {
+        // A cluster file says which hosts get the cluster's keys, and what runs on them.
+        Some(why) if !allow_unverified => Err(Finding::error(
+            "snapshot-unauthenticated",
+            "nothing proves who wrote this snapshot",
+        )
+        .evidence(why)
+        .remedy(
+            "Give its cluster's recovery key with --identity. If you trust the file, add --allow-unverified.",
+        )
+        .into()),
+        _ => Ok(state),
     }
-    Ok(state)
 }
