@@ -148,6 +148,25 @@ pub fn rename(from: &Path, to: &Path) -> io::Result<()> {
     if from.parent() == to.parent() { Ok(()) } else { sync(parent(from)?) }
 }
 
+/// Like [`rename`] for a file, but `false` if `to` exists. Of several callers with one `to`, one succeeds.
+pub fn rename_if_free(from: &Path, to: &Path) -> io::Result<bool> {
+    sync(from)?;
+    make_dir(parent(to)?)?;
+    // Unlike a rename, a link never replaces anything.
+    match fs::hard_link(from, to) {
+        Ok(()) => {
+            sync(parent(to)?)?;
+            remove(from).map(|()| true)
+        }
+        Err(_) if exists(to)? => Ok(false),
+        // Some FUSE and SMB file systems have no hard links.
+        Err(error) if matches!(error.kind(), ErrorKind::Unsupported | ErrorKind::PermissionDenied) => {
+            rename(from, to).map(|()| true)
+        }
+        Err(error) => Err(error),
+    }
+}
+
 /// An empty variable in a caller's path must not cost the host its `/` or `/var`.
 fn check_removable(path: &Path) -> io::Result<()> {
     match path.components().count() {
@@ -169,6 +188,17 @@ pub fn remove(path: &Path) -> io::Result<()> {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn a_rename_to_a_free_name_replaces_nothing() {
+        let top = tempfile::tempdir().unwrap();
+        let [first, second, name] = ["first", "second", "below/name"].map(|name| top.path().join(name));
+        fs::write(&first, "1").unwrap();
+        fs::write(&second, "2").unwrap();
+        assert!(rename_if_free(&first, &name).unwrap() && !rename_if_free(&second, &name).unwrap());
+        assert_eq!(fs::read_to_string(&name).unwrap(), "1");
+        assert_eq!((first.exists(), second.exists()), (false, true));
+    }
 
     #[test]
     fn paths_near_the_root_are_not_removable() {

@@ -3,7 +3,7 @@
 use std::io;
 
 use futures::{FutureExt, StreamExt, stream};
-use keelson_backup::store::{Body, Object, Reply, SENDING, Store, check_name};
+use keelson_backup::store::{Body, Creation, Existing, Object, Reply, SENDING, Store, check_name};
 use keelson_core::Finding;
 use keelson_host::Probe;
 
@@ -62,14 +62,18 @@ impl HostStore {
         Ok(Some(pieces.boxed()))
     }
 
-    async fn write(&self, name: &str, body: Body) -> Result<(), Finding> {
+    async fn write(&self, name: &str, body: Body, existing: Existing) -> Result<Creation, Finding> {
         let (path, partial) = (self.path(name)?, self.path(&format!("{SENDING}{:016x}", fastrand::u64(..)))?);
         let written = async {
             self.send(&partial, body).await?;
-            self.probe.rename(&partial, &path).await
+            let is_placed = match existing {
+                Existing::Replace => self.probe.rename(&partial, &path).await.map(|()| true)?,
+                Existing::Keep => self.probe.rename_if_free(&partial, &path).await?,
+            };
+            Ok::<_, Finding>(if is_placed { Creation::Done } else { Creation::NameTaken })
         };
         let written = written.await;
-        if written.is_err() {
+        if written != Ok(Creation::Done) {
             // If the host is gone, the next sweep does it.
             let _ = self.probe.remove(&partial).await;
         }
@@ -131,7 +135,11 @@ impl Store for HostStore {
     }
 
     fn put<'a>(&'a self, name: &'a str, body: Body) -> Reply<'a, ()> {
-        self.write(name, body).boxed()
+        async move { self.write(name, body, Existing::Replace).await.map(drop) }.boxed()
+    }
+
+    fn create<'a>(&'a self, name: &'a str, body: Body) -> Reply<'a, Creation> {
+        self.write(name, body, Existing::Keep).boxed()
     }
 
     fn delete<'a>(&'a self, name: &'a str) -> Reply<'a, ()> {

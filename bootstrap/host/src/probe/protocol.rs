@@ -102,6 +102,11 @@ pub enum Request {
         from: String,
         to: String,
     },
+    /// Answers `false`, and changes nothing, if `to` exists.
+    RenameIfFree {
+        from: String,
+        to: String,
+    },
     Remove {
         path: String,
     },

@@ -11,9 +11,9 @@ use std::path::{Path, PathBuf};
 use futures::FutureExt;
 use jiff::Timestamp;
 use keelson_core::Finding;
-use tempfile::NamedTempFile;
+use tempfile::{NamedTempFile, PersistError};
 
-use super::{Body, Object, Reply, SENDING, Store, body_from, check_name, reader_of, unreadable};
+use super::{Body, Creation, Object, Reply, SENDING, Store, body_from, check_name, reader_of, unreadable};
 use crate::blocking;
 
 const PARTIAL: &str = ".keelson-partial-";
@@ -73,7 +73,17 @@ impl Store for Directory {
     fn put<'a>(&'a self, name: &'a str, body: Body) -> Reply<'a, ()> {
         async move {
             let (top, path, input) = (self.path.clone(), self.path_of(name)?, reader_of(body));
-            blocking(move || put(&top, &path, input).map_err(|error| cannot_write(&path, &error))).await
+            let put = move || write(&top, &path, input, replace).map_err(|error| cannot_write(&path, &error));
+            blocking(put).await.map(drop)
+        }
+        .boxed()
+    }
+
+    fn create<'a>(&'a self, name: &'a str, body: Body) -> Reply<'a, Creation> {
+        async move {
+            let (top, path, input) = (self.path.clone(), self.path_of(name)?, reader_of(body));
+            blocking(move || write(&top, &path, input, claim).map_err(|error| cannot_write(&path, &error)))
+                .await
         }
         .boxed()
     }
@@ -121,7 +131,13 @@ fn list(path: &Path, prefix: &str) -> io::Result<Vec<Object>> {
     Ok(objects)
 }
 
-fn put(top: &Path, path: &Path, mut input: impl BufRead) -> io::Result<()> {
+/// `place` gives the finished file its name.
+fn write(
+    top: &Path,
+    path: &Path,
+    mut input: impl BufRead,
+    place: fn(NamedTempFile, &Path) -> io::Result<Creation>,
+) -> io::Result<Creation> {
     let folder = path.parent().unwrap_or(top);
     let new_folders: Vec<_> = folder.ancestors().take_while(|folder| !folder.exists()).collect();
     DirBuilder::new().recursive(true).mode(0o700).create(folder)?;
@@ -142,8 +158,29 @@ fn put(top: &Path, path: &Path, mut input: impl BufRead) -> io::Result<()> {
         }
     }
     partial.as_file().sync_all()?;
-    partial.persist(path).map_err(|failed| failed.error)?;
-    new_folders.into_iter().chain([path]).try_for_each(sync_parent)
+    let creation = place(partial, path)?;
+    new_folders.into_iter().chain([path]).try_for_each(sync_parent)?;
+    Ok(creation)
+}
+
+fn replace(partial: NamedTempFile, path: &Path) -> io::Result<Creation> {
+    partial.persist(path).map(|_| Creation::Done).map_err(|failed| failed.error)
+}
+
+fn claim(partial: NamedTempFile, path: &Path) -> io::Result<Creation> {
+    let Err(PersistError { error, file: partial }) = partial.persist_noclobber(path) else {
+        return Ok(Creation::Done);
+    };
+    match absent_as_none(fs::symlink_metadata(path))? {
+        // NFS repeats a request whose answer was lost, and then finds our own file in the way.
+        Some(holder) if holder.ino() == partial.as_file().metadata()?.ino() => Ok(Creation::Done),
+        Some(_) => Ok(Creation::NameTaken),
+        // Some FUSE and SMB file systems have neither a rename that refuses to replace, nor hard links.
+        None if matches!(error.kind(), ErrorKind::Unsupported | ErrorKind::PermissionDenied) => {
+            replace(partial, path)
+        }
+        None => Err(error),
+    }
 }
 
 fn locked_partial(top: &Path) -> io::Result<NamedTempFile> {

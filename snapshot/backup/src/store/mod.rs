@@ -37,6 +37,21 @@ pub struct Object {
     pub modified: Timestamp,
 }
 
+/// What a write does to an object that has its name: [`Store::put`] replaces it, and [`Store::create`] keeps it.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Existing {
+    Replace,
+    Keep,
+}
+
+/// What came of [`Store::create`].
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Creation {
+    Done,
+    /// Another object has the name, and is as it was.
+    NameTaken,
+}
+
 pub trait Store: Send + Sync {
     /// For people: `/backups`, `s3://bucket/prod`. No slash at the end.
     fn location(&self) -> String;
@@ -46,7 +61,7 @@ pub trait Store: Send + Sync {
 
     /// The finished objects under `folder`, at any depth. A folder that does not exist is empty.
     ///
-    /// For `""`, only those at the top: other stores may lie below.
+    /// For `""`, only those at the top: other stores may lie below. A listing that breaks off is an error.
     fn list<'a>(&'a self, folder: &'a str) -> Reply<'a, Vec<Object>>;
 
     /// `None` if there is no such object.
@@ -54,6 +69,9 @@ pub trait Store: Send + Sync {
 
     /// Makes or replaces an object, private and durable. If `body` fails, nothing is left and nothing changes.
     fn put<'a>(&'a self, name: &'a str, body: Body) -> Reply<'a, ()>;
+
+    /// Like [`Store::put`], but it replaces nothing: of several writers of one name, one succeeds.
+    fn create<'a>(&'a self, name: &'a str, body: Body) -> Reply<'a, Creation>;
 
     /// An object that is not there counts as deleted.
     fn delete<'a>(&'a self, name: &'a str) -> Reply<'a, ()>;
@@ -68,7 +86,12 @@ pub trait Store: Send + Sync {
 
 impl dyn Store + '_ {
     pub async fn put_bytes(&self, name: &str, bytes: impl Into<Bytes>) -> Result<(), Finding> {
-        self.put(name, stream::iter([Ok(bytes.into())]).boxed()).await
+        self.put(name, body_of(bytes)).await
+    }
+
+    /// Asks for the object itself, since a listing may lag behind the store.
+    pub async fn has(&self, name: &str) -> Result<bool, Finding> {
+        Ok(self.get(name).await?.is_some())
     }
 
     /// A small object, whole. One longer than `limit` is an error.
@@ -88,6 +111,16 @@ impl dyn Store + '_ {
         }
         Ok(Some(bytes))
     }
+}
+
+pub(crate) fn body_of(bytes: impl Into<Bytes>) -> Body {
+    stream::iter([Ok(bytes.into())]).boxed()
+}
+
+pub(crate) fn listing_incomplete(location: &str, why: impl Into<String>) -> Finding {
+    Finding::error("listing-incomplete", format!("the listing of {location} cannot be relied on"))
+        .evidence(why)
+        .remedy("Run the command again. If it stays so, check the server and any proxy in front of it.")
 }
 
 pub(crate) fn unreadable(location: &str, error: &io::Error) -> Finding {

@@ -55,6 +55,24 @@ async fn objects_are_whole_or_absent(store: &dyn Store) {
     assert_eq!([names(store, "").await, names(store, "f").await].concat(), [""; 0]);
 }
 
+async fn of_several_writers_of_a_name_one_succeeds(store: &dyn Store) {
+    for (name, bytes) in [("small", Bytes::from("0123456789")), ("large", large())] {
+        let (one, other) = (bytes.slice(1..), bytes.slice(..bytes.len() - 1));
+        let outcomes = tokio::join!(
+            store.create(name, body_of(one.clone())),
+            store.create(name, body_of(other.clone()))
+        );
+        let winner = match outcomes {
+            (Ok(Creation::Done), Ok(Creation::NameTaken)) => one,
+            (Ok(Creation::NameTaken), Ok(Creation::Done)) => other,
+            outcomes => panic!("{name}: {outcomes:?}"),
+        };
+        assert_eq!(store.create(name, body_of(bytes)).await, Ok(Creation::NameTaken));
+        assert!(store.get_bytes(name, 1 << 30).await.unwrap().unwrap() == winner, "{name}");
+        store.delete(name).await.unwrap();
+    }
+}
+
 async fn add(store: &dyn Store, second: i64, origin: Origin, cluster_id: &str) {
     let created = Timestamp::from_second(second).unwrap();
     let name = naming::generate(created, origin, cluster_id);
@@ -88,7 +106,7 @@ async fn each_cluster_lists_and_prunes_exactly_its_own(open: Open<'_>) {
 
     let listing = catalog::list(a.as_ref()).await.unwrap();
     assert_eq!((listing.records.len(), listing.unlisted.len()), (6, 1001));
-    let pruning = Pruning::decide(&listing, "ours", &"last=1".parse().unwrap(), Timestamp::now());
+    let pruning = Pruning::of(a.as_ref(), &listing, "ours", &"last=1".parse().unwrap()).await.unwrap();
     pruning.apply(a.as_ref()).await.unwrap();
     assert_eq!(seconds(open("a/")).await, [1, 2, 3, 12]);
     assert_eq!(seconds(open("a/b")).await, [20, 21, 22]);
@@ -103,6 +121,7 @@ async fn each_cluster_lists_and_prunes_exactly_its_own(open: Open<'_>) {
 
 async fn suite(open: Open<'_>) {
     objects_are_whole_or_absent(open("objects").as_ref()).await;
+    of_several_writers_of_a_name_one_succeeds(open("objects").as_ref()).await;
     each_cluster_lists_and_prunes_exactly_its_own(open).await;
 }
 

@@ -33,6 +33,10 @@ where
             .remedy("Create the bucket, or correct its name or the endpoint."),
         (_, "NoSuchUpload", _) => Finding::error("s3-upload-aborted", cannot("the upload was aborted by another client"))
             .remedy("Run the command again."),
+        (412, ..) | (_, "ConditionalRequestConflict", _) => {
+            Finding::error("s3-upload-aborted", cannot("another client wrote or deleted it meanwhile"))
+                .remedy("Run the command again.")
+        }
         (301 | 307, _, region) | (_, "AuthorizationHeaderMalformed", region) => {
             Finding::error("s3-wrong-region", cannot("the bucket is in another region"))
                 .remedy(format!("Set the region to {}.", region.unwrap_or("the bucket's")))

@@ -1,6 +1,8 @@
 //! A prefix in an S3 bucket.
 
+mod commit;
 mod errors;
+mod listing;
 mod settings;
 mod upload;
 
@@ -11,14 +13,13 @@ use aws_sdk_s3::error::ProvideErrorMetadata;
 use aws_sdk_s3::operation::get_object::builders::GetObjectFluentBuilder;
 use aws_sdk_s3::primitives::ByteStream;
 use futures::{FutureExt, StreamExt, stream};
-use jiff::Timestamp;
 use keelson_core::Finding;
 use tokio::sync::OnceCell;
 
 pub(crate) use self::errors::UPLOAD_ABORTED;
 use self::errors::explain;
 pub use self::settings::S3Settings;
-use super::{Body, Object, Reply, Store, check_name};
+use super::{Body, Creation, Existing, Object, Reply, Store, check_name};
 
 /// How often a download that breaks off is taken up where it stopped.
 const RESUMPTIONS: u32 = 5;
@@ -82,32 +83,6 @@ impl S3 {
         Err(explain(self.doing("list", ""), &refusal))
     }
 
-    async fn objects(&self, folder: &str) -> Result<Vec<Object>, Finding> {
-        let (prefix, delimiter) = match folder.trim_end_matches('/') {
-            "" => (self.prefix.clone(), Some("/".to_owned())),
-            folder => (format!("{}/", self.key(folder)?), None),
-        };
-        let request = self.clients().await?.quick.list_objects_v2().bucket(&self.bucket).prefix(prefix);
-        let mut pages = request.set_delimiter(delimiter).into_paginator().send();
-        let mut objects = Vec::new();
-        while let Some(page) = pages.next().await {
-            let page = page.map_err(|error| explain(self.doing("list", folder), &error))?;
-            objects.extend(page.contents().iter().filter_map(|object| {
-                // Consoles make an empty object for a folder, whose name ends in a slash.
-                let name =
-                    object.key()?.strip_prefix(&self.prefix).filter(|name| check_name(name).is_ok())?;
-                let modified =
-                    object.last_modified().and_then(|time| Timestamp::from_second(time.secs()).ok());
-                Some(Object {
-                    name: name.to_owned(),
-                    size: object.size().and_then(|size| size.try_into().ok()).unwrap_or(0),
-                    modified: modified.unwrap_or_default(),
-                })
-            }));
-        }
-        Ok(objects)
-    }
-
     async fn download(&self, name: &str) -> Result<Option<Body>, Finding> {
         let request = self.clients().await?.quick.get_object().bucket(&self.bucket).key(self.key(name)?);
         let reply = match request.clone().send().await {
@@ -168,7 +143,11 @@ impl Store for S3 {
     }
 
     fn put<'a>(&'a self, name: &'a str, body: Body) -> Reply<'a, ()> {
-        self.upload(name, body).boxed()
+        async move { self.upload(name, body, Existing::Replace).await.map(drop) }.boxed()
+    }
+
+    fn create<'a>(&'a self, name: &'a str, body: Body) -> Reply<'a, Creation> {
+        self.upload(name, body, Existing::Keep).boxed()
     }
 
     fn delete<'a>(&'a self, name: &'a str) -> Reply<'a, ()> {

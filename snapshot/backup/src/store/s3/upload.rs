@@ -9,6 +9,7 @@ use std::io;
 use aws_sdk_s3::error::ProvideErrorMetadata;
 use aws_sdk_s3::types::{CompletedMultipartUpload, CompletedPart, ServerSideEncryption};
 use bytes::Bytes;
+use futures::FutureExt;
 use futures::stream::{self, StreamExt, TryStreamExt};
 use jiff::Timestamp;
 use keelson_core::Finding;
@@ -16,9 +17,10 @@ use tokio::io::AsyncReadExt;
 use tokio_util::io::StreamReader;
 
 use super::S3;
+use super::commit::Content;
 use super::errors::explain;
 use crate::naming;
-use crate::store::{Body, Store};
+use crate::store::{Body, Creation, Existing, Store};
 
 const MARKERS: &str = ".uploading";
 /// The least that S3 takes. Its 10,000 parts then allow 50 GB.
@@ -30,14 +32,19 @@ const ABANDONED_SECONDS: i64 = 86_400;
 type Input = StreamReader<stream::Fuse<Body>, Bytes>;
 
 impl S3 {
-    pub(super) async fn upload(&self, name: &str, body: Body) -> Result<(), Finding> {
+    pub(super) async fn upload(
+        &self,
+        name: &str,
+        body: Body,
+        existing: Existing,
+    ) -> Result<Creation, Finding> {
         let mut input = StreamReader::new(body.fuse());
         let first = self.next_part(name, &mut input).await?;
         if first.len() < PART {
-            return self.put_whole(name, first).await;
+            return self.put_whole(name, first, existing).await;
         }
         let marker = format!("{MARKERS}/{name}");
-        self.put_whole(&marker, Bytes::new()).await?;
+        self.put_whole(&marker, Bytes::new(), Existing::Replace).await?;
         let created = (self.clients().await?.quick.create_multipart_upload())
             .bucket(&self.bucket)
             .key(self.key(name)?)
@@ -47,9 +54,9 @@ impl S3 {
             .await
             .map_err(|error| explain(self.doing("write", name), &error))?;
         let id = created.upload_id().unwrap_or_default();
-        let outcome = self.put_parts(name, id, first, input).await;
+        let outcome = self.put_parts(name, id, first, input, existing).await;
         // If this fails the marker stays, and the next sweep finishes the job.
-        if outcome.is_ok() || self.abort(name, id).await.is_ok() {
+        if outcome == Ok(Creation::Done) || self.abort(name, id).await.is_ok() {
             let _ = self.delete(&marker).await;
         }
         outcome
@@ -73,29 +80,38 @@ impl S3 {
         Ok(part.into())
     }
 
-    async fn put_whole(&self, name: &str, bytes: Bytes) -> Result<(), Finding> {
-        let clients = self.clients().await?;
-        (if bytes.len() < 256 << 10 { &clients.quick } else { &clients.bulk })
-            .put_object()
-            .bucket(&self.bucket)
-            .key(self.key(name)?)
-            .set_server_side_encryption(self.encryption())
-            .set_ssekms_key_id(self.settings.kms_key_id.clone())
-            .body(bytes.into())
-            .send()
-            .await
-            .map(drop)
-            .map_err(|error| explain(self.doing("write", name), &error))
+    async fn put_whole(&self, name: &str, bytes: Bytes, existing: Existing) -> Result<Creation, Finding> {
+        let (clients, key, mut content) = (self.clients().await?, self.key(name)?, Content::empty());
+        let client = if bytes.len() < 256 << 10 { &clients.quick } else { &clients.bulk };
+        content.add(&bytes);
+        let send = |condition: Option<String>| {
+            (client.put_object().bucket(&self.bucket).key(&key))
+                .set_server_side_encryption(self.encryption())
+                .set_ssekms_key_id(self.settings.kms_key_id.clone())
+                .set_if_none_match(condition)
+                .body(bytes.clone().into())
+                .send()
+                .boxed()
+        };
+        self.commit(name, existing, &content, send).await
     }
 
-    async fn put_parts(&self, name: &str, id: &str, first: Bytes, input: Input) -> Result<(), Finding> {
+    async fn put_parts(
+        &self,
+        name: &str,
+        id: &str,
+        first: Bytes,
+        input: Input,
+        existing: Existing,
+    ) -> Result<Creation, Finding> {
         let (client, key) = (&self.clients().await?.bulk, self.key(name)?);
         let rest = stream::try_unfold((2, input), |(number, mut input)| async move {
             let part = self.next_part(name, &mut input).await?;
             Ok((!part.is_empty()).then_some(((number, part), (number + 1, input))))
         });
-        let doing = self.doing("write", name);
+        let (doing, mut content) = (self.doing("write", name), Content::empty());
         let sending = stream::iter([Ok((1, first))]).chain(rest).map_ok(|(number, part): (i32, Bytes)| {
+            content.add(&part);
             let request = (client.upload_part().bucket(&self.bucket))
                 .key(&key)
                 .upload_id(id)
@@ -109,12 +125,15 @@ impl S3 {
         });
         let mut parts: Vec<_> = sending.try_buffer_unordered(PARTS_AT_ONCE).boxed().try_collect().await?;
         parts.sort_by_key(CompletedPart::part_number);
-        (client.complete_multipart_upload().bucket(&self.bucket).key(&key).upload_id(id))
-            .multipart_upload(CompletedMultipartUpload::builder().set_parts(Some(parts)).build())
-            .send()
-            .await
-            .map(drop)
-            .map_err(|error| explain(doing, &error))
+        let upload = CompletedMultipartUpload::builder().set_parts(Some(parts)).build();
+        let send = |condition: Option<String>| {
+            (client.complete_multipart_upload().bucket(&self.bucket).key(&key).upload_id(id))
+                .multipart_upload(upload.clone())
+                .set_if_none_match(condition)
+                .send()
+                .boxed()
+        };
+        self.commit(name, existing, &content, send).await
     }
 
     async fn abort(&self, name: &str, id: &str) -> Result<(), Finding> {
@@ -131,18 +150,17 @@ impl S3 {
         for marker in self.objects(MARKERS).await? {
             let name = &marker.name[MARKERS.len() + 1..];
             let age = Timestamp::now().as_second() - marker.modified.as_second();
-            if naming::is_another_clusters(name, cluster_id) && age < ABANDONED_SECONDS {
+            let is_abandoned = marker.modified != Timestamp::UNIX_EPOCH && age >= ABANDONED_SECONDS;
+            if naming::is_another_clusters(name, cluster_id) && !is_abandoned {
                 continue;
             }
-            let key = self.key(name)?;
-            let request =
-                self.clients().await?.quick.list_multipart_uploads().bucket(&self.bucket).prefix(&key);
-            let listed = request.send().await;
-            let listed = listed.map_err(|error| explain(self.doing("list the uploads of", name), &error))?;
-            for upload in listed.uploads().iter().filter(|upload| upload.key() == Some(&key)) {
-                self.abort(name, upload.upload_id().unwrap_or_default()).await?;
+            let uploads = self.uploads(name).await?;
+            for id in &uploads.ids {
+                self.abort(name, id).await?;
             }
-            self.delete(&marker.name).await?;
+            if !uploads.has_more {
+                self.delete(&marker.name).await?;
+            }
         }
         Ok(())
     }
