@@ -43,9 +43,17 @@ impl std::fmt::Debug for IncludedFile {
     }
 }
 
+#[derive(Debug, Default)]
+pub struct Included {
+    pub files: Vec<IncludedFile>,
+    /// An error for each file that a restore may need and will not find. A snapshot without it still beats none.
+    pub missing: Vec<Finding>,
+}
+
 /// Reads files and whole directories. Links are followed, since what they point to may be lost with the host.
-pub fn read_included(paths: &[PathBuf], events: &Events) -> Result<Vec<IncludedFile>, Finding> {
-    let mut reader = Reader { files: BTreeMap::new(), bytes: 0, above: Vec::new(), events };
+pub fn read_included(paths: &[PathBuf], events: &Events) -> Result<Included, Finding> {
+    let mut reader =
+        Reader { files: BTreeMap::new(), missing: Vec::new(), bytes: 0, above: Vec::new(), events };
     for path in paths {
         let plain =
             std::path::absolute(path).and_then(|absolute| match absolute.iter().any(|part| part == "..") {
@@ -54,11 +62,12 @@ pub fn read_included(paths: &[PathBuf], events: &Events) -> Result<Vec<IncludedF
             });
         reader.add(&plain.map_err(|error| unreadable(path, &error))?)?;
     }
-    Ok(reader.files.into_values().collect())
+    Ok(Included { files: reader.files.into_values().collect(), missing: reader.missing })
 }
 
 struct Reader<'a> {
     files: BTreeMap<String, IncludedFile>,
+    missing: Vec<Finding>,
     bytes: u64,
     /// The directories being read, to see a link that leads back to one.
     above: Vec<PathBuf>,
@@ -70,7 +79,16 @@ impl Reader<'_> {
         let failed = |error| unreadable(path, &error);
         let metadata = match fs::metadata(path) {
             Err(error) if error.kind() == io::ErrorKind::NotFound && !self.above.is_empty() => {
-                return self.skip(path, "it is a link to nothing, or was just removed");
+                return match fs::read_link(path) {
+                    Ok(target) => self.miss(
+                        path,
+                        format!("it is a link to {}, which is not there", target.display()),
+                        "Mount the link's target into the container at that path, or remove the link.",
+                    ),
+                    // It was removed since its directory was read.
+                    Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(()),
+                    Err(error) => Err(failed(error)),
+                };
             }
             other => other.map_err(failed)?,
         };
@@ -86,9 +104,14 @@ impl Reader<'_> {
             self.above.pop();
             return Ok(());
         }
-        let Some(name) = path.to_str().filter(|_| metadata.is_file()).map(|path| format!("files{path}"))
-        else {
-            return self.skip(path, "it is not a regular file with a UTF-8 name");
+        if !metadata.is_file() {
+            return match self.above.is_empty() {
+                true => self.miss(path, "it is not a regular file", "Give --include a file or a directory."),
+                false => self.skip(path, "a socket, pipe or device holds nothing to restore"),
+            };
+        }
+        let Some(name) = path.to_str().map(|path| format!("files{path}")) else {
+            return self.miss(path, "its name is not UTF-8", "Rename it, or move it out of the directory.");
         };
         if self.files.contains_key(&name) {
             return Ok(());
@@ -114,14 +137,22 @@ impl Reader<'_> {
         Ok(())
     }
 
+    fn miss(&mut self, path: &Path, why: impl Into<String>, remedy: &str) -> Result<(), Finding> {
+        self.missing.push(left_out(path).evidence(why).remedy(remedy));
+        Ok(())
+    }
+
+    /// For what a snapshot is whole without.
     fn skip(&self, path: &Path, why: &str) -> Result<(), Finding> {
         self.events.warn(
-            Finding::warning("include-skipped", format!("{} is left out of the snapshot", path.display()))
-                .evidence(why)
-                .remedy("If a restore needs it, keep it some other way."),
+            left_out(path).evidence(why).remedy("Nothing is lost. To be rid of this, move it elsewhere."),
         );
         Ok(())
     }
+}
+
+fn left_out(path: &Path) -> Finding {
+    Finding::error("include-skipped", format!("{} is left out of the snapshot", path.display()))
 }
 
 fn unreadable(path: &Path, error: &io::Error) -> Finding {
@@ -145,7 +176,9 @@ mod tests {
         for (target, link) in [("ca.key", "link"), (".", "loop"), ("gone", "dangling")] {
             symlink(target, at(link)).unwrap();
         }
-        let files = read_included(&[top.path().into(), at("ca.key")], &Events::discard()).unwrap();
+        let Included { files, missing } =
+            read_included(&[top.path().into(), at("ca.key")], &Events::discard()).unwrap();
+        assert!(matches!(&missing[..], [only] if only.message.contains("dangling")), "{missing:?}");
         let paths: Vec<_> = files.iter().map(|file| file.path.clone()).collect();
         assert_eq!(paths, ["ca.key", "link"].map(|name| format!("files{}", at(name).display())));
         assert!(files.iter().all(|file| file.bytes == "secret"));

@@ -3,6 +3,7 @@
 // age prefers its post-quantum keys, which the `age` program of most distributions cannot read yet.
 #![allow(deprecated)]
 
+use std::collections::BTreeSet;
 use std::fmt;
 use std::io::{self, BufRead, Read, Write};
 use std::path::Path;
@@ -231,6 +232,8 @@ impl fmt::Debug for Keyring {
 pub struct Recipients {
     classic: Vec<age::x25519::Recipient>,
     post_quantum: Vec<age::pq::Recipient>,
+    /// All of them, as text.
+    spelt: BTreeSet<String>,
 }
 
 impl Recipients {
@@ -253,6 +256,7 @@ impl Recipients {
                     return Err(invalid(format!("recipient {place} is not an age key: {why}")));
                 }
             }
+            recipients.spelt.insert(key.to_ascii_lowercase());
         }
         if !recipients.classic.is_empty() && !recipients.post_quantum.is_empty() {
             return Err(invalid("age does not mix post-quantum and classic recipients".to_owned()));
@@ -262,6 +266,12 @@ impl Recipients {
 
     pub fn is_empty(&self) -> bool {
         self.classic.is_empty() && self.post_quantum.is_empty()
+    }
+
+    /// A key for those who know all of these recipients, in whatever order.
+    pub(crate) fn as_key(&self) -> MacKey {
+        let all: Vec<_> = self.spelt.iter().map(String::as_str).collect();
+        MacKey::new(&Secret::new(format!("recipients {}", all.join(" "))))
     }
 
     /// Copies `input` to `output`, encrypted if there is a recipient.

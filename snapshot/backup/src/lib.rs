@@ -17,15 +17,17 @@ mod prune;
 mod resolve;
 pub mod restore;
 mod retention;
+mod safeguard;
 mod save;
 mod sidecar;
 pub mod store;
+mod tip;
 
 use std::io;
 
 use keelson_core::Finding;
 
-pub use include::{IncludedFile, STATE_FILE, read_included};
+pub use include::{Included, IncludedFile, STATE_FILE, read_included};
 pub use inspect::{Inspection, KeyUsage, KindUsage, NamespaceUsage, inspect};
 pub use keys::{Authenticity, Keyring, Mac, MacKey, Recipients, RecoveryKey};
 pub use manifest::{FileEntry, Manifest, Origin, Record, Summary};
@@ -35,7 +37,7 @@ pub use prune::{Pruning, Verdict};
 pub use resolve::{Located, resolve};
 pub use retention::Retention;
 pub use save::{Delivery, Destination, SaveRequest, Saved, save};
-pub use sidecar::{OwnCluster, Schedule, Sidecar};
+pub use sidecar::{OwnCluster, RefusedStore, Schedule, Sidecar};
 
 /// Runs file or CPU work off the runtime's threads.
 pub(crate) async fn blocking<T: Send + 'static>(

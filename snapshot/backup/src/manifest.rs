@@ -10,9 +10,13 @@ use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
 use crate::archive::damaged;
+use crate::tip::TipKey;
 use crate::{Authenticity, Keyring, Mac, MacKey};
 
 pub(crate) const FORMAT: u32 = 1;
+/// A record of format 1 repeats the manifest's summary exactly. One of format 2 shows no plain hash of the data.
+const RECORD_FORMAT: u32 = 2;
+pub(crate) const LARGEST_RECORD: usize = 64 << 10;
 const PURPOSE: &str = "manifest";
 
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -30,7 +34,7 @@ impl fmt::Display for Origin {
     }
 }
 
-/// Holds nothing secret: it is also stored in the clear.
+/// A record shows it in the clear, but for `tip` and `database_sha256`.
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Summary {
     pub name: String,
@@ -43,13 +47,13 @@ pub struct Summary {
     /// In hex. With `tip`, it identifies the history: a restore by keelson changes it.
     pub etcd_cluster_id: String,
     pub revision: i64,
-    /// See [`crate::mvcc::Contents::tip`].
+    /// See [`crate::mvcc::Contents::tip`]. A record has it keyed.
     pub tip: Option<String>,
     pub etcd_version: String,
     pub kubernetes_version: Option<String>,
     /// Of `snapshot.db`, with etcd's hash at its end.
     pub database_size: u64,
-    /// That hash.
+    /// That hash. It is empty in the record of an encrypted archive.
     pub database_sha256: String,
     /// etcd had raised the alarm CORRUPT, so the data may be a corrupt member's.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
@@ -81,7 +85,7 @@ impl Manifest {
     }
 
     pub(crate) fn from_json(json: &[u8], keyring: &Keyring) -> Result<(Self, Authenticity), Finding> {
-        let value = versioned(json, "manifest.json")?;
+        let value = versioned(json, "manifest.json", FORMAT)?;
         let manifest =
             Self::deserialize(&value).map_err(|error| damaged(format!("manifest.json: {error}")))?;
         let authenticity = keyring.check(PURPOSE, &signed_part(value), manifest.mac.as_ref())?;
@@ -95,12 +99,12 @@ fn signed_part(mut manifest: Value) -> Vec<u8> {
     manifest.to_string().into_bytes()
 }
 
-fn versioned(json: &[u8], what: &str) -> Result<Value, Finding> {
+fn versioned(json: &[u8], what: &str, newest: u32) -> Result<Value, Finding> {
     let value: Value = serde_json::from_slice(json).map_err(|error| damaged(format!("{what}: {error}")))?;
     match value.get("format").and_then(Value::as_u64) {
-        Some(format) if format == u64::from(FORMAT) => Ok(value),
+        Some(format) if (1..=u64::from(newest)).contains(&format) => Ok(value),
         Some(format) => Err(Finding::error("snapshot-too-new", "it was written by a newer keelson")
-            .evidence(format!("{what} has format {format}, and this keelson reads {FORMAT}"))
+            .evidence(format!("{what} has format {format}, and this keelson reads up to {newest}"))
             .remedy("Use that keelson, or unpack it with age, zstd and tar, and give its snapshot.db.")),
         None => Err(damaged(format!("{what} does not give its format"))),
     }
@@ -121,13 +125,28 @@ pub struct Record {
 }
 
 impl Record {
+    pub(crate) fn new(summary: Summary, size: u64, encrypted: bool, key: &TipKey) -> Self {
+        let tip = summary.tip.as_deref().map(|tip| key.conceal(tip));
+        let database_sha256 = if encrypted { String::new() } else { summary.database_sha256.clone() };
+        let summary = Summary { tip, database_sha256, ..summary };
+        Self { format: RECORD_FORMAT, summary, size, encrypted, owed_to: Vec::new() }
+    }
+
+    /// Whether this is the record of the snapshot that has `other` in its manifest, or in another store's record.
+    pub fn describes(&self, other: &Summary) -> bool {
+        let is_hidden = self.summary.database_sha256.is_empty() || other.database_sha256.is_empty();
+        let database_sha256 = if is_hidden { &self.summary.database_sha256 } else { &other.database_sha256 };
+        let (tip, database_sha256) = (self.summary.tip.clone(), database_sha256.clone());
+        self.summary == Summary { tip, database_sha256, ..other.clone() }
+    }
+
     /// The archive's name in the store.
     pub fn archive(&self) -> String {
         crate::naming::archive(&self.summary.name, self.encrypted)
     }
 
     pub(crate) fn from_json(json: &[u8]) -> Result<Self, Finding> {
-        Self::deserialize(versioned(json, "the record")?)
+        Self::deserialize(versioned(json, "the record", RECORD_FORMAT)?)
             .map_err(|error| damaged(format!("the record: {error}")))
     }
 }

@@ -26,7 +26,12 @@ pub struct Contents {
     pub compacted: i64,
     /// A fingerprint of the changes at `revision`, which tells histories apart. `None` if they are compacted.
     pub tip: Option<String>,
+    /// It carries the alarm CORRUPT.
+    pub corrupt: bool,
 }
+
+/// How an alarm's key, the protobuf message `AlarmMember`, ends if it is CORRUPT.
+const CORRUPT: &[u8] = b"\x10\x02";
 
 /// Oldest first.
 pub fn for_each_change(database: &Database, mut visit: impl FnMut(Change<'_>)) -> Result<(), Error> {
@@ -35,13 +40,14 @@ pub fn for_each_change(database: &Database, mut visit: impl FnMut(Change<'_>)) -
 
 /// Checks the structure of every page in use and every change, and finds the true revision.
 pub fn check(database: &Database) -> Result<Contents, Error> {
-    let (mut tip, mut compacted) = (Tip::default(), 0);
+    let (mut tip, mut compacted, mut corrupt) = (Tip::default(), 0, false);
     let buckets = database.check(|bucket, key, value| {
         match (bucket, key) {
             (b"key", _) => tip.add(decode(key, value)?.revision, key, value),
             (b"meta", b"finishedCompactRev" | b"scheduledCompactRev") => {
                 compacted = main_revision(value)?.max(compacted);
             }
+            (b"alarm", _) => corrupt |= key.ends_with(CORRUPT),
             _ => {}
         }
         Ok(())
@@ -51,7 +57,13 @@ pub fn check(database: &Database) -> Result<Contents, Error> {
     }
     let last_key_revision = tip.revision;
     let tip = (last_key_revision > compacted).then(|| tip.finish());
-    Ok(Contents { revision: last_key_revision.max(compacted).max(1), last_key_revision, compacted, tip })
+    Ok(Contents {
+        revision: last_key_revision.max(compacted).max(1),
+        last_key_revision,
+        compacted,
+        tip,
+        corrupt,
+    })
 }
 
 /// Hashes the entries of the last revision. Most are not the last, so they are only held, unless they are many.

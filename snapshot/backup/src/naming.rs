@@ -32,9 +32,14 @@ pub(crate) fn is_another_clusters(object: &str, cluster_id: &str) -> bool {
     parts(object).is_some_and(|(_, _, other)| other != tag(cluster_id))
 }
 
-/// When an archive was made, if its name is that of one of this cluster's scheduled snapshots.
-pub(crate) fn scheduled_at(archive: &str, cluster_id: &str) -> Option<Timestamp> {
-    let (time, origin, found) = parts(of_archive(archive)?)?;
+/// A generated name is given to one snapshot only, while an operator may choose the same name twice.
+pub(crate) fn is_generated(name: &str) -> bool {
+    parts(name).is_some()
+}
+
+/// When a snapshot was made, if its name is that of one of this cluster's scheduled ones.
+pub(crate) fn scheduled_at(name: &str, cluster_id: &str) -> Option<Timestamp> {
+    let (time, origin, found) = parts(name)?;
     (origin == Origin::Scheduled.to_string() && found == tag(cluster_id)).then_some(time)
 }
 
@@ -49,7 +54,7 @@ pub fn check_snapshot_name(name: &str) -> Result<(), Finding> {
         "`latest` stands for the newest snapshot"
     } else if of_archive(name).or(of_record(name)).is_some() {
         "the file's ending is added to the name"
-    } else if parts(name).is_some() {
+    } else if is_generated(name) {
         "names of this form are generated"
     } else {
         return Ok(());
@@ -82,11 +87,12 @@ mod tests {
     #[test]
     fn a_generated_name_tells_its_time_origin_and_cluster() {
         let time: Timestamp = "2026-01-02T03:04:05Z".parse().unwrap();
-        let object = archive(&generate(time, Origin::Scheduled, "ours"), true);
+        let name = generate(time, Origin::Scheduled, "ours");
+        let object = archive(&name, true);
         assert!(object.starts_with("20260102T030405Z-scheduled-"), "{object}");
-        assert_eq!(scheduled_at(&object, "ours"), Some(time));
-        assert_eq!(scheduled_at(&object, "theirs"), None);
-        assert_eq!(scheduled_at(&archive(&generate(time, Origin::Manual, "ours"), false), "ours"), None);
+        assert_eq!(scheduled_at(&name, "ours"), Some(time));
+        assert_eq!(scheduled_at(&name, "theirs"), None);
+        assert_eq!(scheduled_at(&generate(time, Origin::Manual, "ours"), "ours"), None);
         assert!(is_another_clusters(&object, "theirs") && !is_another_clusters(&object, "ours"));
         assert!(!is_another_clusters("my-own-short-name.tar.zst", "ours"));
     }

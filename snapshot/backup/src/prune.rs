@@ -1,12 +1,17 @@
 //! Applies retention to a store.
 
-use futures::{FutureExt, StreamExt, TryStreamExt, stream};
+use std::collections::{BTreeMap, BTreeSet};
+
+use futures::{FutureExt, StreamExt, stream};
 use jiff::Timestamp;
 use keelson_core::Finding;
 use serde::Serialize;
 
 use crate::catalog::Listing;
-use crate::store::Store;
+use crate::changes::{self, Name};
+use crate::manifest::LARGEST_RECORD;
+use crate::safeguard::Safeguard;
+use crate::store::{Object, Store, listing_incomplete};
 use crate::{Origin, Record, Retention, naming};
 
 const DELETES_AT_ONCE: usize = 8;
@@ -20,6 +25,9 @@ pub struct Verdict {
     /// In the order in which they are deleted.
     #[serde(skip)]
     objects: Vec<String>,
+    /// Its archive, if it goes because the listing showed no usable record.
+    #[serde(skip)]
+    orphan: Option<Object>,
 }
 
 /// What retention would do to one store. Deciding touches nothing.
@@ -27,44 +35,73 @@ pub struct Verdict {
 pub struct Pruning {
     /// Oldest first.
     pub verdicts: Vec<Verdict>,
+    /// The archive of the newest good snapshot, on the strength of which the others go.
+    successor: Option<String>,
+    /// Snapshots that are gone already, and whose chains follow now.
+    spent_chains: BTreeSet<String>,
+}
+
+/// What remains of a scheduled snapshot that has no usable record.
+struct Remnant<'a> {
+    created: Timestamp,
+    /// None, if only its chain is left.
+    archives: Vec<&'a Object>,
 }
 
 impl Pruning {
-    /// Only the scheduled snapshots of `cluster_id` are counted, and only they can go.
-    pub fn decide(listing: &Listing, cluster_id: &str, retention: &Retention, now: Timestamp) -> Self {
-        let (own, others): (Vec<_>, Vec<_>) = (listing.records.iter()).partition(|record| {
+    /// Only the scheduled snapshots of `cluster_id` are counted, and only they can go. `listing` is the store's.
+    pub async fn of(
+        store: &dyn Store,
+        listing: &Listing,
+        cluster_id: &str,
+        retention: &Retention,
+    ) -> Result<Self, Finding> {
+        let segments = changes::segments(store).await?;
+        Ok(Self::decide(listing, segments, cluster_id, retention, Timestamp::now()))
+    }
+
+    fn decide(
+        listing: &Listing,
+        mut segments: Vec<Name>,
+        cluster_id: &str,
+        retention: &Retention,
+        now: Timestamp,
+    ) -> Self {
+        segments.retain(|name| naming::scheduled_at(&name.snapshot, cluster_id).is_some());
+        let (own, others): (Vec<&Record>, Vec<&Record>) = (listing.records.iter()).partition(|record| {
             record.summary.cluster_id == cluster_id && record.summary.origin == Origin::Scheduled
         });
-        let mut times: Vec<_> = own.iter().map(|record| record.summary.created).collect();
-        let mut verdicts: Vec<_> = own
-            .iter()
-            .zip(retention.reasons(&times, now))
-            .map(|(record, why)| Verdict::of(record, why))
-            .collect();
+        let summaries: Vec<_> = own.iter().map(|record| &record.summary).collect();
+        let safeguard = Safeguard::new(&summaries, &segments, now);
+        let judged = own.iter().zip(safeguard.judge(&summaries, retention, now));
+        let mut verdicts: Vec<_> = judged.map(|(record, why)| Verdict::of(record, why)).collect();
         verdicts.extend(others.into_iter().map(|record| {
             let why = if record.summary.cluster_id == cluster_id { "manual" } else { "another cluster's" };
             Verdict::of(record, vec![why.to_owned()])
         }));
 
-        // An archive without a record is left by a kill, or is all that remains of a good snapshot. So it
-        // displaces nothing, and goes only when it would have gone anyway and a listed one is newer.
-        let newest = times.iter().copied().max();
-        let orphans: Vec<_> = (listing.unlisted.iter())
-            .filter_map(|object| Some((&object.name, naming::scheduled_at(&object.name, cluster_id)?)))
-            .filter(|(_, time)| Some(*time) < newest)
-            .collect();
-        times.extend(orphans.iter().map(|(_, time)| *time));
-        for ((archive, created), why) in orphans.into_iter().zip(&retention.reasons(&times, now)[own.len()..])
+        // A remnant is left by a kill, or is all that there is of a good snapshot or of the newest changes. So it
+        // displaces nothing, and goes only when it would have gone anyway and a good snapshot is newer.
+        let good: Vec<_> = own.iter().filter(|record| !record.summary.corrupt).collect();
+        let successor = good.iter().rfind(|record| record.summary.created <= now);
+        let newest = successor.map(|record| record.summary.created);
+        let mut remnants = remnants(listing, &segments, cluster_id);
+        remnants.retain(|_, remnant| Some(remnant.created) < newest);
+        let mut times: Vec<_> = good.iter().map(|record| record.summary.created).collect();
+        times.extend(remnants.values().map(|remnant| remnant.created));
+        let mut spent_chains = BTreeSet::new();
+        for ((name, remnant), why) in remnants.into_iter().zip(&retention.reasons(&times, now)[good.len()..])
         {
-            if why.is_empty() {
-                let name = naming::of_archive(archive).unwrap_or(archive).to_owned();
-                let reasons = vec!["it has no usable record, and no rule keeps it".to_owned()];
-                let objects = vec![naming::record(&name), archive.clone()];
-                verdicts.push(Verdict { name, created, keep: false, reasons, objects });
+            if why.is_empty() && safeguard.reasons(name, remnant.created).is_empty() {
+                let orphans = remnant.archives.iter();
+                verdicts.extend(orphans.map(|archive| Verdict::of_orphan(name, remnant.created, archive)));
+                if remnant.archives.is_empty() {
+                    spent_chains.insert(name.to_owned());
+                }
             }
         }
         verdicts.sort_by_key(|verdict| verdict.created);
-        Self { verdicts }
+        Self { verdicts, successor: successor.map(|record| record.archive()), spent_chains }
     }
 
     /// Keeps a snapshot after all.
@@ -79,27 +116,28 @@ impl Pruning {
     }
 
     pub async fn apply(&self, store: &dyn Store) -> Result<(), Finding> {
-        let deletes = self.doomed().map(|verdict| {
-            async move {
-                for object in &verdict.objects {
-                    store.delete(object).await?;
-                }
-                Ok::<_, Finding>(())
-            }
-            .boxed()
-        });
-        stream::iter(deletes.collect::<Vec<_>>())
-            .buffer_unordered(DELETES_AT_ONCE)
-            .try_collect::<()>()
-            .await?;
-        self.confirm(store).await?;
-        crate::changes::prune(store).await
+        let mut gone = self.spent_chains.clone();
+        gone.extend(self.doomed().map(|verdict| verdict.name.clone()));
+        if gone.is_empty() {
+            return Ok(());
+        }
+        if let Some(archive) = &self.successor
+            && !store.has(archive).await?
+        {
+            let why = format!("it shows {archive}, the newest snapshot, which is not there");
+            return Err(listing_incomplete(&store.location(), why));
+        }
+        let deletes: Vec<_> = self.doomed().map(|verdict| verdict.carry_out(store).boxed()).collect();
+        // One snapshot that cannot be deleted must not make the store grow by all the others.
+        let outcomes: Vec<_> = stream::iter(deletes).buffer_unordered(DELETES_AT_ONCE).collect().await;
+        let chains = changes::prune(store, gone).await;
+        outcomes.into_iter().chain([chains]).collect::<Result<(), Finding>>()?;
+        self.confirm(store).await
     }
 
     /// S3 reports success for deleting a key that is not there, so only a fresh listing shows that it worked.
     async fn confirm(&self, store: &dyn Store) -> Result<(), Finding> {
-        let deleted: std::collections::BTreeSet<_> =
-            self.doomed().flat_map(|verdict| &verdict.objects).collect();
+        let deleted: BTreeSet<_> = self.doomed().flat_map(|verdict| &verdict.objects).collect();
         if deleted.is_empty() {
             return Ok(());
         }
@@ -114,11 +152,61 @@ impl Pruning {
     }
 }
 
+/// By the snapshot's name.
+fn remnants<'a>(
+    listing: &'a Listing,
+    segments: &'a [Name],
+    cluster_id: &str,
+) -> BTreeMap<&'a str, Remnant<'a>> {
+    let listed: BTreeSet<_> = listing.records.iter().map(|record| record.summary.name.as_str()).collect();
+    let archives = listing.unlisted.iter().filter_map(|it| Some((naming::of_archive(&it.name)?, Some(it))));
+    let chains = segments.iter().map(|name| (name.snapshot.as_str(), None));
+    let mut remnants = BTreeMap::new();
+    for (name, archive) in archives.chain(chains).filter(|(name, _)| !listed.contains(name)) {
+        if let Some(created) = naming::scheduled_at(name, cluster_id) {
+            remnants
+                .entry(name)
+                .or_insert(Remnant { created, archives: Vec::new() })
+                .archives
+                .extend(archive);
+        }
+    }
+    remnants
+}
+
 impl Verdict {
+    async fn carry_out(&self, store: &dyn Store) -> Result<(), Finding> {
+        if let Some(archive) = &self.orphan {
+            let json = store.get_bytes(&naming::record(&self.name), LARGEST_RECORD).await?;
+            // One that does not parse is as unusable as the listing said.
+            let record = json.and_then(|json| Record::from_json(&json).ok());
+            if record.is_some_and(|record| record.archive() == archive.name && record.size == archive.size) {
+                let why = format!("it lacks the record of {}, which is there", self.name);
+                return Err(listing_incomplete(&store.location(), why));
+            }
+        }
+        for object in &self.objects {
+            store.delete(object).await?;
+        }
+        Ok(())
+    }
+
+    fn of_orphan(name: &str, created: Timestamp, archive: &Object) -> Self {
+        Self {
+            name: name.to_owned(),
+            created,
+            keep: false,
+            reasons: vec!["it has no usable record, and no rule keeps it".to_owned()],
+            objects: vec![naming::record(name), archive.name.clone()],
+            orphan: Some(archive.clone()),
+        }
+    }
+
     fn of(record: &Record, reasons: Vec<String>) -> Self {
         let (name, keep) = (record.summary.name.clone(), !reasons.is_empty());
         Self {
             objects: vec![naming::record(&name), record.archive()],
+            orphan: None,
             name,
             created: record.summary.created,
             keep,
@@ -131,7 +219,7 @@ impl Verdict {
 mod tests {
     use super::*;
     use crate::Summary;
-    use crate::store::Object;
+    use crate::store::Directory;
 
     fn record(second: i64, origin: Origin, cluster_id: &str) -> Record {
         let created = Timestamp::from_second(second).unwrap();
@@ -145,7 +233,7 @@ mod tests {
     }
 
     fn doomed(listing: &Listing, rules: &str) -> Vec<i64> {
-        let pruning = Pruning::decide(listing, "ours", &rules.parse().unwrap(), Timestamp::now());
+        let pruning = Pruning::decide(listing, Vec::new(), "ours", &rules.parse().unwrap(), Timestamp::now());
         pruning.doomed().map(|verdict| verdict.created.as_second()).collect()
     }
 
@@ -170,5 +258,44 @@ mod tests {
         assert_eq!(doomed(&listing, "last=1"), [0; 0]);
         listing.records = vec![record(4, Origin::Scheduled, "ours"), record(7, Origin::Scheduled, "ours")];
         assert_eq!(doomed(&listing, "last=2"), [3, 5]);
+    }
+
+    fn segment_of(record: &Record) -> Name {
+        Name { snapshot: record.summary.name.clone(), first: 1, history: "h".into(), ..Name::default() }
+    }
+
+    #[test]
+    fn a_chain_whose_snapshot_was_deleted_by_hand_lasts_as_long_as_it_would_have() {
+        let [old, recent, newest] = [1, 5, 9].map(|second| record(second, Origin::Scheduled, "ours"));
+        let foreign = record(1, Origin::Scheduled, "theirs");
+        let segments = [&old, &recent, &newest, &foreign].map(segment_of).into();
+        let records = vec![record(4, Origin::Scheduled, "ours"), record(7, Origin::Scheduled, "ours")];
+        let (listing, rules) = (Listing { records, ..Listing::default() }, "last=2".parse().unwrap());
+        let pruning = Pruning::decide(&listing, segments, "ours", &rules, Timestamp::now());
+        assert_eq!(Vec::from_iter(pruning.spent_chains), [old.summary.name]);
+    }
+
+    #[tokio::test]
+    async fn nothing_goes_on_the_word_of_a_listing_that_is_wrong() {
+        let folder = tempfile::tempdir().unwrap();
+        let store: &dyn Store = &Directory::new(folder.path());
+        let [old, new, phantom] = [1, 2, 3].map(|second| record(second, Origin::Scheduled, "ours"));
+        for record in [&old, &new] {
+            store.put_bytes(&record.archive(), "x").await.unwrap();
+            crate::catalog::write_record(store, record).await.unwrap();
+            store.put_bytes(&segment_of(record).to_string(), "x").await.unwrap();
+        }
+        let archive = Object { name: old.archive(), size: 1, modified: Timestamp::default() };
+        for (records, unlisted, outcome) in [
+            (vec![new.clone()], vec![], Ok(())),
+            (vec![new.clone()], vec![archive], Err("listing-incomplete")),
+            (vec![old, new, phantom], vec![], Err("listing-incomplete")),
+        ] {
+            let listing = Listing { records, unlisted, ..Listing::default() };
+            let pruning = Pruning::of(store, &listing, "ours", &"last=1".parse().unwrap()).await.unwrap();
+            assert_eq!(pruning.apply(store).await.map_err(|finding| finding.code), outcome);
+            assert_eq!(store.list("").await.unwrap().len(), 4);
+            assert_eq!(changes::segments(store).await.unwrap().len(), 2);
+        }
     }
 }

@@ -90,6 +90,19 @@ fn format_1_stays_readable() {
 }
 
 #[test]
+fn a_record_of_format_2_stays_readable_and_shows_no_plain_hash() {
+    let frozen = Record::from_json(include_bytes!("../../fixtures/format-2/snapshot.json")).unwrap();
+    let mac_key = MacKey::new(&RecoveryKey::parse(KEY).unwrap().mac_key());
+    let key = crate::tip::TipKey::new(Some(&mac_key), &Default::default());
+    assert_eq!(Record::new(record().summary, ENCRYPTED.len() as u64, true, &key), frozen);
+    assert_eq!(open_as(ENCRYPTED, Some(frozen.clone())).unwrap().authenticity, Authenticity::Authentic);
+
+    let mut another = frozen;
+    another.summary.revision += 1;
+    assert_eq!(open_as(ENCRYPTED, Some(another)).unwrap_err().code, "snapshot-mismatch");
+}
+
+#[test]
 fn what_expands_past_its_stated_size_is_refused() {
     let manifest = open(PLAIN).unwrap().manifest.unwrap();
     let longer = rehash([&BARE[..], &[0; 4096]].concat());

@@ -11,6 +11,7 @@ use keelson_etcd::Member;
 use super::feed::Position;
 use super::revision::Revision;
 use super::{Name, Segment};
+use crate::tip::TipKey;
 use crate::{Destination, MacKey, blocking, scratch_failed};
 
 /// Segments are cut at this size, and small ones are merged up to it.
@@ -30,6 +31,7 @@ pub(super) struct Chain {
     pub stored: Position,
     to: Destination,
     mac_key: Option<MacKey>,
+    tip_key: TipKey,
     ttls: BTreeMap<i64, i64>,
     unmerged: Vec<Segment>,
 }
@@ -48,6 +50,7 @@ impl Chain {
             stored,
             to: to.clone(),
             mac_key: mac_key.cloned(),
+            tip_key: TipKey::new(mac_key, &to.recipients),
             ttls: BTreeMap::new(),
             unmerged: Vec::new(),
         }
@@ -61,17 +64,18 @@ impl Chain {
         member: &Member,
     ) -> Result<(), Finding> {
         let (Some(first), Some(last)) = (revisions.first(), revisions.last()) else { return Ok(()) };
+        let tip = last.tip();
         let name = Name {
             last: last.number,
             until: last.time,
-            tip: Some(last.tip()),
+            tip: Some(self.tip_key.conceal(&tip)),
             late,
             ..self.mark_at(first.time)
         };
         let leases = self.leases(&revisions, member).await;
         let segment = Segment { name, previous: self.stored.tip.clone(), leases, revisions };
         self.put(&segment).await?;
-        self.stored = Position { revision: segment.name.last, tip: segment.name.tip.clone() };
+        self.stored = Position { revision: segment.name.last, tip: Some(tip) };
         let size =
             |segment: &Segment| segment.revisions.iter().map(|revision| revision.size()).sum::<usize>();
         // Merging a large one would compress every byte of a busy cluster twice.
@@ -106,7 +110,7 @@ impl Chain {
             from: time,
             until: time,
             history: self.history.clone(),
-            tip: self.stored.tip.clone(),
+            tip: self.stored.tip.as_deref().map(|tip| self.tip_key.conceal(tip)),
             late: false,
         }
     }

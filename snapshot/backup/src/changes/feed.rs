@@ -11,13 +11,14 @@ use tokio::task::JoinHandle;
 use tokio::time::timeout;
 
 use super::revision::{Entry, Revision};
+use crate::tip::TipKey;
 
 /// How much may wait for a store that is slow or down. Then reading stops, and etcd holds the rest.
 const BACKLOG: usize = 24 << 20;
 /// After this much silence, a linearizable read shows whether the watch has been left behind.
 const QUIET: Duration = Duration::from_secs(10);
 
-/// A revision, and its fingerprint unless that is compacted away.
+/// A revision, and its plain fingerprint unless that is compacted away.
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub(super) struct Position {
     pub revision: i64,
@@ -39,28 +40,40 @@ pub(super) struct Feed {
 }
 
 impl Feed {
-    /// Goes on from `position`. `None` if etcd has compacted it, or has another history there.
-    pub async fn resume(member: &Member, position: &Position) -> Result<Option<Self>, Error> {
+    /// Goes on from `revision`, whose tip a store shows as `shown`. `None` if etcd has compacted it, or has
+    /// another history there.
+    pub async fn resume(
+        member: &Member,
+        revision: i64,
+        shown: Option<&str>,
+        key: &TipKey,
+    ) -> Result<Option<(Self, Position)>, Error> {
         let now = member.revision().await?;
-        if now < position.revision {
+        if now < revision {
             return Ok(None);
         }
         // Starting at the revision itself shows its changes, and avoids etcd's loss of deletes at a compaction.
-        let mut feed = Self::start(member, position.revision, now).await?;
-        let Some(tip) = &position.tip else {
+        let mut feed = Self::start(member, revision, now).await?;
+        let Some(shown) = shown else {
             // This history has no change left at that revision, so one that shows a change there is another.
-            let is_other = now > position.revision
-                && {
-                    let mut look = Self::start(member, position.revision, now).await?;
-                    matches!(timeout(QUIET * 3, look.next()).await, Ok(Ok(first)) if first.revision.number == position.revision)
-                };
-            return Ok((!is_other).then_some(feed));
+            let is_other = now > revision && {
+                let mut look = Self::start(member, revision, now).await?;
+                match timeout(QUIET * 3, look.next()).await {
+                    Ok(Ok(first)) => first.revision.number == revision,
+                    Ok(Err(error)) if error.cause != Cause::Compacted => return Err(error),
+                    // The feed meets the same compaction or silence, and ends in it.
+                    _ => false,
+                }
+            };
+            return Ok((!is_other).then_some((feed, Position { revision, tip: None })));
         };
         // A restore can land on this very revision, with no change at it to show.
         let Ok(first) = timeout(QUIET * 3, feed.next()).await else { return Ok(None) };
         match first {
-            Ok(Arrival { revision, .. }) => {
-                Ok((revision.number == position.revision && revision.tip() == *tip).then_some(feed))
+            Ok(Arrival { revision: first, .. }) => {
+                let tip = first.tip();
+                let is_same = first.number == revision && key.matches(shown, &tip);
+                Ok(is_same.then_some((feed, Position { revision, tip: Some(tip) })))
             }
             Err(error) if error.cause == Cause::Compacted => Ok(None),
             Err(error) => Err(error),

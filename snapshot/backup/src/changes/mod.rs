@@ -1,7 +1,7 @@
 //! The change log: every revision between snapshots, in segments under `changes/<snapshot>/`.
 //!
 //! Each scheduled snapshot has a chain of segments that starts at its revision and runs on at least to
-//! the next snapshot's. A chain goes when its snapshot does, so what retention keeps is always whole.
+//! the next snapshot's. A chain goes when retention drops its snapshot, so what stays is always whole.
 //! Every link is checked by a fingerprint of one revision's changes, so two histories cannot be joined.
 
 mod chain;
@@ -29,14 +29,29 @@ use crate::store::Store;
 const FOLDER: &str = "changes";
 const DELETES_AT_ONCE: usize = 16;
 
-/// Deletes the changes of every snapshot that is gone. Call it after retention.
-pub(crate) async fn prune(store: &dyn Store) -> Result<(), Finding> {
-    // Segments first: one that is listed here was written after its snapshot.
-    let mut segments = list(store, FOLDER).await?;
-    let top = store.list("").await?;
-    let snapshots: BTreeSet<_> = top.iter().filter_map(|object| naming::of_archive(&object.name)).collect();
-    segments.retain(|segment| !snapshots.contains(segment.snapshot.as_str()));
-    delete(store, &segments).await
+/// Every segment of every cluster.
+pub(crate) async fn segments(store: &dyn Store) -> Result<Vec<Name>, Finding> {
+    list(store, FOLDER).await
+}
+
+/// Deletes the chains of these snapshots, each only if the store itself answers that its archive is gone.
+pub(crate) async fn prune(store: &dyn Store, snapshots: BTreeSet<String>) -> Result<(), Finding> {
+    if snapshots.is_empty() {
+        return Ok(());
+    }
+    let all = segments(store).await?;
+    for snapshot in snapshots {
+        let chain: Vec<_> = all.iter().filter(|name| name.snapshot == snapshot).cloned().collect();
+        if !chain.is_empty() && !has_archive(store, &snapshot).await? {
+            delete(store, &chain).await?;
+        }
+    }
+    Ok(())
+}
+
+async fn has_archive(store: &dyn Store, snapshot: &str) -> Result<bool, Finding> {
+    let (plain, encrypted) = (naming::archive(snapshot, false), naming::archive(snapshot, true));
+    Ok(store.has(&plain).await? || store.has(&encrypted).await?)
 }
 
 async fn list(store: &dyn Store, folder: &str) -> Result<Vec<Name>, Finding> {

@@ -14,6 +14,7 @@ use tokio_util::sync::CancellationToken;
 use super::chain::{Chain, SEGMENT_BYTES};
 use super::feed::{Arrival, Feed, Position};
 use super::{FOLDER, Window};
+use crate::tip::TipKey;
 use crate::{Destination, MacKey, Origin, Record, catalog};
 
 const FLUSH_EVERY: Duration = Duration::from_secs(2);
@@ -63,7 +64,19 @@ impl Recorder {
 
     async fn begin(&mut self) -> Result<Session, Finding> {
         let (member, now) = self.etcd.member_with_quorum().await?;
-        let etcd_cluster_id = format!("{:x}", member.status().await?.cluster_id);
+        let status = member.status().await?;
+        // etcd lists its alarms among these. It takes no writes under this one, so waiting misses nothing.
+        if let Some(alarm) = status.errors.iter().find(|error| error.contains("CORRUPT")) {
+            return Err(Finding::error(
+                "etcd-corrupt",
+                "etcd has found a corrupt member, so no changes are recorded",
+            )
+            .evidence(alarm.trim())
+            .remedy(
+                "Replace that member and disarm the alarm, or restore. `keelson etcd status` names it.",
+            ));
+        }
+        let etcd_cluster_id = format!("{:x}", status.cluster_id);
         let newest = self.newest(&etcd_cluster_id).await?;
         let mut resumed = None;
         if let Some(record) =
@@ -72,9 +85,9 @@ impl Recorder {
             let name = &record.summary.name;
             let window =
                 Window::of(record, super::list(self.to.store.as_ref(), &format!("{FOLDER}/{name}")).await?);
-            let stored = Position { revision: window.last_revision, tip: window.tip() };
-            let feed = Feed::resume(&member, &stored).await?;
-            resumed = feed.map(|feed| (feed, Some(self.chain(name, window.history(), stored))));
+            let (shown, key) = (window.tip(), self.tip_key());
+            let found = Feed::resume(&member, window.last_revision, shown.as_deref(), &key).await?;
+            resumed = found.map(|(feed, stored)| (feed, Some(self.chain(name, window.history(), stored))));
         }
         let (feed, chain) = match resumed {
             Some(resumed) => resumed,
@@ -93,6 +106,7 @@ impl Recorder {
             chain,
             known,
             start,
+            seen_at_start: None,
             tail: VecDeque::new(),
             unflushed: 0,
         })
@@ -103,9 +117,15 @@ impl Recorder {
             return;
         }
         (self.report)(Report::NeedsSnapshot(match has_one {
-            true => "etcd was restored, or has compacted changes that are not recorded",
+            true => {
+                "etcd was restored, has compacted changes that are not recorded, or the recipients have changed"
+            }
             false => "the change log has no snapshot to start from",
         }));
+    }
+
+    fn tip_key(&self) -> TipKey {
+        TipKey::new(self.mac_key.as_ref(), &self.to.recipients)
     }
 
     fn chain(&self, snapshot: &str, history: Option<&str>, stored: Position) -> Chain {
@@ -123,6 +143,7 @@ impl Recorder {
             summary.origin == Origin::Scheduled
                 && summary.cluster_id == cluster_id
                 && summary.created <= horizon
+                && !summary.corrupt
         }))
     }
 
@@ -209,12 +230,16 @@ impl Recorder {
         } else if reached < summary.revision && summary.revision <= session.member.revision().await? {
             return Ok(Rollover::Later);
         }
-        let differs = |ours: &Position| matches!((&ours.tip, &summary.tip), (Some(ours), Some(theirs)) if ours != theirs);
-        let Some(ours) = session.position_at(summary.revision).filter(|ours| !differs(ours)) else {
+        let Some(mut stored) = session.position_at(summary.revision) else {
             return Ok(Rollover::BeginAgain);
         };
+        if let Some(shown) = &summary.tip {
+            stored.tip = stored.tip.or_else(|| session.seen_at_start.clone());
+            if !stored.tip.as_deref().is_some_and(|tip| self.tip_key().matches(shown, tip)) {
+                return Ok(Rollover::BeginAgain);
+            }
+        }
         let history = session.chain.take().map(|chain| chain.history);
-        let stored = Position { tip: summary.tip.or(ours.tip), ..ours };
         session.chain = Some(self.chain(&summary.name, history.as_deref(), stored));
         session.known = Some(summary.name);
         Ok(Rollover::Done)
@@ -249,6 +274,9 @@ struct Session {
     known: Option<String>,
     /// The revision before the first of `tail`.
     start: Position,
+    /// The tip of what the watch showed at the revision that it began with. A compaction there leaves out
+    /// deletes, so it counts only where a snapshot agrees.
+    seen_at_start: Option<String>,
     tail: VecDeque<Arrival>,
     unflushed: usize,
 }
@@ -262,6 +290,8 @@ impl Session {
         if arrival.revision.number > self.last() {
             self.unflushed += arrival.revision.size();
             self.tail.push_back(arrival);
+        } else if arrival.revision.number == self.start.revision {
+            self.seen_at_start = Some(arrival.revision.tip());
         }
     }
 

@@ -1,8 +1,10 @@
 //! A segment: two lines of JSON, then revisions, compressed and perhaps encrypted.
 //!
 //! The first line is the header, which holds the payload's SHA-256. The second seals the first. The payload
-//! is big-endian: a count and (ID, TTL) of leases, then for each revision its time, a count, and
-//! (deleted, length, bytes) of entries.
+//! is big-endian: the length and text of the previous revision's tip, a count and (ID, TTL) of leases, then
+//! for each revision its time, a count, and (deleted, length, bytes) of entries.
+//!
+//! Format 1 has the previous tip in the header instead, and a plain tip in its name.
 
 use std::collections::BTreeMap;
 use std::fmt;
@@ -18,7 +20,7 @@ use super::revision::{Entry, Revision};
 use crate::store::Store;
 use crate::{Authenticity, Keyring, Mac, MacKey, Recipients, blocking};
 
-const FORMAT: u32 = 1;
+const FORMAT: u32 = 2;
 const PURPOSE: &str = "change segment";
 const NO_TIP: &str = "none";
 /// A segment is cut at a few MiB, but never inside a revision, and one revision can delete every key.
@@ -36,7 +38,7 @@ pub(crate) struct Name {
     pub until: i64,
     /// Shared by chains that were recorded without a break.
     pub history: String,
-    /// The fingerprint of `last`.
+    /// The fingerprint of `last`, as [`crate::tip`] shows it.
     pub tip: Option<String>,
     /// Its changes were made while nothing watched, at some time since the segment before.
     pub late: bool,
@@ -74,6 +76,8 @@ impl fmt::Display for Name {
 struct Header {
     format: u32,
     name: String,
+    /// Only format 1 has it here.
+    #[serde(default, skip_serializing)]
     previous: Option<String>,
     encrypted: bool,
     /// Of the payload once it is unpacked.
@@ -90,7 +94,7 @@ struct Seal {
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub(crate) struct Segment {
     pub name: Name,
-    /// The fingerprint of the revision before the first.
+    /// The plain fingerprint of the revision before the first.
     pub previous: Option<String>,
     /// The TTL of each lease that its revisions name.
     pub leases: BTreeMap<i64, i64>,
@@ -105,7 +109,7 @@ impl Segment {
         let header = serde_json::to_vec(&Header {
             format: FORMAT,
             name: self.name.to_string(),
-            previous: self.previous.clone(),
+            previous: None,
             encrypted: !recipients.is_empty(),
             size: plain.len(),
             sha256: sha256(&payload),
@@ -143,9 +147,12 @@ impl Segment {
         }
         let authenticity = keyring.check(PURPOSE, line, seal.mac.as_ref())?;
         let header: serde_json::Value = serde_json::from_slice(line).map_err(damaged)?;
-        if header["format"] != FORMAT {
+        if !header["format"].as_u64().is_some_and(|format| (1..=u64::from(FORMAT)).contains(&format)) {
             return Err(Finding::error("changes-too-new", "it was written by a newer keelson")
-                .evidence(format!("it has format {}, and this keelson reads {FORMAT}", header["format"]))
+                .evidence(format!(
+                    "it has format {}, and this keelson reads up to {FORMAT}",
+                    header["format"]
+                ))
                 .remedy("Use that keelson, or restore the snapshot without --at or --revision."));
         }
         let header = Header::deserialize(header).map_err(damaged)?;
@@ -165,13 +172,17 @@ impl Segment {
         if plain.len() != header.size {
             return Err(damaged("it does not unpack to its stated size"));
         }
-        let segment = Self::decode(name, header.previous, &plain);
+        let segment = match header.format {
+            1 => Self::decode_format_1(name, header.previous, &plain),
+            _ => Self::decode(name, &plain),
+        };
         Ok((segment.ok_or_else(|| damaged("it does not hold the revisions that it names"))?, authenticity))
     }
 
     fn encode(&self) -> Vec<u8> {
         let count = |count: usize| (count as u32).to_be_bytes();
-        let mut plain = count(self.leases.len()).to_vec();
+        let previous = self.previous.as_deref().unwrap_or_default().as_bytes();
+        let mut plain = [&count(previous.len())[..], previous, &count(self.leases.len())[..]].concat();
         for (id, ttl) in &self.leases {
             plain.extend([id.to_be_bytes(), ttl.to_be_bytes()].concat());
         }
@@ -187,15 +198,26 @@ impl Segment {
         plain
     }
 
-    fn decode(name: Name, previous: Option<String>, plain: &[u8]) -> Option<Self> {
+    fn decode(name: Name, plain: &[u8]) -> Option<Self> {
         let mut input = Input(plain);
+        let length = input.count()?;
+        let previous = str::from_utf8(input.0.split_off(..length)?).ok()?;
+        Self::decode_changes(name, (length > 0).then(|| previous.to_owned()), input)
+    }
+
+    fn decode_format_1(name: Name, previous: Option<String>, plain: &[u8]) -> Option<Self> {
+        let segment = Self::decode_changes(name, previous, Input(plain))?;
+        let tip = segment.revisions.last().map(|revision| revision.tip()).or(segment.previous.clone());
+        (tip == segment.name.tip).then_some(segment)
+    }
+
+    fn decode_changes(name: Name, previous: Option<String>, mut input: Input<'_>) -> Option<Self> {
         let leases =
             (0..input.count()?).map(|_| Some((input.number()?, input.number()?))).collect::<Option<_>>()?;
         let revisions: Vec<_> = (name.first..=name.last)
             .map(|number| input.revision(number).map(Arc::new))
             .collect::<Option<_>>()?;
-        let tip = revisions.last().map(|revision| revision.tip()).or(previous.clone());
-        (input.0.is_empty() && tip == name.tip).then_some(Self { name, previous, leases, revisions })
+        input.0.is_empty().then_some(Self { name, previous, leases, revisions })
     }
 }
 
@@ -261,6 +283,13 @@ mod tests {
     }
 
     #[test]
+    fn format_2_stays_readable() {
+        let name = Name { tip: Some("k0011223344556677".into()), ..sample().name };
+        let opened = Segment::open(name.clone(), include_bytes!("format-2.seg"), &Keyring::default());
+        assert_eq!(opened, Ok((Segment { name, ..sample() }, Authenticity::Unsigned)));
+    }
+
+    #[test]
     fn no_flipped_byte_cut_or_new_name_passes_for_authentic() {
         let key = RecoveryKey::generate();
         let (recipients, keyring) =
@@ -284,9 +313,9 @@ mod tests {
     fn counts_that_lie_are_refused() {
         let plain = sample().encode();
         for at in 0..plain.len() {
-            assert_eq!(Segment::decode(sample().name, None, &plain[..at]), None);
+            assert_eq!(Segment::decode(sample().name, &plain[..at]), None);
         }
-        assert_eq!(Segment::decode(Name { last: 1 << 61, ..sample().name }, None, &plain), None);
-        assert_eq!(Segment::decode(sample().name, None, &[0xff; 64]), None);
+        assert_eq!(Segment::decode(Name { last: 1 << 61, ..sample().name }, &plain), None);
+        assert_eq!(Segment::decode(sample().name, &[0xff; 64]), None);
     }
 }

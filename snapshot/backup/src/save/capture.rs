@@ -11,6 +11,7 @@ use tokio::sync::mpsc;
 use super::SaveRequest;
 use crate::archive::{ArchiveWriter, Intake, PIECE, Spool};
 use crate::manifest::FORMAT;
+use crate::mvcc::Contents;
 use crate::{IncludedFile, Manifest, Summary, blocking, scratch_failed};
 
 const HASH: u64 = 32;
@@ -97,8 +98,8 @@ fn pack(
         .evidence(format!("the file is at revision {found}, and the cluster was at {wanted} before"))
         .remedy("Give each member's own endpoint, not a balancer's, and run `keelson etcd status`."));
     }
-    let (revision, tip) = (checked.contents.revision, checked.contents.tip);
-    let summary = Summary { revision, tip, database_sha256: checked.sha256, ..summary };
+    let Contents { revision, tip, corrupt, .. } = checked.contents;
+    let summary = Summary { revision, tip, corrupt, database_sha256: checked.sha256, ..summary };
     let files = request.files.iter().map(IncludedFile::entry).collect();
     let manifest = Manifest { format: FORMAT, summary, files, mac: None };
     let json = manifest.to_json(request.mac_key.as_ref()).map_err(|error| scratch(error.into()))?;

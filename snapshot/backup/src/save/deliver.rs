@@ -7,10 +7,13 @@ use futures::{StreamExt, TryStreamExt};
 use keelson_core::{Events, Finding};
 
 use crate::archive::Spool;
-use crate::manifest::FORMAT;
-use crate::store::{Body, Store, UPLOAD_ABORTED, body_from};
-use crate::{Recipients, Record, Retention, catalog, naming};
+use crate::manifest::LARGEST_RECORD;
+use crate::store::{Body, Creation, Store, UPLOAD_ABORTED, body_from, body_of};
+use crate::tip::TipKey;
+use crate::{MacKey, Recipients, Record, Retention, naming};
 
+/// The code of [`name_taken`].
+pub(super) const NAME_TAKEN: &str = "snapshot-exists";
 /// Every save of the cluster that starts meanwhile aborts an upload once.
 const MOST_ATTEMPTS: u32 = 4;
 
@@ -29,16 +32,17 @@ impl Destination {
         Self { store, recipients: Recipients::default(), retention: Retention::default() }
     }
 
-    /// A warning, if what goes here leaves the machine in the clear.
+    /// The refusal, if what goes here would leave the machine in the clear.
     pub fn exposure(&self) -> Option<Finding> {
         (self.store.is_shared() && self.recipients.is_empty()).then(|| {
-            Finding::warning(
+            Finding::error(
                 "upload-unencrypted",
-                format!("snapshots go to {} unencrypted", self.store.location()),
+                format!("nothing is uploaded to {}, since it would be unencrypted", self.store.location()),
             )
             .evidence("no recipient is given, and a snapshot holds every Secret of the cluster")
             .remedy(
-                "Make a key with age-keygen, keep it elsewhere, and give its public half with --recipient.",
+                "Make a key with age-keygen, keep it elsewhere, and give its public half with --recipient. \
+                 To upload in the clear, give --encryption none or set KEELSON_ENCRYPTION=none.",
             )
         })
     }
@@ -47,6 +51,7 @@ impl Destination {
         &self,
         name: &str,
         cluster_id: &str,
+        mac_key: Option<&MacKey>,
         spool: &Arc<Spool>,
         events: &Events,
     ) -> Result<Record, Finding> {
@@ -60,20 +65,47 @@ impl Destination {
             let (mut input, recipients) = (spool.follow(), self.recipients.clone());
             std::future::ready(Ok(body_from(move |output| recipients.encrypt(&mut input, output))))
         };
-        let size = self.put_archive(&naming::archive(name, encrypted), body).await?;
+        let archive = naming::archive(name, encrypted);
+        let size = self.create(&archive, body).await?;
+        let size = size.ok_or_else(|| name_taken(name, self.store.locate(&archive)))?;
         let summary = spool.summary().ok_or_else(|| {
             Finding::error("internal", format!("{} took an unfinished archive", self.store.location()))
                 .evidence(name)
                 .remedy("Report this.")
         })?;
-        let record = Record { format: FORMAT, summary, size, encrypted, owed_to: Vec::new() };
-        catalog::write_record(self.store.as_ref(), &record).await?;
+        let record = Record::new(summary, size, encrypted, &TipKey::new(mac_key, &self.recipients));
+        if self.publish(&record).await? == Creation::NameTaken {
+            return Err(name_taken(name, self.store.locate(&naming::record(name))));
+        }
         swept.unwrap_or_else(|finding| events.warn(finding));
         Ok(record)
     }
 
-    /// Gives the archive's size in the store.
-    pub(crate) async fn put_archive<F>(&self, object: &str, body: impl Fn() -> F) -> Result<u64, Finding>
+    /// Writes the record of an archive that this process has stored, unless another snapshot has the name.
+    ///
+    /// An encrypted and a plain archive of one name do not collide, so the record decides between them. The loser
+    /// takes its own archive away again.
+    pub(crate) async fn publish(&self, record: &Record) -> Result<Creation, Finding> {
+        let json = format!("{:#}\n", serde_json::json!(record));
+        let body = || std::future::ready(Ok(body_of(json.clone())));
+        if self.create(&naming::record(&record.summary.name), body).await?.is_some() {
+            return Ok(Creation::Done);
+        }
+        let winner = self.record_of(&record.summary.name).await?;
+        if winner.is_some_and(|winner| winner.archive() != record.archive()) {
+            self.store.delete(&record.archive()).await?;
+        }
+        Ok(Creation::NameTaken)
+    }
+
+    /// `None` if there is none, or if the file of that name is not a record.
+    pub(crate) async fn record_of(&self, name: &str) -> Result<Option<Record>, Finding> {
+        let json = self.store.get_bytes(&naming::record(name), LARGEST_RECORD).await?;
+        Ok(json.and_then(|json| Record::from_json(&json).ok()))
+    }
+
+    /// Gives the new object's size, or `None` if another has its name.
+    pub(crate) async fn create<F>(&self, object: &str, body: impl Fn() -> F) -> Result<Option<u64>, Finding>
     where
         F: Future<Output = Result<Body, Finding>>,
     {
@@ -84,10 +116,16 @@ impl Destination {
             let counted = body().await?.inspect_ok(move |piece| {
                 counter.fetch_add(piece.len() as u64, Ordering::Relaxed);
             });
-            match self.store.put(object, counted.boxed()).await {
+            match self.store.create(object, counted.boxed()).await {
                 Err(finding) if finding.code == UPLOAD_ABORTED && attempt < MOST_ATTEMPTS => attempt += 1,
-                outcome => return outcome.map(|()| size.load(Ordering::Relaxed)),
+                outcome => return Ok((outcome? == Creation::Done).then(|| size.load(Ordering::Relaxed))),
             }
         }
     }
+}
+
+pub(crate) fn name_taken(name: &str, holder: String) -> Finding {
+    Finding::error("snapshot-exists", format!("there already is a snapshot named {name}"))
+        .evidence(holder)
+        .remedy("Choose another name. keelson never overwrites a snapshot.")
 }

@@ -15,6 +15,8 @@ use keelson_etcd::Connection;
 use tokio_util::sync::CancellationToken;
 
 pub use self::deliver::Destination;
+use self::deliver::NAME_TAKEN;
+pub(crate) use self::deliver::name_taken;
 use crate::archive::Spool;
 use crate::store::Store;
 use crate::{IncludedFile, MacKey, Origin, Record, Summary, catalog, naming, scratch_failed};
@@ -67,9 +69,23 @@ impl Saved {
         self.deliveries.iter().filter_map(location).collect()
     }
 
-    /// Why some stores lack it.
+    /// Why it is no good backup, and why some stores lack it.
     pub fn failures(&self) -> Vec<Finding> {
-        self.deliveries.iter().filter_map(|delivery| delivery.outcome.clone().err()).collect()
+        let undelivered = self.deliveries.iter().filter_map(|delivery| delivery.outcome.clone().err());
+        self.corruption().into_iter().chain(undelivered).collect()
+    }
+
+    /// It is stored all the same, since it may be the only copy of the newest writes.
+    pub fn corruption(&self) -> Option<Finding> {
+        let name = &self.summary.name;
+        self.summary.corrupt.then(|| {
+            Finding::error(
+                "etcd-corrupt",
+                format!("etcd has found a corrupt member, so {name} is no good backup"),
+            )
+            .evidence("it carries the alarm CORRUPT; it is stored and marked, and displaces no good snapshot")
+            .remedy("Replace that member and disarm the alarm, or restore. `keelson etcd status` names it.")
+        })
     }
 }
 
@@ -93,7 +109,7 @@ pub async fn save(
     // A store that cannot say whether the name is free is not written to.
     let deliveries = destinations.iter().zip(refusals).map(|(destination, refusal)| async {
         refusal.map_or(Ok(()), Err)?;
-        destination.deliver(&name, &cluster_id, spool, events).await
+        destination.deliver(&name, &cluster_id, request.mac_key.as_ref(), spool, events).await
     });
     let mut deliveries = pin!(join_all(deliveries));
     let trouble = pin!(async {
@@ -114,7 +130,7 @@ pub async fn save(
         }
     };
 
-    let Some(summary) = outcomes.iter().flatten().next().map(|record| record.summary.clone()) else {
+    let Some(summary) = spool.summary().filter(|_| outcomes.iter().any(Result::is_ok)) else {
         let causes = || outcomes.into_iter().filter_map(Result::err).collect();
         return Err(trouble.map_or_else(causes, |finding| vec![finding]).into());
     };
@@ -172,11 +188,7 @@ async fn check_name_is_free(
     naming::check_snapshot_name(name).map_err(Failure::bad_input)?;
     let answers = join_all(destinations.iter().map(|to| holder_of(name, to.store.as_ref()))).await;
     if let Some(taken) = answers.iter().flatten().flatten().next() {
-        return Err(Failure::bad_input(
-            Finding::error("snapshot-exists", format!("there already is a snapshot named {name}"))
-                .evidence(taken)
-                .remedy("Choose another name. keelson never overwrites a snapshot."),
-        ));
+        return Err(Failure::bad_input(name_taken(name, taken.clone())));
     }
     Ok(answers.into_iter().map(Result::err).collect())
 }
@@ -190,7 +202,8 @@ pub(crate) async fn holder_of(name: &str, store: &dyn Store) -> Result<Option<St
 /// Writes into one local record which shared stores lack the snapshot.
 async fn note_debts(saved: &mut Saved, destinations: &[Destination], events: &Events) {
     let owed_to: Vec<_> = (destinations.iter().zip(&saved.deliveries))
-        .filter(|(to, delivery)| to.store.is_shared() && delivery.outcome.is_err())
+        .filter(|(to, _)| to.store.is_shared())
+        .filter(|(_, delivery)| delivery.outcome.as_ref().is_err_and(|finding| finding.code != NAME_TAKEN))
         .map(|(_, delivery)| delivery.store.clone())
         .collect();
     for (to, delivery) in destinations.iter().zip(&mut saved.deliveries) {

@@ -4,8 +4,11 @@ use jiff::Timestamp;
 use keelson_core::{Events, Finding};
 
 use crate::catalog::{self, Listing};
-use crate::store::{body_from, reader_of};
-use crate::{Destination, Keyring, Located, Origin, Recipients, Record, Unpack, open};
+use crate::safeguard::Safeguard;
+use crate::save::name_taken;
+use crate::store::{Creation, body_from, listing_incomplete, reader_of};
+use crate::tip::TipKey;
+use crate::{Destination, Keyring, Located, MacKey, Origin, Recipients, Record, Unpack, naming, open};
 
 /// The records in `local` that `to` is owed, newest first, each with whether its retention would keep it.
 pub(super) fn owed<'a>(local: &'a Listing, to: &Destination, cluster_id: &str) -> Vec<(&'a Record, bool)> {
@@ -14,38 +17,55 @@ pub(super) fn owed<'a>(local: &'a Listing, to: &Destination, cluster_id: &str) -
         |record: &&Record| record.summary.cluster_id == cluster_id && record.owed_to.contains(&location);
     let (scheduled, manual): (Vec<_>, Vec<_>) =
         local.records.iter().filter(is_owed).partition(|record| record.summary.origin == Origin::Scheduled);
-    let times: Vec<_> = scheduled.iter().map(|record| record.summary.created).collect();
-    let kept = to.retention.reasons(&times, Timestamp::now()).into_iter().map(|reasons| !reasons.is_empty());
+    let summaries = local.records.iter().map(|record| &record.summary);
+    let history: Vec<_> =
+        summaries.filter(|it| it.cluster_id == cluster_id && it.origin == Origin::Scheduled).collect();
+    let (waiting, now) = (Vec::from_iter(scheduled.iter().map(|record| &record.summary)), Timestamp::now());
+    let reasons = Safeguard::new(&history, &[], now).judge(&waiting, &to.retention, now);
+    let kept = reasons.into_iter().map(|reasons| !reasons.is_empty());
     let mut all: Vec<_> =
         scheduled.into_iter().zip(kept).chain(manual.into_iter().map(|it| (it, true))).collect();
     all.sort_by_key(|(record, _)| std::cmp::Reverse(record.summary.created));
     all
 }
 
-/// Uploads one snapshot unless `to` has it. One that has gone bad on disk draws a warning, and is not sent.
+/// Uploads one snapshot unless `to` has it. One that has gone bad on disk, or whose name another snapshot has
+/// taken there, draws a warning and is not sent.
 pub(super) async fn pay(
     from: &Destination,
     record: &Record,
     to: &Destination,
+    mac_key: Option<&MacKey>,
     events: &Events,
 ) -> Result<(), Finding> {
     let (copy, name) = (Located::of(&from.store, record), &record.summary.name);
-    if to.store.list("").await?.iter().any(|object| object.name == crate::naming::record(name)) {
-        return Ok(());
+    let give_up = || {
+        events.warn(name_taken(
+            name,
+            format!("{} has one, so the local one is not uploaded", to.store.location()),
+        ));
+        Ok(())
+    };
+    if let Some(theirs) = to.record_of(name).await? {
+        return if theirs.describes(&record.summary) { Ok(()) } else { give_up() };
     }
+    let mut summary = record.summary.clone();
     if !record.encrypted {
         match open(&copy, &Keyring::default(), Unpack::Temporary).await {
-            Err(finding) if finding.code == "scratch-failed" => return Err(finding),
+            // These say nothing about the snapshot itself.
+            Err(finding) if matches!(finding.code, "scratch-failed" | "store-unreadable") => {
+                return Err(finding);
+            }
             Err(finding) => {
                 events.warn(finding);
                 return Ok(());
             }
-            Ok(_) => {}
+            // The local record may have it under another key than this store's.
+            Ok(verified) => summary.tip = verified.contents.tip,
         }
     }
     let recipients = if record.encrypted { Recipients::default() } else { to.recipients.clone() };
     let encrypted = record.encrypted || !recipients.is_empty();
-    let mut uploaded = Record { encrypted, owed_to: Vec::new(), ..record.clone() };
     let body = || async {
         let body = from.store.get(&copy.object).await?;
         let mut input =
@@ -53,10 +73,25 @@ pub(super) async fn pay(
         let recipients = recipients.clone();
         Ok(body_from(move |output| recipients.encrypt(&mut input, output)))
     };
-    uploaded.size = to.put_archive(&uploaded.archive(), body).await?;
-    catalog::write_record(to.store.as_ref(), &uploaded).await?;
+    let archive = naming::archive(name, encrypted);
+    let size = match to.create(&archive, body).await? {
+        Some(size) => size,
+        // An earlier attempt got as far as the archive.
+        None if naming::is_generated(name) => size_of_object(to, &archive).await?,
+        None => return give_up(),
+    };
+    let uploaded = Record::new(summary, size, encrypted, &TipKey::new(mac_key, &to.recipients));
+    if to.publish(&uploaded).await? == Creation::NameTaken {
+        return give_up();
+    }
     events.step(format!("uploaded {name} to {}, which had missed it", to.store.location()));
     Ok(())
+}
+
+async fn size_of_object(to: &Destination, name: &str) -> Result<u64, Finding> {
+    let found = to.store.list("").await?.into_iter().find(|object| object.name == name);
+    let lacking = || listing_incomplete(&to.store.location(), format!("it lacks {name}, which is there"));
+    found.map(|object| object.size).ok_or_else(lacking)
 }
 
 pub(super) async fn strike(from: &Destination, record: &Record, to: &Destination) -> Result<(), Finding> {

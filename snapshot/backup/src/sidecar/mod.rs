@@ -30,15 +30,24 @@ use self::rounds::Rounds;
 pub use self::schedule::Schedule;
 use self::seat::{Holder, Seat};
 use self::status::{Status, StoreStatus};
-use crate::Destination;
+use crate::{Destination, read_included};
 
 /// For tidying up after a signal. Docker kills after ten seconds.
 const SHUTDOWN: Duration = Duration::from_secs(5);
+
+/// A store that was asked for, and may not be written to.
+#[derive(Debug, Clone)]
+pub struct RefusedStore {
+    pub location: String,
+    pub why: Finding,
+}
 
 #[derive(Clone)]
 pub struct Sidecar {
     pub etcd: Connection,
     pub destinations: Vec<Destination>,
+    /// They keep it unhealthy, while it goes on with the others.
+    pub refused: Vec<RefusedStore>,
     pub schedule: Schedule,
     /// Read anew for each snapshot.
     pub include: Vec<PathBuf>,
@@ -100,11 +109,23 @@ impl Sidecar {
             Some(seat)
         });
         let stores = places.into_iter().map(|location| StoreStatus { location, ..StoreStatus::default() });
+        // These come last, so that a destination and its status have the same index.
+        let refused = self.refused.iter().cloned().map(|RefusedStore { location, why }| StoreStatus {
+            location,
+            refusal: Some(why),
+            ..StoreStatus::default()
+        });
+        // After a restart, the next snapshot may be an hour away.
+        let flaws = read_included(&self.include, &Events::discard())
+            .map_or_else(|finding| vec![finding], |included| included.missing);
+        let troubles = self.refused.iter().map(|store| &store.why).chain(&flaws);
+        troubles.for_each(|finding| events.warn(finding.clone()));
         let shared = Arc::new(Shared {
             seats: seats.collect(),
             status: Mutex::new(Status {
                 started: Timestamp::now(),
-                stores: stores.collect(),
+                stores: stores.chain(refused).collect(),
+                flaws,
                 ..Status::default()
             }),
             saved: watch::Sender::new(()),

@@ -100,6 +100,7 @@ impl Sidecar {
         Ok(Self {
             etcd: Connection { endpoints: vec![endpoint], tls: Some(Tls { ca, cert, key }), user: None },
             destinations,
+            refused: Vec::new(),
             schedule: file.cron.as_deref().map_or_else(|| Schedule::every(file.every), Schedule::cron)?,
             include: Vec::new(),
             cluster_id: Some(file.cluster_id),

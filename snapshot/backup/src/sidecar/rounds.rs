@@ -10,7 +10,7 @@ use super::schedule::{Backoff, Turn, plus, targets};
 use super::seat::Holder;
 use super::{Shared, debts};
 use crate::catalog::{self, Listing};
-use crate::{Destination, Origin, Pruning, SaveRequest, Saved, read_included, save};
+use crate::{Destination, Included, Origin, Pruning, SaveRequest, Saved, read_included, save};
 
 const TICK: Duration = Duration::from_millis(500);
 /// `up` may write the state several times in a row.
@@ -105,7 +105,10 @@ impl Rounds {
             Ok(listing) => {
                 let newest = self.note_newest(index, &listing);
                 let state_is_newer = self.shared.state_changed() > newest;
-                self.turns[index] = Turn { covered: newest, wanted: state_is_newer, ..self.turns[index] };
+                // Only a new snapshot shows whether etcd has been mended since.
+                let last = listing.records.iter().rfind(|it| it.summary.cluster_id == self.cluster_id);
+                let wanted = state_is_newer || last.is_some_and(|record| record.summary.corrupt);
+                self.turns[index] = Turn { covered: newest, wanted, ..self.turns[index] };
                 store
                     .sweep(&self.cluster_id)
                     .await
@@ -122,7 +125,7 @@ impl Rounds {
     fn note_newest(&self, index: usize, listing: &Listing) -> Option<Timestamp> {
         let now = Timestamp::now();
         let mut own = listing.records.iter().filter(|record| record.summary.cluster_id == self.cluster_id);
-        let newest = own.rfind(|record| record.summary.created <= now);
+        let newest = own.rfind(|record| record.summary.created <= now && !record.summary.corrupt);
         let newest = newest.map(|record| (record.summary.created, record.size));
         self.shared.change_store(index, |store| store.newest = newest);
         newest.map(|(created, _)| created)
@@ -170,8 +173,10 @@ impl Rounds {
         for (index, delivery) in due.iter().copied().zip(&saved.deliveries) {
             match &delivery.outcome {
                 Ok(record) => self.shared.change_store(index, |store| {
-                    (store.newest, store.failing) = (Some((summary.created, record.size)), None);
-                    store.log.wants_snapshot = false;
+                    (store.failing, store.log.wants_snapshot) = (None, false);
+                    if !summary.corrupt {
+                        store.newest = Some((summary.created, record.size));
+                    }
                 }),
                 Err(finding) => self.shared.failed(index, finding.clone()),
             }
@@ -181,7 +186,7 @@ impl Rounds {
                 self.turns[index].backoff.fail(Timestamp::now());
             }
         }
-        if saved.failures().is_empty() || self.debts.failures == 0 {
+        if saved.deliveries.iter().all(|delivery| delivery.outcome.is_ok()) || self.debts.failures == 0 {
             self.debts = Backoff::default();
         }
         self.shared.saved.send_replace(());
@@ -196,10 +201,11 @@ impl Rounds {
 
     async fn save(&self, due: &[usize]) -> Result<Saved, Failure> {
         let Shared { settings, events, stop, .. } = self.shared.as_ref();
+        let Included { files, missing } = read_included(&settings.include, events)?;
         let mut request = SaveRequest {
             origin: Origin::Scheduled,
             cluster_id: settings.cluster_id.clone(),
-            files: read_included(&settings.include, events)?,
+            files,
             cancel: stop.clone(),
             ..SaveRequest::default()
         };
@@ -207,7 +213,11 @@ impl Rounds {
             own.complete(&mut request)?;
         }
         let destinations: Vec<_> = due.iter().map(|index| settings.destinations[*index].clone()).collect();
-        save(&settings.etcd, &request, &destinations, events).await
+        let saved = save(&settings.etcd, &request, &destinations, events).await?;
+        let flaws: Vec<_> = saved.corruption().into_iter().chain(missing).collect();
+        flaws.iter().for_each(|finding| events.warn(finding.clone()));
+        self.shared.status().flaws = flaws;
+        Ok(saved)
     }
 
     async fn prune(&self, index: usize) -> Result<(), Finding> {
@@ -216,7 +226,7 @@ impl Rounds {
         let listing = catalog::list(store.as_ref()).await?;
         self.note_newest(index, &listing);
         listing.warnings.iter().for_each(|warning| self.shared.events.warn(warning.clone()));
-        let mut pruning = Pruning::decide(&listing, &self.cluster_id, retention, Timestamp::now());
+        let mut pruning = Pruning::of(store.as_ref(), &listing, &self.cluster_id, retention).await?;
         for (record, wanted) in destinations.iter().flat_map(|to| debts::owed(&listing, to, &self.cluster_id))
         {
             if wanted {
@@ -260,12 +270,13 @@ impl Rounds {
     async fn pay_one(&self, index: usize, to: &Destination) -> Result<bool, Finding> {
         for from in self.shared.settings.destinations.iter().filter(|from| !from.store.is_shared()) {
             // A local store that cannot be listed is reported when a snapshot is due in it.
-            let listing = catalog::list(from.store.as_ref()).await.unwrap_or_default();
+            let Ok(listing) = catalog::list(from.store.as_ref()).await else { continue };
             let owed = debts::owed(&listing, to, &self.cluster_id);
             self.shared.change_store(index, |store| store.owed = owed.len());
             let Some((record, wanted)) = owed.first() else { continue };
             if *wanted {
-                debts::pay(from, record, to, &self.shared.events).await?;
+                let mac_key = self.shared.settings.own.as_ref().map(|own| &own.mac_key);
+                debts::pay(from, record, to, mac_key, &self.shared.events).await?;
                 self.shared.saved.send_replace(());
                 self.note_newest(index, &catalog::list(to.store.as_ref()).await?);
                 self.shared.change_store(index, |store| store.failing = None);

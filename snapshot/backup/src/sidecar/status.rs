@@ -22,6 +22,8 @@ const GRACE: Duration = Duration::from_secs(60);
 pub(crate) struct Status {
     pub started: Timestamp,
     pub stores: Vec<StoreStatus>,
+    /// Why the last snapshot is less than a good backup, though it was stored.
+    pub flaws: Vec<Finding>,
     /// Of the last snapshot that a store took.
     pub duration: Option<Duration>,
     /// When a restore was last rehearsed, and whether it worked.
@@ -33,11 +35,13 @@ pub(crate) struct StoreStatus {
     pub location: String,
     /// Another sidecar writes to it, and reports on it.
     pub standby: bool,
-    /// The time and size of this cluster's newest snapshot there.
+    /// The time and size of this cluster's newest good snapshot there.
     pub newest: Option<(Timestamp, u64)>,
     pub failures: u64,
     /// Why the last attempt failed, if it did.
     pub failing: Option<Finding>,
+    /// Why nothing is written to it at all.
+    pub refusal: Option<Finding>,
     /// Local snapshots that wait to be uploaded to it.
     pub owed: usize,
     pub log: Log,
@@ -57,14 +61,15 @@ impl Status {
 
     /// Empty when all is well.
     pub(super) fn complaints(&self, schedule: &Schedule, now: Timestamp) -> Vec<String> {
-        let complaint = |store: &StoreStatus| match &store.failing {
+        let complaint = |store: &StoreStatus| match store.refusal.as_ref().or(store.failing.as_ref()) {
             Some(finding) => Some(format!("{}: {}: {}", store.location, finding.code, finding.message)),
             None => self.is_overdue(store, schedule, now).then(|| {
                 let age = units::duration(now.duration_since(self.made(store)).unsigned_abs());
                 format!("{}: no snapshot for {age}", store.location)
             }),
         };
-        self.stores.iter().filter_map(complaint).collect()
+        let flaws = self.flaws.iter().map(|finding| format!("{}: {}", finding.code, finding.message));
+        self.stores.iter().filter_map(complaint).chain(flaws).collect()
     }
 
     pub(super) fn metrics(&self, schedule: &Schedule, facts: Option<&Facts>, now: Timestamp) -> String {
@@ -88,7 +93,7 @@ impl Status {
             Some(self.is_overdue(store, schedule, now).into())
         });
         per_store("snapshot_writer", "1 if this sidecar writes to the store", &|store| {
-            Some((!store.standby).into())
+            Some((!store.standby && store.refusal.is_none()).into())
         });
         per_store("snapshot_uploads_pending", "Local snapshots to upload", &|store| Some(store.owed as f64));
         per_store("changes_recording", "1 while changes reach the store", &|StoreStatus { log, .. }| {

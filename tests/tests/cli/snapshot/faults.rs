@@ -10,7 +10,7 @@ use super::{Desk, flags, holds, signal};
 async fn a_broken_save_leaves_earlier_snapshots_and_nothing_else() {
     let (etcd, mut minio) = (Etcd::start().await, Minio::start());
     let desk = Desk::with(&minio);
-    let stores = "--to out --to s3://backups/prod";
+    let stores = "--to out --to s3://backups/prod --encryption none";
     desk.json(&format!("save {} {stores} --name first", flags(&etcd)));
     // It must not compress, so that a multipart upload is under way well before the stream's end.
     for number in 0..24 {

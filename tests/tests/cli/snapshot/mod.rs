@@ -2,6 +2,9 @@
 
 mod faults;
 mod forms;
+mod front;
+mod leaks;
+mod losses;
 mod s3;
 mod sidecar;
 

@@ -13,11 +13,11 @@ async fn a_private_authority_a_profile_and_server_side_encryption_work_and_mista
     let etcd = Etcd::builder().tls().start().await;
     let minio = Minio::start_tls(etcd.pki());
     let mut desk = Desk::with(&minio);
-    let save = format!("save {} --to s3://backups/a", flags(&etcd));
+    let save = format!("save {} --to s3://backups/a --encryption none", flags(&etcd));
     desk.run(&save).exits(1).finding("s3-untrusted");
 
     desk.variables.push(("AWS_CA_BUNDLE", etcd.pki().join("ca.crt").display().to_string()));
-    desk.run(&format!("{save} --name n --s3-sse AES256")).exits(0).finding("upload-unencrypted");
+    desk.run(&format!("{save} --name n --s3-sse AES256")).exits(0);
     desk.sh(&format!("grep -qai server-side-encryption {}/a/n.tar.zst/xl.meta", minio.bucket().display()));
     desk.json("verify s3://backups/a/n.tar.zst");
     desk.run("verify s3://backups/a/m.tar.zst").exits(1).finding("snapshot-not-found");
@@ -67,7 +67,7 @@ async fn a_store_that_takes_only_virtual_host_style_is_found_out() {
     let mut desk = Desk::with(&minio);
     let proxy = virtual_hosts_only(minio.address());
     desk.variables.extend([("HTTP_PROXY", proxy), ("AWS_ENDPOINT_URL", format!("http://{}", Minio::DOMAIN))]);
-    desk.json(&format!("save {} --to s3://backups --name n", flags(&etcd)));
+    desk.json(&format!("save {} --to s3://backups --name n --encryption none", flags(&etcd)));
     assert_eq!(minio.keys(), ["n.json", "n.tar.zst"]);
     assert_eq!(desk.listed("s3://backups --s3-addressing virtual"), ["n"]);
     desk.run("list --from s3://backups --s3-addressing path").exits(1).finding("s3-denied");

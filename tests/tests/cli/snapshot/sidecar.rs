@@ -8,25 +8,25 @@ use serde_json::json;
 
 use super::{Desk, flags, signal};
 
-struct Sidecar {
-    process: Running,
+pub(super) struct Sidecar {
+    pub process: Running,
     port: u16,
 }
 
 impl Sidecar {
-    fn start(desk: &Desk, words: &str) -> Self {
+    pub fn start(desk: &Desk, words: &str) -> Self {
         let port = free_port();
         Self { process: desk.start(&format!("schedule {words} --listen 127.0.0.1:{port}")), port }
     }
 
     /// The body, and then the status.
-    fn get(&self, path: &str) -> String {
+    pub fn get(&self, path: &str) -> String {
         let url = format!("http://127.0.0.1:{}/{path}", self.port);
         run(Command::new("curl").args(["-s", "--noproxy", "*", "-w", "%{http_code}", &url])).stdout
     }
 
     /// The value of the first series that has this name and text in its labels.
-    fn metric(&self, name: &str, label: &str) -> Option<f64> {
+    pub fn metric(&self, name: &str, label: &str) -> Option<f64> {
         let text = self.get("metrics");
         text.lines()
             .find(|line| line.starts_with(name) && line.contains(label))?
@@ -37,16 +37,22 @@ impl Sidecar {
     }
 
     #[track_caller]
-    fn until(&self, what: &str, condition: impl Fn(&Self) -> bool) {
+    pub fn until(&self, what: &str, condition: impl Fn(&Self) -> bool) {
         eventually(what, 60, || if condition(self) { Ok(()) } else { Err(self.process.output()) });
     }
 
-    fn saves(&self) -> usize {
+    #[track_caller]
+    pub fn until_stored(&self, revision: i64) {
+        let stored = |it: &Self| it.metric("keelson_changes_stored_revision", "") == Some(revision as f64);
+        self.until("the revision in the store", stored);
+    }
+
+    pub fn saves(&self) -> usize {
         self.process.output().matches("saved revision").count()
     }
 
     #[track_caller]
-    fn stop(self) {
+    pub fn stop(self) {
         signal(&self.process, "TERM");
         self.process.finish().exits(0);
     }
@@ -97,7 +103,8 @@ async fn an_outage_of_s3_past_the_retention_window_loses_nothing_and_is_made_up_
 #[tokio::test]
 async fn one_sidecar_uploads_and_another_takes_over_when_it_dies() {
     let (etcd, minio) = (Etcd::start().await, Minio::start());
-    let desk = Desk::with(&minio);
+    let mut desk = Desk::with(&minio);
+    desk.variables.push(("KEELSON_ENCRYPTION", "none".into()));
     let revision = etcd.put("a", "b").await;
     let start = |folder| {
         Sidecar::start(

@@ -1,4 +1,3 @@
-use jiff::Timestamp;
 use keelson_backup::{Destination, Origin, Pruning, Retention, catalog};
 use keelson_core::Failure;
 use serde_json::json;
@@ -81,11 +80,18 @@ pub async fn run(args: &Args, session: &Session) -> Result<(), Failure> {
     let mut plans = Vec::new();
     for (destination, listing) in &listings {
         listing.warnings.iter().for_each(|warning| session.events().warn(warning.clone()));
-        let mut pruning = Pruning::decide(listing, &cluster_id, &destination.retention, Timestamp::now());
+        let store = destination.store.as_ref();
+        let mut pruning = match Pruning::of(store, listing, &cluster_id, &destination.retention).await {
+            Ok(pruning) => pruning,
+            Err(finding) => {
+                failures.push(finding);
+                continue;
+            }
+        };
         for record in listing.records.iter().filter(|record| !record.owed_to.is_empty()) {
             pruning.spare(&record.summary.name, "not uploaded yet");
         }
-        plans.push((destination.store.as_ref(), pruning));
+        plans.push((store, pruning));
     }
     let doomed: usize = plans.iter().map(|(_, pruning)| pruning.doomed().count()).sum();
     let report = plans

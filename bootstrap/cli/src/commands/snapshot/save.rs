@@ -1,7 +1,9 @@
 use std::path::PathBuf;
 use std::time::Duration;
 
-use keelson_backup::{Destination, IncludedFile, Recipients, SaveRequest, Saved, read_included, save};
+use keelson_backup::{
+    Delivery, Destination, Included, Recipients, RefusedStore, SaveRequest, Saved, read_included, save,
+};
 use keelson_cluster::{Access, snapshots};
 use keelson_core::{Failure, Finding, units};
 use serde_json::json;
@@ -34,6 +36,9 @@ pub struct SaveFlags {
     /// Encrypt to this age public key; may be repeated
     #[arg(long, value_name = "KEY")]
     pub recipient: Vec<String>,
+    /// `none` allows uploads in the clear where there is no recipient
+    #[arg(long, value_enum, default_value = "age", env = "KEELSON_ENCRYPTION", value_name = "KIND")]
+    encryption: Encryption,
     /// Put this file or directory into the snapshot too, such as /etc/kubernetes/pki; may be repeated
     #[arg(long, value_name = "PATH")]
     pub include: Vec<PathBuf>,
@@ -44,6 +49,12 @@ pub struct SaveFlags {
     pub etcd: EtcdFlags,
     #[command(flatten)]
     pub s3: S3Flags,
+}
+
+#[derive(clap::ValueEnum, Clone, Copy, PartialEq, Eq)]
+enum Encryption {
+    Age,
+    None,
 }
 
 impl SaveFlags {
@@ -57,12 +68,27 @@ impl SaveFlags {
         let mut destinations = self.s3.open(&self.to, mounts::check_output, session)?;
         for destination in &mut destinations {
             destination.recipients = recipients.clone();
-            destination.exposure().into_iter().for_each(|warning| session.events().warn(warning));
         }
         Ok(destinations)
     }
 
-    pub fn included(&self, session: &Session) -> Result<Vec<IncludedFile>, Failure> {
+    /// Takes out the stores that would get Secrets in the clear without that being chosen. Fails if none is left.
+    pub fn refuse_exposed(&self, destinations: &mut Vec<Destination>) -> Result<Vec<RefusedStore>, Failure> {
+        let mut refused = Vec::new();
+        destinations.retain(|to| match to.exposure() {
+            Some(why) if self.encryption != Encryption::None => {
+                refused.push(RefusedStore { location: to.store.location(), why });
+                false
+            }
+            _ => true,
+        });
+        if destinations.is_empty() {
+            return Err(Failure::bad_input(Vec::from_iter(refused.into_iter().map(|store| store.why))));
+        }
+        Ok(refused)
+    }
+
+    pub fn included(&self, session: &Session) -> Result<Included, Failure> {
         self.include.iter().try_for_each(|path| mounts::check_input(path)).map_err(Failure::bad_input)?;
         read_included(&self.include, &session.events()).map_err(Failure::bad_input)
     }
@@ -70,10 +96,11 @@ impl SaveFlags {
 
 pub async fn run(args: &Args, session: &Session) -> Result<(), Failure> {
     let flags = &args.flags;
+    let Included { files, missing } = flags.included(session)?;
     let request = SaveRequest {
         name: args.name.clone(),
         cluster_id: flags.cluster_id.clone(),
-        files: flags.included(session)?,
+        files,
         cancel: stop_on_signal()?,
         ..SaveRequest::default()
     };
@@ -99,7 +126,7 @@ pub async fn run(args: &Args, session: &Session) -> Result<(), Failure> {
             locations.join("\n")
         )
     });
-    let failures = saved.failures();
+    let failures = [saved.failures(), missing].concat();
     if failures.is_empty() { Ok(()) } else { Err(failures.into()) }
 }
 
@@ -108,7 +135,12 @@ async fn take(flags: &SaveFlags, request: SaveRequest, session: &Session) -> Res
         None if session.config_path().exists() => take_of_cluster(flags, request, session).await,
         etcd => {
             let etcd = etcd.unwrap_or_else(EtcdFlags::local);
-            save(&etcd, &request, &flags.destinations(session)?, &session.events()).await
+            let mut destinations = flags.destinations(session)?;
+            let refused = flags.refuse_exposed(&mut destinations)?;
+            let mut saved = save(&etcd, &request, &destinations, &session.events()).await?;
+            let refused = refused.into_iter().map(|it| Delivery { store: it.location, outcome: Err(it.why) });
+            saved.deliveries.extend(refused);
+            Ok(saved)
         }
     }
 }

@@ -63,11 +63,13 @@ impl Args {
         let mut destinations = self.save.destinations(session)?;
         destinations.iter_mut().for_each(|destination| destination.retention = DEFAULT_RETENTION);
         self.keep.apply(&mut destinations)?;
+        let refused = self.save.refuse_exposed(&mut destinations)?;
         // A mistyped path is refused now, and not at three in the morning.
         self.save.included(session)?;
         Ok(Sidecar {
             etcd: self.save.etcd.connection()?.unwrap_or_else(EtcdFlags::local),
             destinations,
+            refused,
             schedule: schedule.map_err(Failure::bad_input)?,
             include: self.save.include.clone(),
             cluster_id: self.save.cluster_id.clone(),
