@@ -1,8 +1,9 @@
 //! What a store holds.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeMap;
 
 use futures::{FutureExt, StreamExt, stream};
+use jiff::Timestamp;
 use keelson_core::Finding;
 
 use crate::open::HEAD;
@@ -20,13 +21,37 @@ pub struct Listing {
     pub unlisted: Vec<Object>,
     /// Records that cannot be read, or whose archive is missing or of another size.
     pub warnings: Vec<Finding>,
+    /// The snapshots behind those warnings, and archives without a record.
+    pub unusable: Vec<Unusable>,
+}
+
+/// A snapshot that was made, and that this store cannot vouch for.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct Unusable {
+    pub name: String,
+    pub location: String,
+    pub fault: String,
+    /// If its record can be read.
+    pub record: Option<Record>,
+    /// To the second, by its name or else by its archive's date. `None` if neither tells.
+    pub made: Option<Timestamp>,
+}
+
+impl Unusable {
+    pub(crate) fn may_be_after(&self, time: Timestamp) -> bool {
+        match &self.record {
+            Some(record) => record.summary.created > time,
+            None => self.made.is_none_or(|made| made.as_second() >= time.as_second()),
+        }
+    }
 }
 
 pub async fn list(store: &dyn Store) -> Result<Listing, Finding> {
     let mut objects: BTreeMap<_, _> =
         store.list("").await?.into_iter().map(|object| (object.name.clone(), object)).collect();
-    let with_archive: BTreeSet<_> =
-        objects.keys().filter_map(|name| naming::of_archive(name)).map(str::to_owned).collect();
+    let mut archives: BTreeMap<_, _> = (objects.values())
+        .filter_map(|object| Some((naming::of_archive(&object.name)?.to_owned(), object.modified)))
+        .collect();
     let candidates = objects.extract_if(.., |name, object| {
         naming::of_record(name).is_some() && object.size <= LARGEST_RECORD as u64
     });
@@ -36,22 +61,38 @@ pub async fn list(store: &dyn Store) -> Result<Listing, Finding> {
         .map(|name| async move { (store.get_bytes(&name, LARGEST_RECORD).await, name) }.boxed());
     let mut read = stream::iter(reads.collect::<Vec<_>>()).buffered(READS_AT_ONCE);
 
+    let unusable =
+        |name: &str, modified: Option<Timestamp>, fault: String, record: Option<Record>| Unusable {
+            name: name.to_owned(),
+            location: store.locate(name),
+            fault,
+            record,
+            made: naming::generated_at(name).or(modified.filter(|time| *time != Timestamp::UNIX_EPOCH)),
+        };
     let mut listing = Listing::default();
     while let Some((answer, object)) = read.next().await {
+        let name = naming::of_record(&object).unwrap_or_default();
+        let modified = archives.remove(name);
+        let is_snapshot = modified.is_some() || naming::generated_at(name).is_some();
         let json = match answer {
             Ok(Some(json)) => json,
             // It was pruned meanwhile.
             Ok(None) => continue,
             // Another user's or another cluster's file must not close the whole store.
-            Err(finding) if finding.code == "s3-denied" || finding.evidence.contains("Permission denied") => {
+            Err(finding) if matches!(finding.code, "s3-denied" | "store-denied") => {
+                if is_snapshot {
+                    let fault = "access to its record is denied".to_owned();
+                    listing.unusable.push(unusable(name, modified, fault, None));
+                }
                 listing.warnings.push(finding.into_warning());
                 continue;
             }
             Err(finding) => return Err(finding),
         };
-        let name = naming::of_record(&object).unwrap_or_default();
-        let fault = match Record::from_json(&json) {
-            Ok(record) if record.summary.name != name => format!("it describes {:?}", record.summary.name),
+        let (fault, record) = match Record::from_json(&json) {
+            Ok(record) if record.summary.name != name => {
+                (format!("its record describes {:?}", record.summary.name), None)
+            }
             Ok(record) => match objects.get(&record.archive()).map(|archive| archive.size) {
                 Some(size) if size == record.size => {
                     objects.remove(&record.archive());
@@ -59,11 +100,13 @@ pub async fn list(store: &dyn Store) -> Result<Listing, Finding> {
                     continue;
                 }
                 Some(size) => {
-                    format!("the archive has {size} bytes, and had {} when it was made", record.size)
+                    let fault =
+                        format!("the archive has {size} bytes, and had {} when it was made", record.size);
+                    (fault, Some(record))
                 }
-                None => "its archive is missing".to_owned(),
+                None => ("its archive is missing".to_owned(), Some(record)),
             },
-            Err(finding) if with_archive.contains(name) => finding.evidence,
+            Err(finding) if is_snapshot => (finding.evidence, None),
             // Somebody else's JSON.
             Err(_) => continue,
         };
@@ -72,9 +115,18 @@ pub async fn list(store: &dyn Store) -> Result<Listing, Finding> {
                 "record-unusable",
                 format!("{} is not counted as a snapshot", store.locate(&object)),
             )
-            .evidence(fault)
-            .remedy("Run `keelson snapshot verify` on the archive's path. If it is bad, delete both files."),
+            .evidence(&fault)
+            .remedy(
+                "Copy both files from a store that has them whole, or take a new snapshot. Delete nothing: \
+                 `--at` still reaches the changes recorded after it, and retention removes it in its time.",
+            ),
         );
+        if is_snapshot || record.is_some() {
+            listing.unusable.push(unusable(name, modified, fault, record));
+        }
+    }
+    for (name, modified) in archives {
+        listing.unusable.push(unusable(&name, Some(modified), "it has no record".to_owned(), None));
     }
     listing.records.sort_by_key(|record| (record.summary.created, record.summary.revision));
     listing.unlisted = objects.into_values().collect();

@@ -79,7 +79,40 @@ pub struct Verified {
     pub contents: Contents,
 }
 
+/// The risk in restoring data that carries the alarm CORRUPT. It displays as what a consent agrees to.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct CorruptAlarm {
+    pub location: String,
+}
+
+impl std::fmt::Display for CorruptAlarm {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        write!(
+            f,
+            "restore {}, which carries the alarm CORRUPT and may hold a corrupt member's data",
+            self.location
+        )
+    }
+}
+
+impl CorruptAlarm {
+    pub(crate) fn finding(&self) -> Finding {
+        Finding::error("snapshot-had-corrupt", "etcd had found a corrupt member when this snapshot was taken")
+            .evidence(format!("{} carries the alarm CORRUPT, and may be from that member", self.location))
+            .remedy(
+                "Name a snapshot from before the alarm, from `keelson snapshot list`. `latest --at end` starts \
+                 from such a one if the change log goes on from it. This one is taken only by its name.",
+            )
+    }
+}
+
 impl Verified {
+    /// What a restore of it needs consent to, if anything.
+    pub fn corrupt_alarm(&self) -> Option<CorruptAlarm> {
+        let is_noted = self.manifest.as_ref().is_some_and(|manifest| manifest.summary.corrupt);
+        (is_noted || self.contents.corrupt).then(|| CorruptAlarm { location: self.location.clone() })
+    }
+
     /// The state of the keelson cluster that it is from.
     pub fn state(&self) -> Option<&[u8]> {
         self.files.iter().find(|file| file.path == STATE_FILE).map(|file| &file.bytes[..])
@@ -165,14 +198,18 @@ fn read(
     };
     // Anyone who can write to the store could put an older, authentic archive under a newer one's name.
     if let Some(record) = &snapshot.record
-        && manifest.as_ref().map(|manifest| &manifest.summary) != Some(&record.summary)
+        && !manifest.as_ref().is_some_and(|manifest| record.describes(&manifest.summary))
     {
         return Err(Finding::error("snapshot-mismatch", "it is not the snapshot that its record describes")
             .evidence(format!("{}.json and the archive's manifest differ", record.summary.name))
             .remedy("To use the archive all the same, give its path or URL in place of the name."));
     }
     let location = snapshot.location();
-    Ok(Verified { location, form, encrypted, manifest, authenticity, files, database, contents })
+    let verified = Verified { location, form, encrypted, manifest, authenticity, files, database, contents };
+    match verified.corrupt_alarm() {
+        Some(alarm) if snapshot.is_latest => Err(alarm.finding()),
+        _ => Ok(verified),
+    }
 }
 
 /// A zip is read from its end.

@@ -7,6 +7,7 @@ use keelson_core::Finding;
 
 use super::{Name, Timeline, Window};
 use crate::Record;
+use crate::restore::BUMP;
 
 /// A snapshot holds what was written up to a moment after its time, which is taken before the stream starts.
 const SETTLING: SignedDuration = SignedDuration::from_secs(1);
@@ -37,8 +38,6 @@ pub(crate) struct Route {
     pub segments: Vec<Name>,
     /// A time or a revision: the replay stops before the first change that is later.
     pub stop: Point,
-    /// Set if the time falls where changes have no times.
-    pub untimed: Option<(Timestamp, Timestamp)>,
 }
 
 /// Every store's way to `point`, best first and never none. `base` names the snapshot to start from.
@@ -48,54 +47,95 @@ pub(crate) fn routes(
     point: Point,
 ) -> Result<Vec<Route>, Finding> {
     let is_base = |record: &Record| base.is_none_or(|name| record.summary.name == name);
-    let mut windows: Vec<(usize, &Window)> = (timelines.iter().enumerate())
+    let all: Vec<(usize, &Window)> = (timelines.iter().enumerate())
         .flat_map(|(store, timeline)| timeline.windows.iter().map(move |window| (store, window)))
-        .filter(|(_, window)| window.bases.iter().any(is_base))
         .collect();
+    let mut windows = all.clone();
+    windows.retain(|(_, window)| base.is_none() || window.bases.iter().any(is_base));
     // A revision may occur in several histories, and then the newest is meant.
     windows.sort_by_key(|(_, window)| Reverse(window.known_end()));
     let stop = match (point, windows.first()) {
         // Hosts' clocks differ, so within the newest history only revisions tell which store has the most.
         (Point::End, Some((_, newest))) => {
             let alike = windows.iter().filter(|(_, window)| window.shares_history_with(newest));
-            Point::Revision(
-                alike.map(|(_, window)| window.known_end().1).fold(newest.known_end().1, i64::max),
-            )
+            let ends = alike.map(|(_, window)| window.known_end().revision);
+            let end = ends.fold(newest.known_end().revision, i64::max);
+            match base.and_then(|_| going_further(&all, newest, end)) {
+                Some(further) => return Err(out_of_reach(further, Some(end))),
+                None => Point::Revision(end),
+            }
         }
         _ => point,
     };
-    let Some(&(_, wanted)) = windows.iter().find(|(_, window)| window.reaches(stop, window.known_end()))
-    else {
+    let is_recorded = |window: &Window| {
+        let end = window.known_end();
+        window.reaches(stop, end.time, end.revision)
+    };
+    let Some(&(_, wanted)) = windows.iter().find(|(_, window)| is_recorded(window)) else {
         return Err(outside(&windows, point));
     };
-    let mut routes: Vec<_> = (windows.iter())
-        .filter(|(_, window)| {
-            window.shares_history_with(wanted) && window.reaches(stop, (window.until, window.last_revision))
-        })
-        .filter_map(|(store, window)| window.route(*store, stop, is_base))
-        .collect();
-    routes.sort_by_key(|route| route.untimed.is_some());
-    match wanted.missing() {
-        _ if !routes.is_empty() => Ok(routes),
-        Some(missing) => {
-            Err(Finding::error("changes-missing", format!("the change log has a gap before {point}"))
+    let (mut routes, mut untimed) = (Vec::new(), None);
+    for (store, window) in &windows {
+        if window.shares_history_with(wanted) && window.reaches(stop, window.until, window.last_revision) {
+            match window.untimed_at(stop) {
+                Some(refusal) => untimed = untimed.or(Some(refusal)),
+                None => routes.extend(window.route(*store, stop, is_base)),
+            }
+        }
+    }
+    if !routes.is_empty() {
+        return Ok(routes);
+    }
+    Err(match (untimed, wanted.missing()) {
+        (Some(refusal), _) => refusal,
+        _ if wanted.bases.is_empty() => {
+            let before =
+                windows.iter().find(|(_, window)| !window.bases.is_empty() && window.from <= wanted.from);
+            out_of_reach(wanted, before.map(|(_, window)| window.last_revision))
+        }
+        (_, Some(missing)) => {
+            Finding::error("changes-missing", format!("the change log has a gap before {point}"))
                 .evidence(missing)
                 .remedy(format!(
                     "Restore up to the gap with --revision {}, or use another store.",
                     wanted.last_revision
-                )))
+                ))
         }
-        None => Err(outside(&windows, point)),
+        _ => outside(&windows, point),
+    })
+}
+
+/// The window that takes the history of `own` furthest beyond `end`. A restore or a fall of the revision ends a history.
+fn going_further<'a>(all: &[(usize, &'a Window)], own: &Window, end: i64) -> Option<&'a Window> {
+    let mut later: Vec<&Window> = all.iter().map(|(_, window)| *window).collect();
+    later.retain(|window| window.known_end().time >= own.from);
+    later.sort_by_key(|window| window.from);
+    let (mut until, mut reached, mut furthest) = (own.known_end().time, end, None);
+    for window in later {
+        let is_concurrent = window.from <= until;
+        let goes_on = window.is_on_etcd_of(own)
+            && window.first_revision.saturating_sub(reached) < BUMP / 2
+            && (is_concurrent || window.first_revision >= reached);
+        if goes_on {
+            let known = window.known_end();
+            until = until.max(known.time);
+            if known.revision > reached {
+                (reached, furthest) = (known.revision, Some(window));
+            }
+        } else if !is_concurrent {
+            break;
+        }
     }
+    furthest
 }
 
 impl Window {
     /// Whether it went on into the time of `newer`, on the same etcd.
     fn shares_history_with(&self, newer: &Window) -> bool {
-        self.etcd_cluster_id() == newer.etcd_cluster_id() && self.until >= newer.from
+        self.is_on_etcd_of(newer) && self.until >= newer.from
     }
 
-    fn reaches(&self, stop: Point, (until, last): (Timestamp, i64)) -> bool {
+    pub(crate) fn reaches(&self, stop: Point, until: Timestamp, last: i64) -> bool {
         match stop {
             Point::Time(time) => (self.from..=until).contains(&time),
             Point::Revision(revision) => (self.first_revision..=last).contains(&revision),
@@ -119,13 +159,49 @@ impl Window {
         };
         let changes =
             self.segments.iter().filter(|name| name.first <= name.last && name.last > base.summary.revision);
-        let untimed = self
-            .untimed
-            .iter()
-            .find(|(from, until)| matches!(stop, Point::Time(time) if *from < time && time < *until));
         let segments = changes.take_while(is_needed).cloned().collect();
-        Some(Route { store, base: base.clone(), segments, stop, untimed: untimed.copied() })
+        Some(Route { store, base: base.clone(), segments, stop })
     }
+
+    /// The refusal of a time at which nothing watched etcd while it changed.
+    fn untimed_at(&self, stop: Point) -> Option<Finding> {
+        let Point::Time(time) = stop else { return None };
+        let &(from, until) = self.untimed.iter().find(|(from, until)| *from < time && time < *until)?;
+        let (before, after) = (self.reached_by(from), self.reached_by(until));
+        Some(
+            Finding::error("changes-untimed", format!("it is not known which revision etcd had at {time}"))
+                .evidence(format!(
+                    "it had revision {before} at {from} and revision {after} at {until}, and nothing watched it between"
+                ))
+                .remedy(format!("Give --revision {before}, --revision {after}, or one between, in place of --at.")),
+        )
+    }
+}
+
+/// `reachable` is the last revision before `window` that can be restored.
+fn out_of_reach(window: &Window, reachable: Option<i64>) -> Finding {
+    let (first, last) = (window.first_revision, window.known_end().revision);
+    let (why, remedy) = match (window.bases.last(), window.segments.first()) {
+        (Some(record), _) => (
+            "no changes lead there from the snapshot that was named".to_owned(),
+            format!("Give `{} --at end`.", record.summary.name),
+        ),
+        (None, segment) => (
+            format!(
+                "their snapshot {} is missing or unusable, and no changes lead there from an earlier one",
+                segment.map_or("", |name| name.snapshot.as_str())
+            ),
+            "Add a store that has that snapshot and its record with --from, or copy both files in."
+                .to_owned(),
+        ),
+    };
+    let less = reachable.map(|last| format!(" To do without those revisions, give --revision {last}."));
+    Finding::error(
+        "changes-out-of-reach",
+        format!("the stores know of revision {last}, which cannot be reached"),
+    )
+    .evidence(format!("they hold revisions {first} to {last}, but {why}"))
+    .remedy(remedy + &less.unwrap_or_default())
 }
 
 fn outside(windows: &[(usize, &Window)], point: Point) -> Finding {
@@ -133,7 +209,8 @@ fn outside(windows: &[(usize, &Window)], point: Point) -> Finding {
         let Window { from, until, first_revision, last_revision, .. } = window;
         format!("{from} to {until}, revisions {first_revision} to {last_revision}")
     };
-    let lines: Vec<_> = windows.iter().take(10).map(line).collect();
+    let lines: Vec<_> =
+        windows.iter().filter(|(_, window)| !window.bases.is_empty()).take(10).map(line).collect();
     Finding::error("outside-window", format!("{point} is outside every restorable window"))
         .evidence(if lines.is_empty() {
             "no changes are recorded beside this snapshot".to_owned()
@@ -180,6 +257,37 @@ mod tests {
         ] {
             assert_eq!(best(&whole, base, point), wanted, "{base:?} {point}");
         }
+    }
+
+    #[test]
+    fn a_time_at_which_nothing_watched_is_refused_however_short_the_break() {
+        let late = |first, last| Name { late: true, ..segment("a", first, last, "h") };
+        let chain = vec![segment("a", 11, 12, "h"), late(13, 14), late(15, 16), segment("a", 17, 20, "h")];
+        let timelines = [Timeline::new(&[snapshot("a", 10, 10)], chain)];
+        for time in [12_001, 14_000, 15_999] {
+            let refusal = routes(&timelines, None, Point::Time(moment(time))).unwrap_err();
+            assert_eq!(refusal.code, "changes-untimed");
+            assert!(refusal.remedy.contains("--revision 12, --revision 16"), "{refusal}");
+        }
+        assert_eq!(best(&timelines, None, Point::Time(moment(12_000))), "0 a 1");
+        assert_eq!(best(&timelines, None, Point::Time(moment(16_000))), "0 a 3");
+    }
+
+    #[test]
+    fn the_end_is_refused_where_its_history_goes_on_out_of_reach() {
+        let own = || segment("a", 11, 15, "h");
+        let orphaned = || Timeline::new(&[snapshot("a", 10, 10)], vec![own(), segment("b", 21, 30, "i")]);
+        assert_eq!(best(&[orphaned()], None, Point::End), "changes-out-of-reach");
+        assert_eq!(best(&[orphaned()], Some("a"), Point::End), "changes-out-of-reach");
+        assert_eq!(best(&[orphaned()], None, Point::Revision(15)), "0 a 1");
+        assert_eq!(best(&[orphaned(), timeline(&[("b", 21, 30)])], None, Point::End), "1 b 1");
+
+        let then =
+            |revision| [Timeline::new(&[snapshot("a", 10, 10), snapshot("b", revision, 20)], vec![own()])];
+        assert_eq!(best(&then(20), Some("a"), Point::End), "changes-out-of-reach");
+        // After a wipe or a restore, what follows is another history.
+        assert_eq!(best(&then(1), Some("a"), Point::End), "0 a 1");
+        assert_eq!(best(&then(12 + BUMP), Some("a"), Point::End), "0 a 1");
     }
 
     #[test]

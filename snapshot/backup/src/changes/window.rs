@@ -6,12 +6,9 @@ use jiff::Timestamp;
 use keelson_core::Finding;
 use serde::Serialize;
 
-use super::{FOLDER, Name};
+use super::Name;
 use crate::store::Store;
-use crate::{Origin, Record};
-
-/// A break in watching that is shorter than this is within what a restore by time promises anyway.
-const BLINK_MS: i64 = 5000;
+use crate::{Origin, Record, naming, tip};
 
 /// A span within which every revision can be restored.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize)]
@@ -22,7 +19,7 @@ pub struct Window {
     pub last_revision: i64,
     /// Spans whose changes were read only afterwards. They can be restored by revision, but have no times.
     pub untimed: Vec<(Timestamp, Timestamp)>,
-    /// Oldest first.
+    /// Oldest first. Changes whose snapshot is lost, and that follow from no other, have none.
     #[serde(skip)]
     pub(crate) bases: Vec<Record>,
     #[serde(skip)]
@@ -32,6 +29,16 @@ pub struct Window {
     pub(crate) stranded: Option<(Name, Name)>,
     #[serde(skip)]
     tip: Option<String>,
+    /// Only a snapshot's record tells it.
+    #[serde(skip)]
+    etcd_cluster_id: Option<String>,
+}
+
+/// etcd had reached this revision by this time, as some host's clock had it.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) struct Sighting {
+    pub time: Timestamp,
+    pub revision: i64,
 }
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize)]
@@ -50,8 +57,13 @@ pub struct Timeline {
 impl Timeline {
     /// `records` are the store's own, oldest first.
     pub async fn of(store: &dyn Store, records: &[Record], cluster_id: &str) -> Result<Self, Finding> {
+        Ok(Self::of_cluster(records, &super::segments(store).await?, cluster_id))
+    }
+
+    pub(crate) fn of_cluster(records: &[Record], segments: &[Name], cluster_id: &str) -> Self {
         let own = records.iter().filter(|record| record.summary.cluster_id == cluster_id);
-        Ok(Self::new(own, super::list(store, FOLDER).await?))
+        let is_own = |name: &&Name| !naming::is_another_clusters(&name.snapshot, cluster_id);
+        Self::new(own, segments.iter().filter(is_own).cloned().collect())
     }
 
     pub(crate) fn new<'a>(records: impl IntoIterator<Item = &'a Record>, segments: Vec<Name>) -> Self {
@@ -61,20 +73,34 @@ impl Timeline {
         }
         let (scheduled, manual): (Vec<_>, Vec<_>) =
             records.into_iter().partition(|record| record.summary.origin == Origin::Scheduled);
+        let with_base: Vec<_> = (scheduled.into_iter())
+            .map(|record| Window::of(record, chains.remove(&record.summary.name).unwrap_or_default()))
+            .collect();
+        let mut orphans: Vec<_> = chains.into_values().filter_map(Window::of_orphan).collect();
+        orphans.sort_by_key(|orphan| (orphan.first_revision, orphan.from));
+
         let mut windows: Vec<Window> = Vec::new();
-        for record in scheduled {
-            let next = Window::of(record, chains.remove(&record.summary.name).unwrap_or_default());
+        let mut with_base = with_base.into_iter().peekable();
+        while let Some(next) = with_base.next() {
             match windows.last_mut() {
                 Some(window) if window.leads_into(&next) => window.join(next),
                 _ => windows.push(next),
             }
+            if let Some(window) = windows.last_mut() {
+                window.adopt(&mut orphans, with_base.peek().map(|next| next.from));
+            }
         }
         for record in manual {
-            match windows.iter_mut().find(|window| window.surrounds(record)) {
-                Some(window) => window.bases.push(record.clone()),
+            let created = record.summary.created;
+            match windows.iter_mut().find(|window| window.surrounds(record) || window.ends_with(record)) {
+                Some(window) => {
+                    window.until = window.until.max(created);
+                    window.bases.push(record.clone());
+                }
                 None => windows.push(Window::of(record, Vec::new())),
             }
         }
+        windows.extend(orphans);
         windows.iter_mut().for_each(|window| window.bases.sort_by_key(|record| record.summary.created));
         windows.sort_by_key(|window| window.from);
         Self { windows }
@@ -82,7 +108,9 @@ impl Timeline {
 
     /// Those in which changes were recorded.
     pub fn windows(&self) -> impl Iterator<Item = &Window> {
-        self.windows.iter().filter(|window| !window.segments.is_empty() || window.stranded.is_some())
+        (self.windows.iter())
+            .filter(|window| !window.bases.is_empty())
+            .filter(|window| !window.segments.is_empty() || window.stranded.is_some())
     }
 
     pub fn gaps(&self) -> Vec<Gap> {
@@ -95,8 +123,7 @@ impl Timeline {
             let reason = match (window.missing(), next) {
                 (Some(missing), _) => missing,
                 (_, Some(next))
-                    if next.etcd_cluster_id() != window.etcd_cluster_id()
-                        || next.first_revision < window.last_revision =>
+                    if !next.is_on_etcd_of(window) || next.first_revision < window.last_revision =>
                 {
                     "etcd was restored, and a new history starts".to_owned()
                 }
@@ -106,45 +133,67 @@ impl Timeline {
         };
         windows.iter().enumerate().filter_map(gap).collect()
     }
-
-    /// The highest revision that any client of any history here can have seen.
-    pub(crate) fn highest_revision(&self) -> i64 {
-        self.windows.iter().map(|window| window.known_end().1).max().unwrap_or(0)
-    }
 }
 
 impl Window {
-    /// A snapshot and its chain. Segments overlap after a merge or a takeover, and the longest wins.
-    pub(crate) fn of(record: &Record, mut chain: Vec<Name>) -> Self {
+    /// A snapshot and its chain.
+    pub(crate) fn of(record: &Record, chain: Vec<Name>) -> Self {
         let summary = &record.summary;
-        let mut window = Self {
-            from: summary.created,
-            until: summary.created,
-            first_revision: summary.revision,
-            last_revision: summary.revision,
-            untimed: Vec::new(),
+        let start = Self {
             bases: vec![record.clone()],
+            tip: summary.tip.clone(),
+            etcd_cluster_id: Some(summary.etcd_cluster_id.clone()),
+            ..Self::at(summary.created, summary.revision)
+        };
+        start.with(chain)
+    }
+
+    /// A chain whose snapshot has no usable record.
+    fn of_orphan(chain: Vec<Name>) -> Option<Self> {
+        let first = chain.iter().min_by_key(|name| (name.first, name.from))?;
+        let start = Self::at(moment(first.from), first.first - 1);
+        Some(start.with(chain))
+    }
+
+    /// One moment, and nothing to restore it from.
+    pub(crate) fn at(time: Timestamp, revision: i64) -> Self {
+        Self {
+            from: time,
+            until: time,
+            first_revision: revision,
+            last_revision: revision,
+            untimed: Vec::new(),
+            bases: Vec::new(),
             segments: Vec::new(),
             stranded: None,
-            tip: summary.tip.clone(),
-        };
+            tip: None,
+            etcd_cluster_id: None,
+        }
+    }
+
+    /// Segments overlap after a merge or a takeover, and the longest wins.
+    fn with(mut self, mut chain: Vec<Name>) -> Self {
         chain.sort_by_key(|name| (name.first, name.first <= name.last, -name.last, name.until));
         for name in &chain {
-            if name.first > window.last_revision + 1 {
-                window.stranded =
+            if name.first > self.last_revision + 1 {
+                self.stranded =
                     chain.iter().max_by_key(|name| name.last).map(|last| (name.clone(), last.clone()));
                 break;
             }
-            if name.last > window.last_revision || name.first == window.last_revision + 1 {
-                window.extend(name);
+            if name.last > self.last_revision || name.first == self.last_revision + 1 {
+                self.extend(name);
             }
         }
-        window
+        self
     }
 
     fn extend(&mut self, name: &Name) {
-        if name.late && name.until - self.until.as_millisecond() > BLINK_MS {
-            self.untimed.push((self.until, moment(name.until)));
+        if name.late && moment(name.until) > self.until {
+            match self.untimed.last_mut() {
+                // A long catch-up takes several segments.
+                Some((_, until)) if *until == self.until => *until = moment(name.until),
+                _ => self.untimed.push((self.until, moment(name.until))),
+            }
         }
         (self.last_revision, self.tip) = (name.last, name.tip.clone());
         self.until = self.until.max(moment(name.until));
@@ -153,35 +202,76 @@ impl Window {
 
     fn leads_into(&self, next: &Window) -> bool {
         let histories = self.history().zip(next.history());
-        let meets = self.last_revision == next.first_revision && self.tip == next.bases[0].summary.tip;
+        let meets = self.last_revision == next.first_revision
+            && tip::may_agree(self.tip.as_deref(), next.bases[0].summary.tip.as_deref());
         let overlaps = self.last_revision > next.first_revision
             && histories.is_some_and(|(ours, theirs)| ours == theirs);
         // Uploaded after an outage, when a later snapshot had taken the chain over.
         let is_inside = next.segments.is_empty() && self.stranded.is_none() && self.surrounds(&next.bases[0]);
-        self.etcd_cluster_id() == next.etcd_cluster_id() && (meets || overlaps || is_inside)
+        self.is_on_etcd_of(next) && (meets || overlaps || is_inside)
     }
 
     fn join(&mut self, next: Window) {
         self.until = self.until.max(next.from);
+        self.continue_with(next);
+    }
+
+    fn continue_with(&mut self, next: Window) {
         for name in &next.segments {
             if name.last > self.last_revision || name.first == self.last_revision + 1 {
                 self.extend(name);
             }
         }
         self.bases.extend(next.bases);
-        self.stranded = next.stranded.filter(|(first, _)| first.first > self.last_revision + 1);
+        let reached = self.last_revision;
+        self.stranded = (self.stranded.take().into_iter().chain(next.stranded))
+            .filter(|(first, _)| first.first > reached + 1)
+            .max_by_key(|(_, last)| last.last);
+    }
+
+    /// Takes the orphans, sorted by revision, that go on from its end. A replay checks each link by its hash.
+    fn adopt(&mut self, orphans: &mut Vec<Window>, next_snapshot: Option<Timestamp>) {
+        for orphan in std::mem::take(orphans) {
+            let is_unbroken = self.history().is_some() && self.history() == orphan.history();
+            // A chain without segments has no history to share.
+            let meets = orphan.first_revision == self.last_revision
+                && orphan.from >= self.from
+                && next_snapshot.is_none_or(|next| orphan.from <= next);
+            if meets
+                || (is_unbroken && orphan.first_revision <= self.last_revision && orphan.until >= self.from)
+            {
+                self.continue_with(orphan);
+            } else {
+                orphans.push(orphan);
+            }
+        }
     }
 
     /// Whether a snapshot with no chain seems to be of this history. A replay checks it.
-    fn surrounds(&self, record: &Record) -> bool {
+    pub(crate) fn surrounds(&self, record: &Record) -> bool {
         let summary = &record.summary;
         (self.from..=self.until).contains(&summary.created)
             && (self.first_revision..=self.last_revision).contains(&summary.revision)
-            && summary.etcd_cluster_id == self.etcd_cluster_id()
+            && self.etcd_cluster_id.as_ref().is_none_or(|id| *id == summary.etcd_cluster_id)
     }
 
-    pub(crate) fn etcd_cluster_id(&self) -> &str {
-        &self.bases[0].summary.etcd_cluster_id
+    /// Whether a later snapshot shows that nothing has changed since the last segment.
+    fn ends_with(&self, record: &Record) -> bool {
+        let summary = &record.summary;
+        !self.segments.is_empty()
+            && summary.created > self.until
+            && summary.revision == self.last_revision
+            && summary.tip.is_some()
+            && summary.tip == self.tip
+            && self.etcd_cluster_id.as_ref() == Some(&summary.etcd_cluster_id)
+    }
+
+    /// As far as is known.
+    pub(crate) fn is_on_etcd_of(&self, other: &Window) -> bool {
+        self.etcd_cluster_id
+            .as_ref()
+            .zip(other.etcd_cluster_id.as_ref())
+            .is_none_or(|(ours, theirs)| ours == theirs)
     }
 
     pub(crate) fn history(&self) -> Option<&str> {
@@ -192,11 +282,32 @@ impl Window {
         self.tip.clone()
     }
 
-    /// The time and revision of the last change that was recorded, whether or not it can be reached.
-    pub(crate) fn known_end(&self) -> (Timestamp, i64) {
-        self.stranded
-            .as_ref()
-            .map_or((self.until, self.last_revision), |(_, last)| (moment(last.until), last.last))
+    /// The last change that was recorded, whether or not it can be reached.
+    pub(crate) fn known_end(&self) -> Sighting {
+        match &self.stranded {
+            Some((_, last)) => Sighting { time: moment(last.until), revision: last.last },
+            None => self.end(),
+        }
+    }
+
+    /// The last change that can be reached.
+    pub(crate) fn end(&self) -> Sighting {
+        Sighting { time: self.until, revision: self.last_revision }
+    }
+
+    pub(crate) fn sightings(&self) -> impl Iterator<Item = Sighting> {
+        let start = Sighting { time: self.from, revision: self.first_revision };
+        let bases = (self.bases.iter())
+            .map(|record| Sighting { time: record.summary.created, revision: record.summary.revision });
+        let segments =
+            self.segments.iter().map(|name| Sighting { time: moment(name.until), revision: name.last });
+        [start, self.known_end()].into_iter().chain(bases).chain(segments)
+    }
+
+    /// The highest revision that it had been seen at by `time`.
+    pub(crate) fn reached_by(&self, time: Timestamp) -> i64 {
+        let seen = self.sightings().filter(|seen| seen.time <= time);
+        seen.map(|seen| seen.revision).fold(self.first_revision, i64::max)
     }
 
     pub(crate) fn missing(&self) -> Option<String> {
@@ -263,13 +374,24 @@ pub(super) mod tests {
     }
 
     #[test]
+    fn a_chain_without_its_snapshot_joins_the_window_that_it_goes_on_from() {
+        let records = [snapshot("a", 10, 10)];
+        let with = |chain: Vec<Name>| spans(&Timeline::new(&records, chain));
+        let own = || segment("a", 11, 22, "h");
+        assert_eq!(with(vec![own(), segment("b", 21, 30, "h"), segment("c", 31, 40, "h")]), [(10, 40)]);
+        assert_eq!(with(vec![segment("b", 11, 30, "h")]), [(10, 30)]);
+        assert_eq!(with(vec![own(), segment("b", 21, 30, "other")]), [(10, 22)]);
+        assert_eq!(with(vec![own(), segment("b", 25, 30, "h")]), [(10, 22)]);
+    }
+
+    #[test]
     fn a_missing_segment_and_an_unwatched_span_are_shown() {
         let late = Name { late: true, ..segment("a", 13, 25, "h") };
         let timeline = Timeline::new(
             &[snapshot("a", 10, 10)],
             vec![segment("a", 11, 12, "h"), late, segment("a", 31, 40, "h")],
         );
-        assert_eq!((spans(&timeline), timeline.highest_revision()), (vec![(10, 25)], 40));
+        assert_eq!((spans(&timeline), timeline.windows[0].known_end().revision), (vec![(10, 25)], 40));
         assert_eq!(timeline.windows[0].untimed, [(moment(12_000), moment(25_000))]);
         assert_eq!(timeline.gaps()[0].reason, "a segment is missing: revisions 26 to 30");
     }

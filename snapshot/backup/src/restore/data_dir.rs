@@ -2,6 +2,7 @@
 //!
 //! The work is done inside the directory, which may be a mount point. `member` appears by one rename.
 
+use std::collections::BTreeSet;
 use std::fs::{self, DirBuilder, File};
 use std::io;
 use std::os::unix::fs::DirBuilderExt;
@@ -11,7 +12,7 @@ use std::time::Duration;
 use keelson_core::{Events, Failure, Finding};
 use serde::Serialize;
 
-use super::{Fetched, Membership, Provenance, Shape, Source, fetch, require_etcdutl};
+use super::{BUMP, CorruptAlarm, Fetched, Membership, Provenance, Shape, Source, fetch, require_etcdutl};
 use crate::blocking;
 
 const WORK: &str = ".keelson-restore";
@@ -20,8 +21,8 @@ const WORK: &str = ".keelson-restore";
 pub struct DataDir {
     pub path: PathBuf,
     pub membership: Membership,
-    /// See [`Shape::bump`]. Every member needs the same.
-    pub bump: i64,
+    /// See [`Shape::bump`]. Every member needs the same. `None` leaves it to keelson.
+    pub bump: Option<i64>,
 }
 
 #[derive(Debug, Clone, Serialize)]
@@ -35,7 +36,12 @@ pub struct Restored {
 
 impl DataDir {
     /// Never overwrites data. If it fails, the directory is as it was.
-    pub async fn restore(&self, source: &Source, events: &Events) -> Result<Restored, Failure> {
+    pub async fn restore(
+        &self,
+        source: &Source,
+        consent: impl Fn(&CorruptAlarm) -> Result<(), Failure>,
+        events: &Events,
+    ) -> Result<Restored, Failure> {
         let claim = self.claim()?;
         let work = claim.path.join(WORK);
         let fetched = tokio::select! {
@@ -45,20 +51,34 @@ impl DataDir {
             }
         };
         require_etcdutl()?;
-        let cluster_id =
-            fetched.snapshot.manifest.as_ref().map(|manifest| manifest.summary.cluster_id.clone());
-        let restored = self.fill(fetched, events).await?;
-        if let Some(cluster_id) = cluster_id.filter(|_| self.bump > 0) {
-            let highest = source.highest_revision(&cluster_id).await;
-            if highest >= restored.new_revision {
-                events.warn(too_low(&restored.provenance, highest));
-            }
+        let bump = self.bump_for(source, &fetched, events).await?;
+        fetched.snapshot.corrupt_alarm().iter().try_for_each(consent)?;
+        Ok(self.fill(fetched, bump, events).await?)
+    }
+
+    /// The bump that a restore of `fetched` would take, or its refusal.
+    pub async fn bump_for(
+        &self,
+        source: &Source,
+        fetched: &Fetched,
+        events: &Events,
+    ) -> Result<i64, Finding> {
+        if self.bump == Some(0) {
+            return Ok(0);
         }
-        Ok(restored)
+        let known = source.known(&fetched.snapshot).await?;
+        let bump = known.bump(fetched.revision(), self.bump, self.membership.is_alone())?;
+        known.failures.into_iter().for_each(|finding| events.warn(finding));
+        Ok(bump)
     }
 
     /// The same from the data directory of a member that is stopped, which is only read.
-    pub async fn salvage(&self, old: &Path, events: &Events) -> Result<Restored, Failure> {
+    pub async fn salvage(
+        &self,
+        old: &Path,
+        consent: impl Fn(&CorruptAlarm) -> Result<(), Failure>,
+        events: &Events,
+    ) -> Result<Restored, Failure> {
         let claim = self.claim()?;
         let (from, copy) = (old.join("member/snap/db"), claim.path.join(WORK).join("snapshot.db"));
         let unusable = |why: String| {
@@ -71,7 +91,9 @@ impl DataDir {
             return Err(unusable("etcd is running on it".to_owned()).into());
         }
         tokio::fs::copy(&from, &copy).await.map_err(|error| unwritable(&self.path, &error))?;
-        Ok(self.fill(Fetched::from_member(&copy, &from.to_string_lossy()).await?, events).await?)
+        let fetched = Fetched::from_member(&copy, &from.to_string_lossy()).await?;
+        fetched.snapshot.corrupt_alarm().iter().try_for_each(consent)?;
+        Ok(self.fill(fetched, self.bump.unwrap_or(BUMP), events).await?)
     }
 
     fn claim(&self) -> Result<Claim, Failure> {
@@ -79,8 +101,8 @@ impl DataDir {
         Claim::of(&self.path)
     }
 
-    async fn fill(&self, fetched: Fetched, events: &Events) -> Result<Restored, Finding> {
-        let prepared = fetched.prepare(Shape { bump: self.bump, ..Shape::default() }, events).await?;
+    async fn fill(&self, fetched: Fetched, bump: i64, events: &Events) -> Result<Restored, Finding> {
+        let prepared = fetched.prepare(Shape { bump, ..Shape::default() }, events).await?;
         let (provenance, new_revision) = (prepared.provenance.clone(), prepared.revision);
         let (made, path) = (prepared.into_data_dir(&self.membership).await?, self.path.clone());
         blocking(move || publish(&made, &path).map_err(|error| unwritable(&path, &error))).await?;
@@ -95,6 +117,11 @@ impl DataDir {
 }
 
 impl Membership {
+    fn is_alone(&self) -> bool {
+        let peers = self.initial_cluster.split(',').filter_map(|peer| peer.split_once('='));
+        peers.map(|(name, _)| name).collect::<BTreeSet<_>>().len() == 1
+    }
+
     /// etcdutl checks the rest, but only after the snapshot has been read.
     fn check(&self) -> Result<(), Finding> {
         if self
@@ -111,14 +138,6 @@ impl Membership {
         .evidence(&self.initial_cluster)
         .remedy("Give it as NAME=PEER_URL,… with this member's --name among them."))
     }
-}
-
-/// The bump cannot follow the store by itself: members restored from different stores would then differ.
-fn too_low(restored: &Provenance, highest: i64) -> Finding {
-    let enough = highest - restored.revision + super::BUMP;
-    Finding::warning("bump-too-low", "clients may have seen later revisions than the restored etcd starts at")
-        .evidence(format!("the store knows of revision {highest}"))
-        .remedy(format!("Restart every client, or restore all members again with --bump-revision {enough}."))
 }
 
 /// Lets the disk work while the snapshot is still being unpacked, so that the last sync has little to do.
@@ -177,11 +196,10 @@ impl Drop for Claim {
 }
 
 fn refuse_data(path: &Path) -> Result<(), Failure> {
-    let mut names = fs::read_dir(path)
-        .map_err(|error| unwritable(path, &error))?
-        .flatten()
-        .map(|entry| entry.file_name());
-    match names.find(|name| name != WORK && name != "lost+found") {
+    let names: io::Result<Vec<_>> =
+        fs::read_dir(path).and_then(|entries| entries.map(|entry| entry.map(|it| it.file_name())).collect());
+    let names = names.map_err(|error| unwritable(path, &error))?;
+    match names.iter().find(|name| *name != WORK && *name != "lost+found") {
         Some(name) => Err(holds_data(path, &format!("it holds {}", name.display()))),
         None => Ok(()),
     }

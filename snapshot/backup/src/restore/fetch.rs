@@ -4,21 +4,19 @@ use std::collections::HashMap;
 use std::fs::File;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
-use std::time::Duration;
 
 use aws_lc_rs::digest::{SHA256, digest};
-use futures::future::join_all;
 use jiff::Timestamp;
 use keelson_core::{Events, Finding};
 use serde::Serialize;
 
 use super::replay::Replay;
-use crate::changes::{Point, Route, Timeline, routes};
+use crate::changes::{Point, Route};
 use crate::mvcc::{self, Change};
+use crate::resolve::{Holdings, LATEST, Meaning, interpret, look_up, not_found};
 use crate::store::{S3Settings, Store};
 use crate::{
-    Authenticity, Form, Keyring, Located, Unpack, Verified, blocking, bolt, catalog, naming, open_any,
-    resolve,
+    Authenticity, Form, Keyring, Located, Unpack, Verified, blocking, bolt, naming, open_any, resolve,
 };
 
 /// What to restore.
@@ -66,13 +64,23 @@ pub struct Fetched {
 /// Unpacks into `scratch`, a private directory that outlives the result.
 pub async fn fetch(source: &Source, scratch: &Path, events: &Events) -> Result<Fetched, Finding> {
     let path = scratch.join("snapshot.db");
-    let Some(point) = source.point else {
-        return open(source, &source.copies(events).await?, &path, events).await;
+    let fetched = match source.point {
+        None => {
+            let cluster_id = source.cluster_id.as_deref();
+            let copies = resolve(&source.snapshot, &source.stores, cluster_id, &source.s3, events).await?;
+            open(source, &copies, &path, events).await?
+        }
+        Some(point) => match fetch_until(source, point, &path, events).await {
+            Err(finding) if finding.code == "changes-moved" => {
+                fetch_until(source, point, &path, events).await?
+            }
+            outcome => outcome?,
+        },
     };
-    match fetch_until(source, point, &path, events).await {
-        Err(finding) if finding.code == "changes-moved" => fetch_until(source, point, &path, events).await,
-        outcome => outcome,
+    if let Some(alarm) = fetched.snapshot.corrupt_alarm() {
+        events.warn(alarm.finding().into_warning());
     }
+    Ok(fetched)
 }
 
 async fn open(source: &Source, copies: &[Located], path: &Path, events: &Events) -> Result<Fetched, Finding> {
@@ -87,94 +95,84 @@ async fn fetch_until(
     path: &Path,
     events: &Events,
 ) -> Result<Fetched, Finding> {
-    let copies = source.copies(events).await?;
-    let named = copies.first().filter(|_| source.snapshot.rsplit('/').next() != Some("latest"));
-    let base = named.map(|copy| naming::of_archive(&copy.object).unwrap_or(&copy.object));
-    let mut stores = source.stores.clone();
-    for copy in &copies {
-        if !stores.iter().any(|store| store.location() == copy.store.location()) {
-            stores.push(copy.store.clone());
+    let meaning = interpret(&source.snapshot, &source.stores, &source.s3).await?;
+    let all = source.stores_with(&meaning);
+    let (object, stores) = match meaning {
+        Meaning::Name { name, stores } if name == LATEST => (None, stores),
+        Meaning::Name { name, stores } => {
+            // Stores that fail are reported below.
+            let copies = look_up(&name, &stores, &Events::discard()).await?;
+            (copies.first().map(|copy| copy.object.clone()), all)
         }
-    }
-    let cluster_id = copies.iter().find_map(|copy| Some(copy.record.as_ref()?.summary.cluster_id.as_str()));
-    let answers = join_all(stores.iter().map(|store| timeline(store.as_ref(), cluster_id, base))).await;
-    let mut timelines: Vec<_> = answers
-        .into_iter()
-        .map(|answer| answer.map_err(|finding| events.warn(finding)).unwrap_or_default())
-        .collect();
-    if point == Point::End && base.is_none() {
-        let ends = timelines.iter().flat_map(|timeline| &timeline.windows).map(|window| window.known_end());
-        let is_misdated =
-            crate::misdated::among(ends.collect::<Vec<_>>().into_iter(), jiff::Timestamp::now());
-        timelines.iter_mut().for_each(|it| it.windows.retain(|window| !is_misdated(window.known_end())));
-    }
+        Meaning::Object(copy) => (Some(copy.object), all),
+    };
+    let base = object.as_deref().map(|object| naming::of_archive(object).unwrap_or(object));
+    let holdings = Holdings::read(&stores).await;
+    let choice = match base {
+        Some(name) => holdings.choice_for(name)?,
+        None => holdings.choice_for_latest(source.cluster_id.as_deref(), events)?,
+    };
 
+    // Records of an earlier keelson do not tell the alarm, so it may be found only in the archive.
+    let mut corrupt: Vec<String> = Vec::new();
+    let mut routes = choice.routes(base, point, &corrupt)?;
+    match routes.first() {
+        Some(best) if base.is_none() || point == Point::End => holdings.require_all(&exactly(best))?,
+        _ => holdings.failures().for_each(|finding| events.warn(finding.clone())),
+    }
     let mut refusal = None;
-    for route in routes(&timelines, base, point)? {
+    while !routes.is_empty() {
         refusal.take().into_iter().for_each(|finding| events.warn(finding));
-        match follow(source, &stores[route.store], &route, path, events).await {
+        let route = routes.remove(0);
+        match follow(source, &holdings, &route, base.is_none(), path, events).await {
             Ok(fetched) => return Ok(fetched),
+            Err(finding) if finding.code == "snapshot-had-corrupt" => {
+                corrupt.push(route.base.summary.name.clone());
+                routes = choice.routes(base, point, &corrupt)?;
+            }
             Err(finding) => refusal = Some(finding),
         }
     }
-    Err(refusal.unwrap_or_else(|| crate::resolve::not_found("the snapshot", "it has no copy")))
+    Err(refusal.unwrap_or_else(|| not_found("the snapshot", "it has no copy")))
 }
 
-/// That of `cluster_id`, or else of the cluster that the snapshot `base` is from.
-async fn timeline(
-    store: &dyn Store,
-    cluster_id: Option<&str>,
-    base: Option<&str>,
-) -> Result<Timeline, Finding> {
-    let records = catalog::list(store).await?.records;
-    let named = records.iter().find(|record| Some(record.summary.name.as_str()) == base);
-    match cluster_id.or(named.map(|record| record.summary.cluster_id.as_str())) {
-        Some(cluster_id) => Timeline::of(store, &records, cluster_id).await,
-        None => Ok(Timeline::default()),
+/// The arguments that ask for this route and no other.
+fn exactly(route: &Route) -> String {
+    let name = &route.base.summary.name;
+    match route.stop {
+        Point::Time(time) => format!("{name} --at {time}"),
+        Point::Revision(revision) => format!("{name} --revision {revision}"),
+        Point::End => format!("{name} --at end"),
     }
 }
 
 async fn follow(
     source: &Source,
-    store: &Arc<dyn Store>,
+    holdings: &Holdings,
     route: &Route,
+    is_latest: bool,
     path: &Path,
     events: &Events,
 ) -> Result<Fetched, Finding> {
-    let fetched = open(source, &[Located::of(store, &route.base)], path, events).await?;
+    let store = holdings.store(route.store);
+    let mut copies = holdings.copies(&route.base.summary.name, is_latest);
+    copies.sort_by_key(|copy| copy.store.location() != store.location());
+    let fetched = open(source, &copies, path, events).await?;
     let scratch = path.parent().unwrap_or(path);
-    let replay =
-        Replay::read(store.as_ref(), route, &fetched.snapshot, &source.keyring, scratch, events).await?;
-    if let Some((from, until)) = route.untimed {
-        events.warn(
-            Finding::warning(
-                "changes-untimed",
-                format!("the data is as of {from}, earlier than was asked for"),
-            )
-            .evidence(format!("nothing watched etcd until {until}, so the changes between have no times"))
-            .remedy("To get some of them, give --revision."),
-        );
-    }
+    let replay = Replay::read(store, route, &fetched.snapshot, &source.keyring, scratch, events).await?;
     Ok(Fetched { replay: replay.time.map(|_| replay), ..fetched })
 }
 
 impl Source {
-    async fn copies(&self, events: &Events) -> Result<Vec<Located>, Finding> {
-        resolve(&self.snapshot, &self.stores, self.cluster_id.as_deref(), &self.s3, events).await
-    }
-
-    /// The highest revision of the cluster in any history that the stores know. A store that is down knows none.
-    pub async fn highest_revision(&self, cluster_id: &str) -> i64 {
-        let ask =
-            |store| tokio::time::timeout(Duration::from_secs(30), timeline(store, Some(cluster_id), None));
-        let timelines = join_all(self.stores.iter().map(|store| ask(store.as_ref()))).await;
-        timelines
-            .into_iter()
-            .flatten()
-            .flatten()
-            .map(|timeline| timeline.highest_revision())
-            .max()
-            .unwrap_or(0)
+    /// Its stores, and the one that a path or URL lies in.
+    pub(super) fn stores_with(&self, meaning: &Meaning) -> Vec<Arc<dyn Store>> {
+        let more = match meaning {
+            Meaning::Object(copy) => std::slice::from_ref(&copy.store),
+            Meaning::Name { stores, .. } => stores.as_slice(),
+        };
+        let is_new =
+            |store: &&Arc<dyn Store>| self.stores.iter().all(|own| own.location() != store.location());
+        self.stores.iter().chain(more.iter().filter(is_new)).cloned().collect()
     }
 }
 

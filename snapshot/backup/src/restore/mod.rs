@@ -3,6 +3,7 @@
 //! [`fetch`] verifies everything and changes nothing. [`Fetched::prepare`] makes the database, by editing
 //! the file: no server runs, so no lease expires on the way. `etcdutl` then writes the membership.
 
+mod bump;
 mod data_dir;
 mod extract;
 mod fetch;
@@ -14,6 +15,7 @@ mod replay;
 mod scratch;
 mod seat;
 
+pub use self::bump::Known;
 pub use self::data_dir::{DataDir, Restored};
 pub use self::extract::{Selection, extract, included_encryption_config};
 pub use self::fetch::{Fetched, Provenance, Source, fetch};
@@ -22,3 +24,4 @@ pub use self::program::require_etcdutl;
 pub use self::rehearse::{Rehearsal, rehearse};
 pub use self::scratch::private_directory;
 pub use self::seat::{MemberFiles, Membership};
+pub use crate::open::CorruptAlarm;

@@ -43,7 +43,9 @@ impl Fetched {
         let events = events.clone();
         blocking(move || {
             let alarms = entries(&self.snapshot.database, "alarm")?;
-            alarms.keys().for_each(|alarm| events.warn(dropped_alarm(alarm)));
+            if alarms.keys().any(|alarm| alarm.ends_with(NOSPACE)) {
+                events.warn(was_full());
+            }
             // A file that filled its quota would fill it again.
             let shape = Shape { shrink: shape.shrink || !alarms.is_empty(), ..shape };
             let path = self.edit(shape)?;
@@ -79,6 +81,7 @@ impl Fetched {
         for (name, header) in buckets.iter_mut().filter(|(name, _)| *name != b"key") {
             let mut content = entries(database, &String::from_utf8_lossy(name))?;
             match name.as_slice() {
+                // An alarm is stored under a member's ID, so it would block writes and belong to nobody.
                 b"alarm" => content.clear(),
                 b"auth" if shape.without_auth => drop(content.remove(b"authEnabled".as_slice())),
                 b"meta" if shape.bump > 0 => {
@@ -118,18 +121,8 @@ pub(super) fn create(path: &Path) -> std::io::Result<File> {
     File::options().read(true).write(true).create(true).truncate(true).mode(0o600).open(path)
 }
 
-/// An alarm is stored under a member's ID, so after a restore it would block writes and belong to nobody.
-fn dropped_alarm(key: &[u8]) -> Finding {
-    if key.ends_with(NOSPACE) {
-        Finding::warning("snapshot-had-nospace", "etcd was full when this snapshot was taken")
-            .evidence("it carries the alarm NOSPACE, which the restored data does not")
-            .remedy("If etcd fills again, raise quota-backend-bytes or delete keys.")
-    } else {
-        Finding::warning(
-            "snapshot-had-corrupt",
-            "etcd had found a corrupt member when this snapshot was taken",
-        )
-        .evidence("it carries the alarm CORRUPT, which the restored data does not")
-        .remedy("The snapshot may be from that member. Prefer one from before the alarm.")
-    }
+fn was_full() -> Finding {
+    Finding::warning("snapshot-had-nospace", "etcd was full when this snapshot was taken")
+        .evidence("it carries the alarm NOSPACE, which the restored data does not")
+        .remedy("If etcd fills again, raise quota-backend-bytes or delete keys.")
 }

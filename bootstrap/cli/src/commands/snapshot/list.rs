@@ -73,6 +73,7 @@ pub async fn run(args: &Args, session: &Session) -> Result<(), Failure> {
 
     let (mut report, mut snapshots, mut failures) =
         (Report::default(), BTreeMap::new(), Vec::<Finding>::new());
+    let is_any_listed = listings.iter().any(Result::is_ok);
     for (store, listing) in all.iter().zip(listings) {
         let Ok(listing) = listing.map_err(|finding| failures.push(finding)) else { continue };
         listing.warnings.iter().for_each(|warning| events.warn(warning.clone()));
@@ -95,7 +96,7 @@ pub async fn run(args: &Args, session: &Session) -> Result<(), Failure> {
         {
             match Timeline::of(store.as_ref(), &listing.records, cluster_id).await {
                 Ok(timeline) => report.add(&timeline, &store.location(), cluster_id),
-                Err(finding) => events.warn(finding),
+                Err(finding) => failures.push(finding),
             }
         }
         for (object, form) in catalog::recognise(store.as_ref(), &listing.unlisted).await {
@@ -107,7 +108,7 @@ pub async fn run(args: &Args, session: &Session) -> Result<(), Failure> {
         }
     }
     report.snapshots = snapshots.into_values().collect();
-    if failures.len() < all.len() {
+    if is_any_listed {
         session.show(&report, || text(&report));
     }
     if failures.is_empty() { Ok(()) } else { Err(failures.into()) }

@@ -7,7 +7,7 @@ use keelson_backup::restore::Source;
 use keelson_backup::store::Address;
 use keelson_core::{Failure, Finding, units};
 
-use super::source::SnapshotArgs;
+use super::source::{SnapshotArgs, require_all};
 use super::stop_on_signal;
 use super::stores::Stores;
 use crate::session::Session;
@@ -42,7 +42,12 @@ fn parse_time(text: &str) -> Result<Point, String> {
 
 impl PointFlags {
     pub async fn source(&self, args: &SnapshotArgs, session: &Session) -> Result<Source, Failure> {
-        self.source_in(args, &args.open_stores(session).await?, session)
+        // A path needs no store to be found in, but the stores that are given know of later revisions.
+        let stores = match args.stores.from.is_empty() {
+            true => args.open_stores(session).await?,
+            false => args.stores.open(session).await?,
+        };
+        self.source_in(args, &stores, session)
     }
 
     pub fn source_in(
@@ -54,6 +59,9 @@ impl PointFlags {
         let address = Address::parse(&args.snapshot).map_err(Failure::bad_input)?;
         if matches!(address, Address::Directory(_)) && args.snapshot.contains('/') {
             crate::mounts::check_input(args.snapshot.as_ref()).map_err(Failure::bad_input)?;
+        }
+        if args.is_latest() || self.at == Some(Point::End) {
+            require_all(stores)?;
         }
         Ok(Source {
             snapshot: args.snapshot.clone(),

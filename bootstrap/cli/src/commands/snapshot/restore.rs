@@ -2,7 +2,7 @@
 
 use std::path::PathBuf;
 
-use keelson_backup::restore::{BUMP, DataDir, Membership, Restored, Source, fetch, private_directory};
+use keelson_backup::restore::{DataDir, Membership, Restored, Source, fetch, private_directory};
 use keelson_cluster::restore::{self, Allow, Outline, Terms};
 use keelson_cluster::{Access, Site};
 use keelson_core::Failure;
@@ -82,10 +82,11 @@ pub struct MemberFlags {
     /// The same on every member. Another token makes another cluster ID
     #[arg(long, default_value = "etcd-cluster", value_name = "TOKEN", requires = "data_dir")]
     initial_cluster_token: String,
-    /// Added to the revision, the same on every member; 0 keeps revisions and history
-    #[arg(long, default_value_t = BUMP, value_name = "N", requires = "data_dir")]
+    /// Added to the revision, the same on every member; 0 keeps revisions and history [default: 1000000000, or more
+    /// for a lone member if the stores know of later revisions]
+    #[arg(long, value_name = "N", requires = "data_dir")]
     #[arg(value_parser = clap::value_parser!(i64).range(0..1 << 60))]
-    bump_revision: i64,
+    bump_revision: Option<i64>,
     /// Taken for etcdutl's sake: a bump always marks what came before as compacted
     #[arg(long, hide = true, requires = "data_dir")]
     mark_compacted: bool,
@@ -150,10 +151,14 @@ async fn one_member(
 ) -> Result<(), Failure> {
     if dry_run {
         let scratch = private_directory()?;
-        let provenance = fetch(source, scratch.path(), &session.events()).await?.provenance();
+        let fetched = fetch(source, scratch.path(), &session.events()).await?;
+        target.bump_for(source, &fetched, &session.events()).await?;
+        let provenance = fetched.provenance();
         session.show(&provenance, || format!("Would restore {provenance}."));
     } else {
-        show_member(&target.restore(source, &session.events()).await?, session);
+        let restored =
+            target.restore(source, |alarm| session.confirm(&alarm.to_string()), &session.events()).await?;
+        show_member(&restored, session);
     }
     Ok(())
 }

@@ -4,7 +4,7 @@ use std::path::{Path, PathBuf};
 
 use keelson_backup::store::Address;
 use keelson_backup::{Keyring, Located, Unpack, Verified, open_any, resolve};
-use keelson_core::Failure;
+use keelson_core::{Failure, Finding};
 
 use super::stores::{StoreFlags, Stores};
 use crate::mounts;
@@ -19,6 +19,20 @@ pub struct SnapshotArgs {
     pub identity: Vec<PathBuf>,
     #[command(flatten)]
     pub stores: StoreFlags,
+}
+
+/// What is newest cannot be told while a host that keeps snapshots does not answer.
+pub fn require_all(stores: &Stores) -> Result<(), Finding> {
+    if stores.missing.is_empty() {
+        return Ok(());
+    }
+    let cause = |it: &Finding| format!("{}: {}", it.host.as_deref().unwrap_or("the hosts"), it.message);
+    Err(Finding::error("latest-unknown", "a store that may hold something newer cannot be listed")
+        .evidence(stores.missing.iter().map(cause).collect::<Vec<_>>().join("\n"))
+        .remedy(
+            "Bring the host back, or take it out of the file if it is lost. Or give the stores that count with \
+             --from, or a snapshot and a --revision from `keelson snapshot list`.",
+        ))
 }
 
 impl SnapshotArgs {
@@ -46,12 +60,20 @@ impl SnapshotArgs {
         self.snapshot.contains('/') || (self.stores.from.is_empty() && Located::is_direct(&self.snapshot))
     }
 
+    /// Whether it is the newest of all the stores, and not of one that a path or URL names.
+    pub fn is_latest(&self) -> bool {
+        self.snapshot == "latest"
+    }
+
     /// Every copy of it.
     pub async fn locate(&self, stores: &Stores, session: &Session) -> Result<Vec<Located>, Failure> {
         let address = Address::parse(&self.snapshot).map_err(Failure::bad_input)?;
         if self.is_direct() && matches!(address, Address::Directory(_)) {
             let path = Path::new(&self.snapshot);
             mounts::check_input(path).map_err(Failure::bad_input)?;
+        }
+        if self.is_latest() {
+            require_all(stores)?;
         }
         let s3 = self.stores.s3.settings(&address, session)?;
         Ok(resolve(&self.snapshot, &stores.all(), stores.cluster_id.as_deref(), &s3, &session.events())

@@ -1,14 +1,22 @@
 //! What a SNAPSHOT argument means.
 
+mod choice;
+mod falls;
+mod holdings;
+
 use std::path::Path;
 use std::sync::Arc;
 
 use futures::future::join_all;
 use keelson_core::{Events, Finding};
 
+pub(crate) use self::choice::Choice;
+pub(crate) use self::holdings::Holdings;
 use crate::catalog::{self, Listing};
 use crate::store::{Address, Directory, S3, S3Settings, Store};
-use crate::{Record, Summary, misdated, naming};
+use crate::{Record, naming};
+
+pub(crate) const LATEST: &str = "latest";
 
 /// One copy of a snapshot.
 #[derive(Clone)]
@@ -17,22 +25,30 @@ pub struct Located {
     pub object: String,
     /// What the archive must turn out to be. A path, a URL and other tools' files have none.
     pub record: Option<Record>,
+    /// keelson chose it for `latest`, so it is refused if it carries the alarm CORRUPT.
+    pub is_latest: bool,
 }
 
 impl Located {
     pub fn of(store: &Arc<dyn Store>, record: &Record) -> Self {
-        Self { store: store.clone(), object: record.archive(), record: Some(record.clone()) }
+        Self {
+            store: store.clone(),
+            object: record.archive(),
+            record: Some(record.clone()),
+            is_latest: false,
+        }
     }
 
     pub fn file(path: &Path) -> Self {
         let path = std::path::absolute(path).unwrap_or_else(|_| path.into());
         let object = path.file_name().unwrap_or_default().to_string_lossy().into_owned();
-        Self { store: Arc::new(Directory::new(path.parent().unwrap_or(&path))), object, record: None }
+        let store = Arc::new(Directory::new(path.parent().unwrap_or(&path)));
+        Self { store, object, record: None, is_latest: false }
     }
 
     /// Whether `argument` needs no store to be looked up in.
     pub fn is_direct(argument: &str) -> bool {
-        argument.contains('/') || (argument != "latest" && Path::new(argument).is_file())
+        argument.contains('/') || (argument != LATEST && Path::new(argument).is_file())
     }
 
     pub fn location(&self) -> String {
@@ -54,7 +70,8 @@ pub(crate) fn not_found(what: &str, why: impl Into<String>) -> Finding {
 
 /// Every copy of the snapshot, in the order of `stores`, and never none.
 ///
-/// `cluster_id` says whose `latest` is meant. A store that cannot be listed draws a warning if another has a copy.
+/// `cluster_id` says whose `latest` is meant, which needs every store to answer. For a name, a store that cannot
+/// be listed draws a warning if another has a copy.
 pub async fn resolve(
     argument: &str,
     stores: &[Arc<dyn Store>],
@@ -62,9 +79,28 @@ pub async fn resolve(
     s3: &S3Settings,
     events: &Events,
 ) -> Result<Vec<Located>, Finding> {
+    match interpret(argument, stores, s3).await? {
+        Meaning::Object(located) => Ok(vec![*located]),
+        Meaning::Name { name, stores } if name == LATEST => latest(&stores, cluster_id, events).await,
+        Meaning::Name { name, stores } => look_up(&name, &stores, events).await,
+    }
+}
+
+pub(crate) enum Meaning {
+    /// A path or URL of an object that is there.
+    Object(Box<Located>),
+    /// A snapshot's name or `latest`, and where to look for it.
+    Name { name: String, stores: Vec<Arc<dyn Store>> },
+}
+
+pub(crate) async fn interpret(
+    argument: &str,
+    stores: &[Arc<dyn Store>],
+    s3: &S3Settings,
+) -> Result<Meaning, Finding> {
     let is_direct = if stores.is_empty() { Located::is_direct(argument) } else { argument.contains('/') };
     if !is_direct {
-        return look_up(argument, stores, cluster_id, events).await;
+        return Ok(Meaning::Name { name: argument.to_owned(), stores: stores.to_vec() });
     }
     let located = match Address::parse(argument)? {
         Address::Directory(path) if path.is_dir() => {
@@ -86,66 +122,56 @@ pub async fn resolve(
                 store: Arc::new(S3::new(&bucket, folder, s3)?),
                 object: object.to_owned(),
                 record: None,
+                is_latest: false,
             }
         }
     };
     // `/backups/latest`, `s3://bucket/NAME` and `NAME.json` are names in that store.
     if naming::of_record(&located.object).is_none() && located.store.get(&located.object).await?.is_some() {
-        return Ok(vec![located]);
+        return Ok(Meaning::Object(Box::new(located)));
     }
-    look_up(&located.object, &[located.store], cluster_id, events).await
+    Ok(Meaning::Name { name: located.object, stores: vec![located.store] })
 }
 
-async fn look_up(
-    name: &str,
+async fn latest(
     stores: &[Arc<dyn Store>],
     cluster_id: Option<&str>,
     events: &Events,
 ) -> Result<Vec<Located>, Finding> {
-    let (mut listings, mut failures) = (Vec::new(), Vec::new());
+    let holdings = Holdings::read(stores).await;
+    let choice = holdings.choice_for_latest(cluster_id, events)?;
+    let name = &choice.latest()?.summary.name;
+    holdings.require_all(name)?;
+    Ok(holdings.copies(name, true))
+}
+
+pub(crate) async fn look_up(
+    name: &str,
+    stores: &[Arc<dyn Store>],
+    events: &Events,
+) -> Result<Vec<Located>, Finding> {
+    let name = naming::of_record(name).unwrap_or(name);
+    let (mut copies, mut failures) = (Vec::new(), Vec::new());
     let answers = join_all(stores.iter().map(|store| catalog::list(store.as_ref()))).await;
     for (store, answer) in stores.iter().zip(answers) {
         match answer {
-            Ok(listing) => listings.push((store, listing)),
+            Ok(listing) => copies.extend(copy_in(store, &listing, name)),
             Err(finding) => failures.push(finding),
         }
     }
-    let name = match name {
-        "latest" => {
-            listings
-                .iter()
-                .flat_map(|(_, listing)| &listing.warnings)
-                .for_each(|bad| events.warn(bad.clone()));
-            latest(listings.iter().flat_map(|(_, listing)| &listing.records), cluster_id)?
-        }
-        _ => Some(naming::of_record(name).unwrap_or(name).to_owned()),
-    };
-    let copies: Vec<_> =
-        listings.iter().filter_map(|(store, listing)| copy_in(store, listing, name.as_deref()?)).collect();
     if copies.is_empty() {
-        let places: Vec<_> = stores.iter().map(|store| store.location()).collect();
-        let what = name.map_or("any snapshot".to_owned(), |name| format!("the snapshot {name}"));
-        let missing = match places.is_empty() {
-            true => not_found(&what, "there is no such file, and no store was given with --from"),
-            false => not_found(&what, format!("looked in {}", places.join(", "))),
-        };
-        return Err(failures.into_iter().next().unwrap_or(missing));
+        let places = stores.iter().map(|store| store.location()).collect();
+        return Err(failures.into_iter().next().unwrap_or(not_in(&format!("the snapshot {name}"), places)));
     }
     failures.into_iter().for_each(|finding| events.warn(finding));
     Ok(copies)
 }
 
-fn latest<'a>(
-    records: impl Iterator<Item = &'a Record>,
-    cluster_id: Option<&str>,
-) -> Result<Option<String>, Finding> {
-    let summaries: Vec<_> = records.map(|record| &record.summary).collect();
-    let cluster_id = catalog::whose(summaries.iter().copied(), cluster_id)?;
-    let own = summaries.into_iter().filter(|summary| Some(&summary.cluster_id) == cluster_id.as_ref());
-    let place = |summary: &Summary| (summary.created, summary.revision);
-    let is_misdated = misdated::among(own.clone().map(place), jiff::Timestamp::now());
-    let believed = own.filter(|summary| !is_misdated(place(summary)));
-    Ok(believed.max_by_key(|summary| place(summary)).map(|summary| summary.name.clone()))
+fn not_in(what: &str, places: Vec<String>) -> Finding {
+    match places.is_empty() {
+        true => not_found(what, "there is no such file, and no store was given with --from"),
+        false => not_found(what, format!("looked in {}", places.join(", "))),
+    }
 }
 
 fn copy_in(store: &Arc<dyn Store>, listing: &Listing, name: &str) -> Option<Located> {
@@ -157,5 +183,5 @@ fn copy_in(store: &Arc<dyn Store>, listing: &Listing, name: &str) -> Option<Loca
     let names =
         [name.to_owned(), naming::archive(name, false), naming::archive(name, true), format!("{name}.zip")];
     let object = names.into_iter().find(|name| listing.unlisted.iter().any(|object| object.name == *name))?;
-    Some(Located { store: store.clone(), object, record: None })
+    Some(Located { store: store.clone(), object, record: None, is_latest: false })
 }

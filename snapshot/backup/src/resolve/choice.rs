@@ -1,0 +1,289 @@
+//! Which snapshot `latest` is, and which routes lead to a point. It never settles for an older one. Pure.
+
+use jiff::Timestamp;
+use keelson_core::Finding;
+
+use super::falls::Falls;
+use super::not_found;
+use crate::catalog::Unusable;
+use crate::changes::{Point, Route, Timeline, Window, routes};
+use crate::open::CorruptAlarm;
+use crate::{Record, misdated};
+
+/// What the stores hold of one cluster.
+pub(crate) struct Choice {
+    /// One for each store.
+    timelines: Vec<Timeline>,
+    /// Snapshots of which no store has a usable copy.
+    unusable: Vec<Unusable>,
+    /// Where etcd was when they were made, for those whose record tells.
+    traces: Vec<Window>,
+    now: Timestamp,
+}
+
+impl Choice {
+    pub fn new(timelines: Vec<Timeline>, unusable: Vec<Unusable>, now: Timestamp) -> Self {
+        let records = unusable.iter().filter_map(|it| it.record.as_ref());
+        let traces =
+            records.map(|record| Window::at(record.summary.created, record.summary.revision)).collect();
+        Self { timelines, unusable, traces, now }
+    }
+
+    /// The newest snapshot.
+    pub fn latest(&self) -> Result<&Record, Finding> {
+        self.refuse_fall(None)?;
+        let place = |record: &Record| (record.summary.created, record.summary.revision);
+        let mut records: Vec<&Record> = self.windows().flat_map(|window| &window.bases).collect();
+        let places: Vec<_> = records.iter().map(|record| place(record)).collect();
+        let is_misdated = misdated::among(places.into_iter(), self.now);
+        records.retain(|record| !is_misdated(place(record)));
+        records.sort_by_key(|record| place(record));
+        let newest = *records.last().ok_or_else(|| not_found("any snapshot", "none is usable"))?;
+        let summary = &newest.summary;
+        if let Some(newer) = self.unusable.iter().find(|it| it.may_be_after(summary.created)) {
+            return Err(in_the_way(newer, &summary.name));
+        }
+        if summary.corrupt {
+            let refusal = CorruptAlarm { location: summary.name.clone() }.finding();
+            return Err(match records.iter().rfind(|record| !record.summary.corrupt) {
+                Some(clean) => {
+                    let remedy =
+                        format!("{} The newest before it is {}.", refusal.remedy, clean.summary.name);
+                    refusal.remedy(remedy)
+                }
+                None => refusal,
+            });
+        }
+        Ok(newest)
+    }
+
+    /// The ways to `point`, best first and never none. `base` names the snapshot to start from; without it,
+    /// `corrupt` names those that were found to carry the alarm, though their records do not say so.
+    pub fn routes(
+        &self,
+        base: Option<&str>,
+        point: Point,
+        corrupt: &[String],
+    ) -> Result<Vec<Route>, Finding> {
+        let mut timelines = self.timelines.clone();
+        let found = match base {
+            Some(name) => {
+                lend(&mut timelines, name);
+                routes(&timelines, base, point)?
+            }
+            None => {
+                self.refuse_fall(Some(point))?;
+                if point == Point::End {
+                    let is_misdated = self.misdated();
+                    timelines.iter_mut().for_each(|it| it.windows.retain(|window| !is_misdated(window)));
+                }
+                routes_from_sound_bases(timelines, point, corrupt)?
+            }
+        };
+        if let (Point::End, Some(Route { base, stop: Point::Revision(end), .. })) = (point, found.first()) {
+            self.refuse_unusable_after(*end, base)?;
+        }
+        Ok(found)
+    }
+
+    /// Whether the newest that the stores hold is from an etcd that came back empty.
+    pub fn came_back_empty(&self) -> bool {
+        self.falls().at(Some(Point::End)).is_some()
+    }
+
+    fn windows(&self) -> impl Iterator<Item = &Window> {
+        self.timelines.iter().flat_map(|timeline| &timeline.windows)
+    }
+
+    fn misdated(&self) -> impl Fn(&Window) -> bool {
+        let place = |window: &Window| (window.known_end().time, window.known_end().revision);
+        let places: Vec<_> = self.windows().map(place).collect();
+        let is_misdated = misdated::among(places.into_iter(), self.now);
+        move |window: &Window| is_misdated(place(window))
+    }
+
+    fn falls(&self) -> Falls<'_> {
+        let is_misdated = self.misdated();
+        Falls::among(self.windows().chain(&self.traces).filter(|window| !is_misdated(window)).collect())
+    }
+
+    fn refuse_fall(&self, point: Option<Point>) -> Result<(), Finding> {
+        self.falls().at(point).map_or(Ok(()), |fall| Err(fall.refusal(point, self.now)))
+    }
+
+    /// A snapshot that is unusable may hold more than the log, unless the log has its changes or went on after it.
+    fn refuse_unusable_after(&self, end: i64, base: &Record) -> Result<(), Finding> {
+        let ending = self.windows().filter(|window| window.last_revision == end);
+        let ended = ending.map(|window| window.until).max().unwrap_or(base.summary.created);
+        let has_chain =
+            |name: &str| self.windows().flat_map(|window| &window.segments).any(|it| it.snapshot == name);
+        let may_hold_more = |it: &&Unusable| {
+            it.may_be_after(ended)
+                && it.record.as_ref().is_none_or(|record| record.summary.revision != end)
+                && !has_chain(&it.name)
+        };
+        match self.unusable.iter().find(may_hold_more) {
+            Some(newer) => Err(in_the_way(newer, &format!("{} --revision {end}", base.summary.name))),
+            None => Ok(()),
+        }
+    }
+}
+
+/// Each host keeps its own snapshots, and the one that is named can start another store's changes too.
+fn lend(timelines: &mut [Timeline], name: &str) {
+    let mut bases = timelines.iter().flat_map(|timeline| &timeline.windows).flat_map(|window| &window.bases);
+    let Some(record) = bases.find(|record| record.summary.name == name).cloned() else { return };
+    for timeline in timelines {
+        let has_it = |window: &Window| window.bases.iter().any(|base| base.summary.name == name);
+        if !timeline.windows.iter().any(has_it)
+            && let Some(window) = timeline.windows.iter_mut().find(|window| window.surrounds(&record))
+        {
+            window.bases.push(record.clone());
+        }
+    }
+}
+
+/// The change log leads round a snapshot that carries the alarm CORRUPT, if an earlier one is there.
+fn routes_from_sound_bases(
+    mut timelines: Vec<Timeline>,
+    point: Point,
+    corrupt: &[String],
+) -> Result<Vec<Route>, Finding> {
+    let is_corrupt = |record: &Record| record.summary.corrupt || corrupt.contains(&record.summary.name);
+    let found = routes(&timelines, None, point)?;
+    let Some(avoided) = found.iter().find(|route| is_corrupt(&route.base)) else { return Ok(found) };
+    for window in timelines.iter_mut().flat_map(|timeline| &mut timeline.windows) {
+        window.bases.retain(|record| !is_corrupt(record));
+    }
+    routes(&timelines, None, point)
+        .map_err(|_| CorruptAlarm { location: avoided.base.summary.name.clone() }.finding())
+}
+
+/// `instead` are the arguments for the older point.
+fn in_the_way(newer: &Unusable, instead: &str) -> Finding {
+    Finding::error("latest-unusable", format!("{} may be the newest snapshot, and is unusable", newer.name))
+        .evidence(format!("{}: {}", newer.location, newer.fault))
+        .remedy(format!(
+            "Add a store that has it whole with --from. If only its record is lost, give its name. If the change log \
+             goes past it, give `latest --at end`. To do without what it holds, give `{instead}`."
+        ))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::changes::Name;
+    use crate::restore::BUMP;
+    use crate::{Origin, Summary};
+
+    fn at(second: i64) -> Timestamp {
+        Timestamp::from_second(second).unwrap()
+    }
+
+    fn saved(name: &str, second: i64, revision: i64) -> Record {
+        let origin = if name.starts_with("started-anew") { Origin::Manual } else { Origin::Scheduled };
+        let summary =
+            Summary { name: name.into(), created: at(second), origin, revision, ..Summary::default() };
+        Record { format: 1, summary, size: 0, encrypted: false, owed_to: Vec::new() }
+    }
+
+    fn changes(snapshot: &str, first: i64, last: i64, second: i64) -> Name {
+        let (snapshot, history, time) = (snapshot.to_owned(), "h".to_owned(), second * 1000);
+        Name { snapshot, first, last, from: time, until: time, history, ..Name::default() }
+    }
+
+    fn choice(records: &[Record], segments: Vec<Name>, unusable: Vec<Unusable>) -> Choice {
+        Choice::new(vec![Timeline::new(records, segments)], unusable, at(100_000))
+    }
+
+    fn latest(choice: &Choice) -> &str {
+        choice.latest().map_or_else(|finding| finding.code, |record| record.summary.name.as_str())
+    }
+
+    fn base(choice: &Choice, named: Option<&str>, point: Point) -> String {
+        let routes = choice.routes(named, point, &[]);
+        routes.map_or_else(|finding| finding.code.to_owned(), |routes| routes[0].base.summary.name.clone())
+    }
+
+    #[test]
+    fn latest_never_means_an_etcd_that_came_back_empty() {
+        let wiped = [saved("old", 10, 30), saved("empty", 20, 1), saved("passed", 30, 50)];
+        let then = |more: &[Record]| choice(&[wiped.as_slice(), more].concat(), Vec::new(), Vec::new());
+        assert_eq!(latest(&then(&[])), "latest-after-wipe");
+        assert_eq!(base(&then(&[]), None, Point::End), "latest-after-wipe");
+        assert_eq!(base(&then(&[]), None, Point::Time(at(10))), "old");
+        assert_eq!(base(&then(&[]), Some("old"), Point::End), "old");
+        let remedy = then(&[]).routes(None, Point::End, &[]).unwrap_err().remedy;
+        assert!(remedy.contains("`old --at end`") && remedy.contains("`passed --at end`"), "{remedy}");
+
+        let restored = || saved("restored", 40, BUMP + 30);
+        assert_eq!(latest(&then(&[restored()])), "restored");
+        assert_eq!(base(&then(&[restored()]), None, Point::Revision(50)), "latest-after-wipe");
+        assert_eq!(latest(&then(&[restored(), saved("again", 50, 1)])), "latest-after-wipe");
+
+        let anew = || saved("started-anew-1", 40, 60);
+        assert_eq!(latest(&then(&[anew(), saved("next", 50, 70)])), "next");
+        assert_eq!(latest(&then(&[anew(), saved("again", 50, 1)])), "latest-after-wipe");
+    }
+
+    #[test]
+    fn the_fall_may_show_only_in_the_log_or_in_another_store() {
+        let logged = Timeline::new(&[saved("old", 10, 1)], vec![changes("old", 2, 30, 15)]);
+        let other = Timeline::new(&[saved("empty", 20, 3)], Vec::new());
+        assert_eq!(latest(&Choice::new(vec![logged, other], Vec::new(), at(99))), "latest-after-wipe");
+    }
+
+    #[test]
+    fn clocks_that_differ_and_a_second_restore_are_no_fall() {
+        let of = |records: &[Record]| choice(records, Vec::new(), Vec::new());
+        assert_eq!(latest(&of(&[saved("a", 10, 5020), saved("b", 12, 5000)])), "b");
+        assert_eq!(latest(&of(&[saved("a", 10, 5020), saved("b", 9000, 5000)])), "latest-after-wipe");
+        assert_eq!(latest(&of(&[saved("a", 10, 2 * BUMP), saved("b", 9000, BUMP + 7)])), "b");
+
+        let first = Timeline::new(&[saved("a", 10, 40)], vec![changes("a", 41, 900, 61)]);
+        let second = Timeline::new(&[saved("b", 11, 20)], vec![changes("b", 21, 890, 60)]);
+        assert_eq!(latest(&Choice::new(vec![first, second], Vec::new(), at(99))), "b");
+    }
+
+    #[test]
+    fn a_newer_snapshot_that_is_unusable_is_in_the_way_unless_the_log_goes_past_it() {
+        let lost = |made: Option<i64>| {
+            let (name, made) = ("lost".to_owned(), made.map(at));
+            vec![Unusable { location: name.clone(), name, fault: String::new(), record: None, made }]
+        };
+        let with = |made, segments| choice(&[saved("a", 10, 10)], segments, lost(made));
+        assert_eq!(latest(&with(Some(5), Vec::new())), "a");
+        assert_eq!(latest(&with(Some(20), Vec::new())), "latest-unusable");
+        assert_eq!(latest(&with(None, Vec::new())), "latest-unusable");
+        for (segment, wanted) in [
+            (changes("a", 11, 15, 15), "latest-unusable"),
+            (changes("a", 11, 15, 25), "a"),
+            (changes("lost", 11, 15, 20), "a"),
+        ] {
+            assert_eq!(base(&with(Some(20), vec![segment]), None, Point::End), wanted);
+        }
+    }
+
+    #[test]
+    fn a_snapshot_with_the_alarm_corrupt_is_gone_round_or_refused() {
+        let mut records = [saved("a", 10, 10), saved("b", 20, 20)];
+        let logged = |records: &[Record]| choice(records, vec![changes("a", 11, 20, 15)], Vec::new());
+        let unmarked = logged(&records).routes(None, Point::End, &["b".to_owned()]).unwrap();
+        assert_eq!(unmarked[0].base.summary.name, "a");
+
+        records[1].summary.corrupt = true;
+        assert_eq!(latest(&logged(&records)), "snapshot-had-corrupt");
+        assert_eq!(base(&logged(&records), None, Point::End), "a");
+        assert_eq!(base(&logged(&records), Some("b"), Point::End), "b");
+        assert_eq!(base(&choice(&records, Vec::new(), Vec::new()), None, Point::End), "snapshot-had-corrupt");
+    }
+
+    #[test]
+    fn a_named_snapshot_is_carried_to_the_end_in_whichever_store_has_the_most() {
+        let behind = Timeline::new(&[saved("a", 20, 20)], vec![changes("a", 21, 25, 25)]);
+        let ahead = Timeline::new(&[saved("b", 10, 10)], vec![changes("b", 11, 30, 30)]);
+        let routes = Choice::new(vec![behind, ahead], Vec::new(), at(99)).routes(Some("a"), Point::End, &[]);
+        let best = routes.unwrap().remove(0);
+        assert_eq!((best.store, best.stop), (1, Point::Revision(30)));
+    }
+}
