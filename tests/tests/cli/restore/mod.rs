@@ -3,6 +3,7 @@
 mod changes;
 mod data_dir;
 mod extract;
+mod latest;
 mod upkeep;
 
 use std::path::{Path, PathBuf};
