@@ -37,6 +37,10 @@ impl Addon {
         &self.name
     }
 
+    pub fn is_built_in(&self) -> bool {
+        self.built_in
+    }
+
     /// Changes with the objects, and not with their order, layout or comments.
     pub fn digest(&self) -> &str {
         &self.digest

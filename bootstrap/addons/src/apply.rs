@@ -58,9 +58,10 @@ pub async fn apply(
     let records = secrets.iter().map(Record::from_secret).collect::<Result<Vec<_>, _>>()?;
     let wanted = Wanted::of(addons);
 
-    let jobs: Vec<_> = addons.iter().map(|addon| apply_addon(&run, addon, &records, &wanted)).collect();
-    let (outcomes, removal) =
-        join(join_all(jobs), remove(&run, change::removed(addons, &records), &wanted)).await;
+    let due = addons.iter().filter(|addon| addon.built_in || !options.built_in_only);
+    let jobs: Vec<_> = due.map(|addon| apply_addon(&run, addon, &records, &wanted)).collect();
+    let removed = if options.built_in_only { Vec::new() } else { change::removed(addons, &records) };
+    let (outcomes, removal) = join(join_all(jobs), remove(&run, removed, &wanted)).await;
     let mut findings: Vec<_> = outcomes.into_iter().chain([removal]).filter_map(Result::err).collect();
     findings.sort_by_key(|finding| finding.severity);
     if findings.is_empty() { Ok(()) } else { Err(findings.into()) }
@@ -232,7 +233,7 @@ async fn remove(run: &Run<'_>, removed: Vec<&Record>, wanted: &Wanted<'_>) -> Re
     let (mut going, mut dropped) = (Vec::new(), BTreeSet::new());
     for record in removed {
         let objects = wanted.dropped(record);
-        if objects.is_empty() || run.options.consent {
+        if objects.iter().all(|id| run.may_delete(id)) {
             going.push(record);
             dropped.extend(objects);
         } else {

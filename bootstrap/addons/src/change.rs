@@ -3,6 +3,7 @@
 use std::collections::BTreeSet;
 use std::fmt;
 
+use keelson_core::{Consent, ObjectName};
 use serde::Serialize;
 
 use crate::Addon;
@@ -31,9 +32,9 @@ enum Action {
     #[serde(rename = "finish-addon")]
     Finish { objects: usize },
     #[serde(rename = "prune-object")]
-    Prune { object: String },
+    Prune { object: ObjectName },
     #[serde(rename = "remove-addon")]
-    Remove { deletes: Vec<String> },
+    Remove { deletes: Vec<ObjectName> },
 }
 
 impl Change {
@@ -44,6 +45,20 @@ impl Change {
     /// It deletes a whole addon, or something that holds data, and is left undone without consent.
     pub fn needs_consent(&self) -> bool {
         self.needs_consent
+    }
+
+    /// The consent that it needs, if any.
+    pub fn consent(&self) -> Option<Consent> {
+        self.deletion().filter(|_| self.needs_consent)
+    }
+
+    fn deletion(&self) -> Option<Consent> {
+        let addon = self.addon.clone();
+        match &self.action {
+            Action::Prune { object } => Some(Consent::PruneObject { addon, object: object.clone() }),
+            Action::Remove { deletes } => Some(Consent::RemoveAddon { addon, objects: deletes.clone() }),
+            Action::Install { .. } | Action::Update { .. } | Action::Finish { .. } => None,
+        }
     }
 }
 
@@ -56,14 +71,10 @@ impl fmt::Display for Change {
             }
             Action::Update { objects } => write!(f, "update addon {addon} ({})", counted(*objects, "object")),
             Action::Finish { .. } => write!(f, "finish addon {addon}, which an earlier run did not"),
-            Action::Prune { object } => write!(f, "delete {object}, which addon {addon} no longer has"),
             Action::Remove { deletes } if deletes.is_empty() => {
                 write!(f, "forget addon {addon}, which has no object of its own left")
             }
-            Action::Remove { deletes } => {
-                write!(f, "remove addon {addon}, deleting {}", deletes[..deletes.len().min(5)].join(", "))?;
-                if deletes.len() > 5 { write!(f, " and {} more", deletes.len() - 5) } else { Ok(()) }
-            }
+            Action::Prune { .. } | Action::Remove { .. } => self.deletion().map_or(Ok(()), |it| it.fmt(f)),
         }
     }
 }
@@ -139,11 +150,11 @@ pub(crate) fn changes(addons: &[Addon], records: &[Record]) -> Vec<Change> {
             add(name, Action::Finish { objects }, false);
         }
         for id in wanted.dropped(record) {
-            add(name, Action::Prune { object: id.to_string() }, id.holds_data());
+            add(name, Action::Prune { object: (&id).into() }, id.holds_data());
         }
     }
     for record in removed(addons, records) {
-        let deletes: Vec<_> = wanted.dropped(record).iter().map(Id::to_string).collect();
+        let deletes: Vec<_> = wanted.dropped(record).iter().map(ObjectName::from).collect();
         let needs_consent = !deletes.is_empty();
         add(&record.name, Action::Remove { deletes }, needs_consent);
     }

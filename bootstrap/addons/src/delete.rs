@@ -42,12 +42,12 @@ impl Scope<'_> {
             self.run.events.step(format!("left {id} in place: {reason}"));
             return Ok(None);
         }
-        if id.holds_data() && !self.run.options.consent {
+        if id.holds_data() && !self.run.may_delete(id) {
             return Ok(Some(id.clone()));
         }
         // Kubernetes deletes a claim with its owner, such as an operator's database.
         let may_own_claims = namespaced && (id.is("StatefulSet") || !id.is_built_in());
-        if may_own_claims && !self.run.options.consent {
+        if may_own_claims && !self.run.may_delete(id) {
             let list = format!("/api/v1/namespaces/{}/persistentvolumeclaims", escape(&id.namespace));
             let claims = self.insist(id, || api.list(&list)).await?;
             if let Some(claim) = claims.iter().find(|claim| owns(&live, claim)) {

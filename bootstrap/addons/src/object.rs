@@ -5,6 +5,7 @@ use std::fmt;
 use base64::Engine;
 use base64::engine::general_purpose::STANDARD;
 use keelson_core::Finding;
+use keelson_core::ObjectName;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
@@ -110,12 +111,16 @@ impl Id {
     }
 }
 
+impl From<&Id> for ObjectName {
+    fn from(id: &Id) -> Self {
+        let Id { group, kind, namespace, name } = id.clone();
+        Self { group, kind, namespace, name }
+    }
+}
+
 impl fmt::Display for Id {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match self.namespace.as_str() {
-            "" => write!(f, "{} {}", self.kind, self.name),
-            namespace => write!(f, "{} {namespace}/{}", self.kind, self.name),
-        }
+        ObjectName::from(self).fmt(f)
     }
 }
 

@@ -7,12 +7,13 @@ use std::time::Duration;
 
 use futures::TryStreamExt;
 use futures::stream::FuturesUnordered;
-use keelson_core::{Events, Finding, Pace, Progress, Wait};
+use keelson_core::{Consent, Events, Finding, Pace, Progress, Wait};
 use tokio::sync::Semaphore;
 use tokio::time::Instant;
 
 use crate::api::Api;
 use crate::board::Board;
+use crate::object::Id;
 
 /// etcd commits concurrent writes with one fsync, so this hides most of a slow disk.
 const WRITES_AT_ONCE: usize = 16;
@@ -24,8 +25,10 @@ pub struct Options {
     pub pace: Pace,
     /// `addon_job_timeout`: the least deadline.
     pub floor: Duration,
-    /// Allows the changes that need consent.
-    pub consent: bool,
+    /// A deletion that needs consent is carried out only if one of these names the object.
+    pub agreed: Vec<Consent>,
+    /// Leaves the user's addons as the cluster has them.
+    pub built_in_only: bool,
     /// Applies unchanged addons too, which brings back what was deleted or edited in the cluster.
     pub repair: bool,
     /// Open once every kubelet has registered and has its images. Until then no pod's trouble counts.
@@ -73,6 +76,11 @@ impl<'a> Run<'a> {
             writes: Semaphore::new(WRITES_AT_ONCE),
             first_failure: OnceLock::new(),
         }
+    }
+
+    pub fn may_delete(&self, id: &Id) -> bool {
+        let name = id.into();
+        self.options.agreed.iter().any(|consent| consent.objects().contains(&name))
     }
 
     pub fn note_failure(&self) {

@@ -1,5 +1,6 @@
-//! What all crates share: findings, events, secrets and waits.
+//! What all crates share: findings, consent, events, secrets and waits.
 
+mod consent;
 mod deadline;
 mod event;
 mod finding;
@@ -8,6 +9,7 @@ mod secret;
 pub mod units;
 mod wait;
 
+pub use consent::{Agreement, Consent, ObjectCounts, ObjectName};
 pub use deadline::{Deadline, Latency, Pace, deadline};
 pub use event::{Event, Events};
 pub use finding::{Failure, Finding, Severity, cause_chain};

@@ -5,7 +5,7 @@ mod server;
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
-use keelson_addons::{Addon, Options, apply, list, pending, troubles};
+use keelson_addons::{Addon, Change, Options, apply, list, pending, troubles};
 use keelson_core::{Event, Events, Failure};
 use serde_json::{Value, json};
 use server::Server;
@@ -71,6 +71,13 @@ impl Server {
         Ok(warnings.lock().expect("no panic").clone())
     }
 
+    /// With consent to all that the addons' changes need it for.
+    async fn apply_agreed(&self, addons: &[Addon], options: Options) -> Result<Vec<&'static str>, Failure> {
+        let changes = pending(&self.client, addons).await?;
+        let agreed = changes.iter().filter_map(Change::consent).collect();
+        self.apply(addons, Options { agreed, ..options }).await
+    }
+
     async fn pending(&self, addons: &[Addon]) -> Vec<String> {
         pending(&self.client, addons).await.expect("records").iter().map(ToString::to_string).collect()
     }
@@ -83,10 +90,6 @@ impl Server {
         }
         versions
     }
-}
-
-fn consent() -> Options {
-    Options { consent: true, ..Options::default() }
 }
 
 #[tokio::test]
@@ -137,7 +140,12 @@ async fn prunes_but_asks_for_what_holds_data(server: &Server) {
     ];
     assert_eq!(server.pending(&addons).await, asked);
 
-    assert_eq!(server.apply(&addons, consent()).await, Ok(vec![]));
+    let changes = pending(&server.client, &addons).await.expect("records");
+    let only_the_widget = Options { agreed: Vec::from_iter(changes[1].consent()), ..Options::default() };
+    assert_eq!(server.apply(&addons, only_the_widget).await, Ok(vec!["addon-prune-needs-consent"]));
+    assert!(server.get(DEFINITION).await.is_object());
+
+    assert_eq!(server.apply_agreed(&addons, Options::default()).await, Ok(vec![]));
     assert!(server.get(DEFINITION).await.is_null());
     assert_eq!(server.pending(&addons).await, [""; 0]);
 }
@@ -145,7 +153,7 @@ async fn prunes_but_asks_for_what_holds_data(server: &Server) {
 async fn a_refused_object_fails_at_once_and_the_next_run_goes_on(server: &Server) {
     let bad = [base(vec![object("v1", "ConfigMap", "typo", json!({"dta": {}}))])];
     let started = Instant::now();
-    let finding = server.apply(&bad, consent()).await.expect_err("a typo").findings.remove(0);
+    let finding = server.apply_agreed(&bad, Options::default()).await.expect_err("a typo").findings.remove(0);
     assert!(started.elapsed() < Duration::from_secs(5));
     assert_eq!(finding.code, "addon-rejected");
     assert!(
@@ -157,14 +165,14 @@ async fn a_refused_object_fails_at_once_and_the_next_run_goes_on(server: &Server
     assert!(told.len() == 1 && told[0].evidence.contains("ConfigMap shop/typo"), "{told:?}");
 
     let good = [base(vec![map("typo", "mended")])];
-    assert_eq!(server.apply(&good, consent()).await, Ok(vec![]));
+    assert_eq!(server.apply_agreed(&good, Options::default()).await, Ok(vec![]));
     assert_eq!(list(&server.client, &good).await.expect("records")[0].state, "ready");
 }
 
 async fn a_key_dropped_from_a_secret_goes(server: &Server) {
     for texts in [json!({"old": "1", "new": "2"}), json!({"new": "2"})] {
         let secret = object("v1", "Secret", "login", json!({"stringData": texts}));
-        assert_eq!(server.apply(&[base(vec![secret])], consent()).await, Ok(vec![]));
+        assert_eq!(server.apply_agreed(&[base(vec![secret])], Options::default()).await, Ok(vec![]));
     }
     assert_eq!(server.get("/api/v1/namespaces/shop/secrets/login").await["data"], json!({"new": "Mg=="}));
 }
@@ -177,7 +185,7 @@ async fn a_webhook_that_is_away_is_retried(server: &Server) {
     });
     let kind = "ValidatingWebhookConfiguration";
     let hook = object("admissionregistration.k8s.io/v1", kind, "away", json!({"webhooks": [webhook]}));
-    assert_eq!(server.apply(&[base(vec![hook.clone()])], consent()).await, Ok(vec![]));
+    assert_eq!(server.apply_agreed(&[base(vec![hook.clone()])], Options::default()).await, Ok(vec![]));
     // The API server learns of a webhook through a watch.
     tokio::time::sleep(Duration::from_secs(1)).await;
 
@@ -189,7 +197,7 @@ async fn a_webhook_that_is_away_is_retried(server: &Server) {
         let path = "/apis/admissionregistration.k8s.io/v1/validatingwebhookconfigurations/away";
         server.request("DELETE", path, None).await;
     };
-    assert_eq!(tokio::join!(server.apply(&addons, consent()), mend).0, Ok(vec![]));
+    assert_eq!(tokio::join!(server.apply_agreed(&addons, Options::default()), mend).0, Ok(vec![]));
     assert!(server.get(&checked).await.is_object());
 }
 
@@ -197,7 +205,8 @@ async fn a_held_deletion_names_the_finalizer(server: &Server) {
     let hold = |finalizers| Some(json!({"metadata": {"finalizers": finalizers}}));
     let path = format!("{MAPS}/checked");
     server.request("PATCH", &path, hold(json!(["shop.example/hold"]))).await;
-    let (started, patient) = (Instant::now(), Options { floor: Duration::from_secs(5000), ..consent() });
+    let (started, patient) =
+        (Instant::now(), Options { floor: Duration::from_secs(5000), ..Options::default() });
     let finding = server.apply(&[base(vec![])], patient).await.expect_err("held").findings.remove(0);
     assert!(started.elapsed() < Duration::from_secs(15));
     assert_eq!(finding.code, "addon-deletion-held");
@@ -209,7 +218,7 @@ async fn a_held_deletion_names_the_finalizer(server: &Server) {
         server.request("PATCH", &path, hold(Value::Null)).await;
     };
     let addons = [base(vec![map("checked", "2")])];
-    assert_eq!(tokio::join!(server.apply(&addons, consent()), release).0, Ok(vec![]));
+    assert_eq!(tokio::join!(server.apply_agreed(&addons, Options::default()), release).0, Ok(vec![]));
     assert_eq!(server.get(&path).await["data"]["key"], "2");
     assert_eq!(server.pending(&addons).await, [""; 0]);
 }

@@ -1,0 +1,221 @@
+//! What an operator agrees to before something is lost.
+
+use std::cell::RefCell;
+use std::fmt;
+
+use serde::Serialize;
+
+use crate::Failure;
+
+/// One loss, by name. It displays, and serializes, as words that complete "This will …".
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub enum Consent {
+    /// Drains the node, erases its host and deletes its Node.
+    RemoveNode {
+        node: String,
+    },
+    /// Deletes a Node whose host the cluster does not know.
+    DeleteNode {
+        node: String,
+    },
+    RemoveEtcdMember {
+        name: String,
+        peer_url: String,
+    },
+    ChangeVersion {
+        from: String,
+        to: String,
+    },
+    StopSnapshots {
+        store: String,
+    },
+    PruneObject {
+        addon: String,
+        object: ObjectName,
+    },
+    RemoveAddon {
+        addon: String,
+        objects: Vec<ObjectName>,
+    },
+    /// `changes` is unknown when no member says what it holds now.
+    ReplaceData {
+        source: String,
+        changes: Option<ObjectCounts>,
+    },
+    TakeBackRestore,
+    RebuildQuorum,
+    DropEtcdHistory,
+    DestroyCluster {
+        name: String,
+        nodes: Vec<String>,
+    },
+    DeleteSnapshots {
+        count: usize,
+        cluster_id: String,
+    },
+    PruneImages,
+}
+
+/// A Kubernetes object. The namespace is empty for one that has none.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct ObjectName {
+    pub group: String,
+    pub kind: String,
+    pub namespace: String,
+    pub name: String,
+}
+
+/// What a restore does to the objects that exist now.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub struct ObjectCounts {
+    pub lost: u64,
+    pub reverted: u64,
+    pub returned: u64,
+}
+
+impl Consent {
+    /// Whether agreeing to this is also agreeing to `other`.
+    pub fn covers(&self, other: &Self) -> bool {
+        match (self, other) {
+            (Self::RemoveNode { node }, Self::DeleteNode { node: deleted }) => node == deleted,
+            _ => self == other,
+        }
+    }
+
+    /// The addons' objects that this allows to be deleted.
+    pub fn objects(&self) -> &[ObjectName] {
+        match self {
+            Self::PruneObject { object, .. } => std::slice::from_ref(object),
+            Self::RemoveAddon { objects, .. } => objects,
+            _ => &[],
+        }
+    }
+}
+
+impl fmt::Display for Consent {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        const OBJECTS_SHOWN: usize = 5;
+        match self {
+            Self::RemoveNode { node } => write!(f, "remove node {node} from the cluster"),
+            Self::DeleteNode { node } => write!(f, "delete Node {node}, which is not in the file"),
+            Self::RemoveEtcdMember { name, peer_url } => write!(f, "remove etcd member {name} ({peer_url})"),
+            Self::ChangeVersion { from, to } => write!(f, "change Kubernetes from {from} to {to}"),
+            Self::StopSnapshots { store } => write!(f, "stop taking snapshots to {store}"),
+            Self::PruneObject { addon, object } => {
+                write!(f, "delete {object}, which addon {addon} no longer has")
+            }
+            Self::RemoveAddon { addon, objects } => {
+                let shown: Vec<_> = objects.iter().take(OBJECTS_SHOWN).map(ToString::to_string).collect();
+                write!(f, "remove addon {addon}, deleting {}", shown.join(", "))?;
+                match objects.len() - shown.len() {
+                    0 => Ok(()),
+                    more => write!(f, " and {more} more"),
+                }
+            }
+            Self::ReplaceData { source, changes } => {
+                write!(f, "stop the API and replace the cluster's data with {source}")?;
+                changes.map_or(Ok(()), |ObjectCounts { lost, reverted, returned }| {
+                    write!(f, " ({lost} objects go, {reverted} revert and {returned} come back)")
+                })
+            }
+            Self::TakeBackRestore => {
+                f.write_str("put the old data back first, since an earlier restore was cut off")
+            }
+            Self::RebuildQuorum => f.write_str(
+                "rebuild etcd from its most advanced survivor, losing writes that only the lost members had",
+            ),
+            Self::DropEtcdHistory => f.write_str(
+                "take a copy, drop etcd's history, and pause each member in turn to defragment it",
+            ),
+            Self::DestroyCluster { name, nodes } => {
+                write!(f, "destroy cluster {name} and all its data but snapshots on {}", nodes.join(", "))
+            }
+            Self::DeleteSnapshots { count, cluster_id } => {
+                write!(f, "delete {count} snapshots of cluster {cluster_id}")
+            }
+            Self::PruneImages => f.write_str(
+                "delete from the hosts' stores the application images and manifests that this bundle lacks",
+            ),
+        }
+    }
+}
+
+impl Serialize for Consent {
+    fn serialize<S: serde::Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        serializer.collect_str(self)
+    }
+}
+
+impl Serialize for ObjectName {
+    fn serialize<S: serde::Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        serializer.collect_str(self)
+    }
+}
+
+impl fmt::Display for ObjectName {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self.namespace.as_str() {
+            "" => write!(f, "{} {}", self.kind, self.name),
+            namespace => write!(f, "{} {namespace}/{}", self.kind, self.name),
+        }
+    }
+}
+
+type Ask<'a> = dyn Fn(&[Consent]) -> Result<(), Failure> + 'a;
+
+/// What the operator has agreed to during one command, and the way to ask for more.
+pub struct Agreement<'a> {
+    ask: Box<Ask<'a>>,
+    given: RefCell<Vec<Consent>>,
+}
+
+impl<'a> Agreement<'a> {
+    pub fn asking(ask: impl Fn(&[Consent]) -> Result<(), Failure> + 'a) -> Self {
+        Self { ask: Box::new(ask), given: RefCell::default() }
+    }
+
+    /// Asks, in one question, for those that no earlier answer covers.
+    pub fn require(&self, needed: &[Consent]) -> Result<(), Failure> {
+        let mut open: Vec<Consent> = Vec::new();
+        for consent in needed {
+            if !self.given.borrow().iter().chain(&open).any(|earlier| earlier.covers(consent)) {
+                open.push(consent.clone());
+            }
+        }
+        if !open.is_empty() {
+            (self.ask)(&open)?;
+            self.given.borrow_mut().extend(open);
+        }
+        Ok(())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn an_answer_covers_only_what_its_question_named() {
+        let remove = |node: &str| Consent::RemoveNode { node: node.into() };
+        let delete = |node: &str| Consent::DeleteNode { node: node.into() };
+        let questions = RefCell::new(Vec::new());
+        let agreement = Agreement::asking(|open| {
+            questions.borrow_mut().push(open.to_vec());
+            Ok(())
+        });
+        for needed in
+            [vec![remove("a"), delete("a")], vec![delete("a")], vec![delete("b")], vec![remove("b")]]
+        {
+            agreement.require(&needed).unwrap();
+        }
+        assert_eq!(*questions.borrow(), [[remove("a")], [delete("b")], [remove("b")]]);
+    }
+
+    #[test]
+    fn a_refusal_is_no_answer() {
+        let agreement = Agreement::asking(|_| Err(Vec::new().into()));
+        for _ in 0..2 {
+            assert!(agreement.require(&[Consent::RebuildQuorum]).is_err());
+        }
+    }
+}
