@@ -1,4 +1,4 @@
-//! Who may do what: the RBAC objects that keelson's own components need.
+//! Who may do what: the RBAC objects that keelson's own components and kubeconfig need.
 
 use serde_json::{Value, json};
 
@@ -6,6 +6,8 @@ use crate::state::Identity;
 
 pub const PROXIES: &str = "keelson:proxies";
 pub const AGENTS: &str = "keelson:agents";
+/// The group of the kubeconfig's user, and the name of the binding that gives it `cluster-admin`.
+pub const ADMINS: &str = "keelson:cluster-admins";
 /// On each of [`objects`], with the digest of them all.
 pub const LABEL: &str = "keelson.io/access";
 
@@ -38,6 +40,7 @@ pub fn objects() -> (Vec<Value>, String) {
                 {"apiGroups": ["networking.k8s.io"], "resources": ["networkpolicies"], "verbs": read},
             ],
         }),
+        binding("cluster-admins", "cluster-admin", "Group", ADMINS),
         binding("agent", "keelson:agent", "Group", AGENTS),
         binding("proxy", "system:node-proxier", "Group", PROXIES),
         binding("kubelet-api", "system:kubelet-api-admin", "User", Identity::ApiToKubelet.name()),

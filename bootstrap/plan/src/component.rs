@@ -1,16 +1,20 @@
 //! A component's container, as data.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::fmt;
 
 use keelson_core::Secret;
+use keelson_spec::Role;
 use serde::Serialize;
 
 /// Where a container that does not run in the host's file system finds its files.
 pub const FILES_MOUNT: &str = "/etc/keelson";
 
-/// Keeps an etcd whose data has gone from starting as a new, empty cluster.
-pub const ETCD_NEVER_FOUNDS: &str = "ETCD_INITIAL_CLUSTER_STATE=existing";
+/// Among an API server's files: the keys to what it stores.
+pub const ENCRYPTION_FILE: &str = "encryption.json";
+
+/// The directory of etcd's write-ahead log, within a host's data directory.
+pub const ETCD_LOG: &str = "etcd/member/wal";
 
 /// In the order in which a host starts them.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -40,6 +44,16 @@ impl Component {
     ];
     pub const CONTROL_PLANE: [Self; 3] = [Self::ApiServer, Self::ControllerManager, Self::Scheduler];
     pub const NODE: [Self; 4] = [Self::Containerd, Self::Agent, Self::Kubelet, Self::Proxy];
+
+    /// Those of a node with these roles, each after those that it stands on.
+    pub fn run_by(roles: &BTreeSet<Role>, has_backup: bool) -> Vec<Self> {
+        let is_run = |component: &Self| match component {
+            Self::Etcd => roles.contains(&Role::Etcd),
+            Self::Snapshots => roles.contains(&Role::Etcd) && has_backup,
+            _ => roles.contains(&Role::ControlPlane) || Self::NODE.contains(component),
+        };
+        Self::ALL.into_iter().filter(is_run).collect()
+    }
 
     pub fn as_str(self) -> &'static str {
         match self {
@@ -106,6 +120,8 @@ pub struct Container {
     pub command: Vec<String>,
     pub env: Vec<String>,
     pub binds: Vec<String>,
+    /// Docker does not start the container while the host lacks this directory.
+    pub required_directory: Option<String>,
     /// By file name. All that is secret travels here.
     pub files: BTreeMap<String, Secret>,
 }
@@ -116,8 +132,10 @@ impl Container {
         let files = self.files.iter().flat_map(|(name, text)| [name.as_str(), text.expose()]);
         let lists =
             [&self.command, &self.env, &self.binds].map(|list| list.iter().map(String::as_str).collect());
+        let required = self.required_directory.as_deref().map(|directory| vec![directory]);
+        let identity = [vec![self.component.as_str(), &self.image], files.collect()];
         let mut all = String::new();
-        for list in [vec![self.component.as_str(), &self.image], files.collect()].into_iter().chain(lists) {
+        for list in identity.into_iter().chain(lists).chain(required) {
             // With lengths, so that no two containers read the same.
             all.extend(list.iter().map(|text| format!("{}:{text}", text.len())));
             all.push(';');

@@ -14,11 +14,11 @@ mod tuning;
 pub mod version;
 mod wanted;
 
-pub use component::{Component, Container, ETCD_NEVER_FOUNDS, FILES_MOUNT};
+pub use component::{Component, Container, ENCRYPTION_FILE, ETCD_LOG, FILES_MOUNT};
 pub use components::{snapshot_directory, snapshot_recipients};
-pub use seen::{ApiSeen, ContainerSeen, EtcdMember, HostSeen, Seen};
+pub use seen::{ApiSeen, ContainerSeen, EtcdMember, EtcdSeen, HostSeen, Seen};
 pub use state::State;
 pub use steps::{Plan, Step, Task, plan};
 pub use traits::{CgroupDriver, HostTraits, Resolver};
 pub use tuning::Tuning;
-pub use wanted::{Wanted, WantedNode, peer_url};
+pub use wanted::{VersionChange, Wanted, WantedNode, peer_url};

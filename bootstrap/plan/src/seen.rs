@@ -2,6 +2,8 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
+use keelson_core::Finding;
+
 use crate::Component;
 use crate::labels::Marks;
 
@@ -9,16 +11,60 @@ use crate::labels::Marks;
 pub struct Seen {
     /// Only the hosts that answered.
     pub hosts: BTreeMap<String, HostSeen>,
-    /// etcd's members, as told by one that has quorum. `None` when none has.
-    pub etcd: Option<Vec<EtcdMember>>,
+    pub etcd: EtcdSeen,
     /// `None` when no API server is ready.
     pub api: Option<ApiSeen>,
+    /// The Kubernetes version in the state that the hosts hold, if they hold one.
+    pub stored_version: Option<String>,
+}
+
+impl Seen {
+    /// Whether etcd has had quorum, whatever the state says. A controller manager starts only once the API works.
+    pub fn shows_established(&self, is_holder: impl Fn(&str) -> bool) -> bool {
+        let has_served = |(name, host): (&String, &HostSeen)| {
+            is_holder(name) && host.containers.contains_key(&Component::ControllerManager)
+        };
+        self.etcd.members().is_some() || self.hosts.iter().any(has_served)
+    }
+}
+
+#[derive(Debug, Clone, Default, PartialEq, Eq)]
+pub enum EtcdSeen {
+    /// The members, as told by one that has quorum.
+    Quorum(Vec<EtcdMember>),
+    /// Each member that could be looked at is stopped, has no leader, or serves a certificate that nobody accepts.
+    #[default]
+    NoQuorum,
+    /// etcd may be working, and a call to it failed. This says how.
+    Unknown(String),
+}
+
+impl EtcdSeen {
+    pub fn members(&self) -> Option<&[EtcdMember]> {
+        match self {
+            Self::Quorum(members) => Some(members),
+            Self::NoQuorum | Self::Unknown(_) => None,
+        }
+    }
+
+    /// Refuses to let a decision rest on an etcd of which too little is known.
+    pub fn check_known(&self) -> Result<(), Finding> {
+        let Self::Unknown(why) = self else { return Ok(()) };
+        Err(Finding::error("etcd-state-unknown", "etcd may have quorum, but does not answer keelson")
+            .component(Component::Etcd.as_str())
+            .evidence(why)
+            .remedy(
+                "No member was restarted. Run the command again, or `keelson doctor`. \
+                 If a member hangs, run `docker restart keelson-etcd` on its host.",
+            ))
+    }
 }
 
 #[derive(Debug, Clone, Default)]
 pub struct HostSeen {
     pub containers: BTreeMap<Component, ContainerSeen>,
     pub missing_images: Vec<String>,
+    /// 0 for a copy that is damaged, or that differs from the wanted state.
     pub state_generation: Option<u64>,
     pub has_etcd_data: bool,
     /// It has a runtime of ours, which goes last when a host is cleaned.

@@ -9,6 +9,10 @@ fn numbers(version: &str) -> Vec<u32> {
     version.split('.').map_while(|part| part.parse().ok()).collect()
 }
 
+pub fn is_older(version: &str, than: &str) -> bool {
+    numbers(version) < numbers(than)
+}
+
 /// Whether `version` is what the file's `1.34` or `1.34.3` asks for.
 fn satisfies(version: &str, asked: &str) -> bool {
     numbers(version).starts_with(&numbers(asked))

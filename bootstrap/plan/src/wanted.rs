@@ -9,7 +9,7 @@ use keelson_spec::{Cluster, Role, UpgradeStrategy};
 
 use crate::components::{self, Peers, Setting};
 use crate::labels::Marks;
-use crate::{Component, Container, HostTraits, State};
+use crate::{Component, Container, HostTraits, State, version};
 
 pub fn peer_url(address: Ipv4Addr) -> String {
     format!("https://{address}:2380")
@@ -22,10 +22,19 @@ pub struct Wanted {
     pub leaving: BTreeSet<String>,
     pub state_generation: u64,
     pub established: bool,
-    pub upgrading: bool,
+    pub kubernetes: String,
+    /// Until every host runs `kubernetes`.
+    pub version_change: Option<VersionChange>,
     pub upgrade: UpgradeStrategy,
     /// The image that CoreDNS runs.
     pub dns_image: String,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum VersionChange {
+    Upgrade,
+    /// To an earlier patch, or back from an upgrade that was not finished.
+    Downgrade,
 }
 
 #[derive(Debug, Clone)]
@@ -77,7 +86,13 @@ impl Wanted {
             nodes,
             state_generation: state.generation,
             established: state.established,
-            upgrading: state.upgrading_from.is_some(),
+            kubernetes: state.images.kubernetes.clone(),
+            version_change: state.upgrading_from.as_ref().map(|before| {
+                match version::is_older(&state.images.kubernetes, &before.kubernetes) {
+                    true => VersionChange::Downgrade,
+                    false => VersionChange::Upgrade,
+                }
+            }),
             upgrade: cluster.upgrade.clone(),
             dns_image: image(Image::CoreDns)?,
         })

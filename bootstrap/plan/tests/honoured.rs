@@ -37,6 +37,8 @@ fn render(file: &str) -> Rendered {
             kubernetes: "1.34.3".into(),
             names: Image::ALL.into_iter().map(|role| (role, format!("bundle.test/{role}:1"))).collect(),
         },
+        image_digests: Default::default(),
+        application_images: Default::default(),
         tuning: Tuning::Normal,
         host_keys: Default::default(),
         now: 1_800_000_000,

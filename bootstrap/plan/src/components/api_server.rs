@@ -6,7 +6,7 @@ use serde_json::json;
 use super::builder::Builder;
 use super::{Setting, admission};
 use crate::state::Identity;
-use crate::{Component, Container, access};
+use crate::{Component, Container, ENCRYPTION_FILE, access, version};
 
 pub fn container(setting: &Setting) -> Result<Container, Finding> {
     let Setting { cluster, state, .. } = setting;
@@ -46,14 +46,18 @@ pub fn container(setting: &Setting) -> Result<Container, Finding> {
         api.flag("etcd-healthcheck-timeout", "15s");
         api.flag("etcd-readycheck-timeout", "15s");
     }
-    api.file_flag("encryption-provider-config", "encryption.json", state.encryption_config().expose());
+    api.file_flag("encryption-provider-config", ENCRYPTION_FILE, state.encryption_config().expose());
 
     api.flag("kubelet-preferred-address-types", "InternalIP");
     api.file_flag("kubelet-certificate-authority", "ca.crt", authority.bundle());
     api.identity(Identity::ApiToKubelet, "kubelet-client-certificate", "kubelet-client-key")?;
 
     api.flag("service-account-issuer", format!("https://kubernetes.default.svc.{}", cluster.dns.domain));
-    api.file_flag("service-account-key-file", "service-account.pub", &state.service_account.public);
+    api.file_flag(
+        "service-account-key-file",
+        "service-account.pub",
+        String::from_iter(state.token_verifiers()),
+    );
     api.file_flag(
         "service-account-signing-key-file",
         "service-account.key",
@@ -61,6 +65,7 @@ pub fn container(setting: &Setting) -> Result<Container, Finding> {
     );
 
     aggregation(&mut api, setting)?;
+    limit_anonymous_callers(&mut api, setting);
     authorization(&mut api, setting);
     admission::configure(&mut api, &cluster.api_server);
     if let Some(settings) = &cluster.api_server.audit {
@@ -93,6 +98,27 @@ fn aggregation(api: &mut Builder, setting: &Setting) -> Result<(), Finding> {
     api.flag("requestheader-group-headers", "X-Remote-Group");
     api.flag("requestheader-extra-headers-prefix", "X-Remote-Extra-");
     api.identity(Identity::FrontProxy, "proxy-client-cert-file", "proxy-client-key-file")
+}
+
+/// Load balancers check health without credentials. Nothing else is answered so.
+fn limit_anonymous_callers(api: &mut Builder, setting: &Setting) {
+    let extras = &setting.cluster.api_server.extras;
+    let flags = || extras.args.keys().chain(extras.repeated_args.keys());
+    if flags().any(|flag| flag == "anonymous-auth" || flag == "authentication-config") {
+        return;
+    }
+    // Only a configuration file can name paths. It is refused beside OIDC flags, and before Kubernetes 1.32.
+    let has_oidc_flags = flags().any(|flag| flag.starts_with("oidc-"));
+    if has_oidc_flags || version::is_older(&setting.state.images.kubernetes, "1.32") {
+        return api.flag("anonymous-auth", false);
+    }
+    let paths = ["/healthz", "/livez", "/readyz"].map(|path| json!({"path": path}));
+    let config = json!({
+        "apiVersion": "apiserver.config.k8s.io/v1beta1",
+        "kind": "AuthenticationConfiguration",
+        "anonymous": {"enabled": true, "conditions": paths},
+    });
+    api.file_flag("authentication-config", "authentication.json", config.to_string());
 }
 
 /// Kubernetes cannot revoke a certificate. So removed nodes' users are sent to an authorizer that

@@ -26,6 +26,7 @@ impl<'a> Builder<'a> {
             command: vec![format!("/usr/local/bin/{component}")],
             env: Vec::new(),
             binds: Vec::new(),
+            required_directory: None,
             files: BTreeMap::new(),
         };
         Ok(Self { setting, container, flags: BTreeMap::new() })

@@ -1,5 +1,5 @@
 //! etcd. Membership is not part of the container: etcd reads it only while it has no data, so the
-//! step that founds or joins passes it, and one member more or less restarts nobody, but for a lone one.
+//! step that founds or joins passes it, and one member more or less restarts nobody.
 
 use keelson_core::Finding;
 use keelson_images::Role as Image;
@@ -7,16 +7,16 @@ use keelson_images::Role as Image;
 use super::Setting;
 use super::builder::Builder;
 use crate::state::Identity;
-use crate::{Component, Container, ETCD_NEVER_FOUNDS, peer_url};
+use crate::{Component, Container, ETCD_LOG, peer_url};
 
 pub fn container(setting: &Setting) -> Result<Container, Finding> {
     let Setting { cluster, address, state, .. } = setting;
     let mut etcd = Builder::new(setting, Component::Etcd, Image::Etcd)?;
     etcd.container.binds.push(format!("{}/etcd:/var/lib/etcd", cluster.data_dir()));
-    // A lone founder that later lost its data would otherwise found a second, empty cluster beside its peers.
-    if setting.peers.etcd.len() > 1 {
-        etcd.container.env.push(ETCD_NEVER_FOUNDS.to_owned());
-    }
+    // A founder keeps its founding settings for as long as its container lasts. Started at boot without its
+    // disk, it would found an empty cluster.
+    etcd.container.required_directory = Some(format!("{}/{ETCD_LOG}", cluster.data_dir()));
+    etcd.container.env.push("ETCD_INITIAL_CLUSTER_STATE=existing".to_owned());
     etcd.flag("name", &setting.node.name);
     etcd.flag("data-dir", "/var/lib/etcd");
     etcd.flag("listen-client-urls", format!("https://127.0.0.1:2379,https://{address}:2379"));

@@ -49,6 +49,10 @@ pub fn container(setting: &Setting) -> Result<Container, Finding> {
     if cluster.external_cloud_provider {
         kubelet.flag("cloud-provider", "external");
     }
+    // A kubelet that restarts fetches its pods' tokens anew, so each new signing key has to restart it.
+    if !setting.state.earlier_token_keys.is_empty() {
+        kubelet.file("service-account.pub", &setting.state.service_account.public);
+    }
     let mut container = kubelet.finish(&cluster.kubelet.extras);
     // It sees the whole host, so a bind has nothing to add.
     container.binds.clear();

@@ -11,7 +11,7 @@ use crate::{Component, State, access};
 
 /// Long, because expiry is what takes down clusters that nobody has touched; `cert rotate` is cheap.
 const LEAF_LIFETIME: i64 = 5 * 365 * 86_400;
-/// An admin's certificate cannot be revoked, so it is shorter.
+/// An administrator's certificate leaves the hosts, so it is shorter.
 const ADMIN_LIFETIME: i64 = 365 * 86_400;
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
@@ -179,7 +179,13 @@ impl State {
         authorities.chain(self.leaves.iter().map(|(name, leaf)| (name.as_str(), &leaf.certificate)))
     }
 
-    /// A fresh client certificate with every right, for the API or for etcd. It is not kept.
+    /// A fresh certificate for a kubeconfig. Its rights come from a binding, and so can be taken away.
+    pub fn kubeconfig_user(&self, now: i64) -> Result<Certificate, PkiError> {
+        let request = Request::client("kube-admin", Some(access::ADMINS));
+        self.kubernetes_authority.signer.issue(&request, now, ADMIN_LIFETIME)
+    }
+
+    /// A fresh client certificate with every right, for keelson's own calls to the API or etcd. It is not kept.
     pub fn admin(&self, issuer: Issuer, now: i64) -> Result<Certificate, PkiError> {
         self.trust(issuer).signer.issue(
             &Request::client("kube-admin", Some("system:masters")),

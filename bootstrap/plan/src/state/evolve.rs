@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::net::Ipv4Addr;
 
-use keelson_core::{Finding, Secret};
+use keelson_core::{Consent, Finding, Secret};
 use keelson_images::SystemImages;
 use keelson_pki::{PkiError, SigningKey, random_hex};
 use keelson_spec::Cluster;
@@ -27,6 +27,8 @@ pub struct Inputs<'a> {
     /// Where each node's cluster traffic goes. A node that is missing here is left as recorded.
     pub addresses: BTreeMap<String, Ipv4Addr>,
     pub images: SystemImages,
+    pub image_digests: BTreeMap<String, String>,
+    pub application_images: BTreeSet<String>,
     pub tuning: Tuning,
     pub host_keys: BTreeMap<String, String>,
     pub now: i64,
@@ -45,9 +47,12 @@ impl State {
             service_range: inputs.cluster.network.service_range,
             images: inputs.images.clone(),
             upgrading_from: None,
+            image_digests: BTreeMap::new(),
+            application_images: None,
             tuning: inputs.tuning,
             nodes: BTreeMap::new(),
             revoked: BTreeSet::new(),
+            former_holders: BTreeMap::new(),
             host_keys: BTreeMap::new(),
             applied_file: Secret::default(),
             backup_stores: BTreeSet::new(),
@@ -58,6 +63,8 @@ impl State {
             authority_rotation: None,
             leaves: BTreeMap::new(),
             service_account: SigningKey::generate()?,
+            token_key_rotation: None,
+            earlier_token_keys: Vec::new(),
             encryption_keys: vec![EncryptionKey::generate()?],
             custom_encryption: None,
             key_rotation: None,
@@ -68,7 +75,9 @@ impl State {
     pub fn follow(&self, inputs: &Inputs) -> Result<Self, Finding> {
         let cluster = inputs.cluster;
         self.check_change(inputs)?;
+        self.check_new_addresses(inputs)?;
         self.changed(|next| {
+            next.note_former_holders(cluster);
             for node in &cluster.nodes {
                 if let Some(address) = inputs.addresses.get(&node.name) {
                     next.nodes.insert(node.name.clone(), RecordedNode::of(node, *address));
@@ -81,6 +90,8 @@ impl State {
                 next.upgrading_from = Some(next.images.clone());
             }
             next.images = inputs.images.clone();
+            next.image_digests = inputs.image_digests.clone();
+            next.application_images = Some(inputs.application_images.clone());
             next.tuning = next.tuning.max(inputs.tuning);
             next.host_keys.extend(inputs.host_keys.clone());
             next.applied_file = inputs.applied_file.clone();
@@ -90,12 +101,34 @@ impl State {
         })
     }
 
-    /// What going from this state to `next` would do that needs consent. Each completes "This will …".
-    pub fn consents_for(&self, next: &State) -> Vec<String> {
-        let (from, to) = (&self.images.kubernetes, &next.images.kubernetes);
-        let version = (from != to).then(|| format!("change Kubernetes from {from} to {to}"));
-        let stores = self.backup_stores.difference(&next.backup_stores);
-        version.into_iter().chain(stores.map(|store| format!("stop taking snapshots to {store}"))).collect()
+    /// What going from this state to `next` would do that needs consent.
+    pub fn consents_for(&self, next: &State) -> Vec<Consent> {
+        let (from, to) = (self.images.kubernetes.clone(), next.images.kubernetes.clone());
+        let version = (from != to).then_some(Consent::ChangeVersion { from, to });
+        let stores = self.backup_stores.difference(&next.backup_stores).cloned();
+        version.into_iter().chain(stores.map(|store| Consent::StopSnapshots { store })).collect()
+    }
+
+    /// The cluster would route a node's own traffic to pods or Services. One that stands there already may stay.
+    fn check_new_addresses(&self, inputs: &Inputs) -> Result<(), Finding> {
+        for (index, node) in inputs.cluster.nodes.iter().enumerate() {
+            let recorded = self.nodes.get(&node.name).map(|recorded| recorded.cluster_address);
+            let Some(address) = inputs.addresses.get(&node.name).filter(|it| Some(**it) != recorded) else {
+                continue;
+            };
+            if let Some(range) = [self.pod_range, self.service_range].iter().find(|it| it.contains(address)) {
+                let message = format!("the node address {address} lies in a range of the cluster");
+                return Err(Finding::error("config-node-in-range", message)
+                    .host(&node.name)
+                    .line(inputs.cluster.lines.of(&format!("nodes.{index}.address")))
+                    .evidence(format!("traffic to {range} is routed to pods or Services"))
+                    .remedy(
+                        "Give the node another `internal_address`. For a new cluster, choose a `cluster_cidr` and \
+                         `service_cluster_ip_range` that the hosts' networks do not use.",
+                    ));
+            }
+        }
+        Ok(())
     }
 
     fn check_change(&self, inputs: &Inputs) -> Result<(), Finding> {

@@ -1,29 +1,35 @@
 //! The cluster's state: what was generated once and must never be generated again.
 //!
 //! It is one JSON document on every etcd and control-plane host. It is written to a majority before
-//! anything uses it, and the highest generation wins. A format newer than ours is refused.
+//! anything uses it, and of the copies that can be believed the highest generation wins. A format newer than
+//! ours is refused.
 
+mod belief;
 mod certificates;
 mod evolve;
+mod exposure;
 mod rotation;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::net::Ipv4Addr;
 
+pub use belief::{StateCopy, believe};
 pub use certificates::{Identity, Issuer, Leaf, Trust};
 pub use evolve::{Inputs, Recovery};
+pub use exposure::{FormerHolder, KeyKind};
 use ipnet::Ipv4Net;
 use keelson_core::{Finding, Secret};
 use keelson_images::SystemImages;
 use keelson_pki::SigningKey;
 use keelson_spec::{Credential, Login, Node, Role};
-pub use rotation::{AuthorityRotation, EncryptionKey, KeyRotation};
+pub use rotation::{AuthorityRotation, EncryptionKey, KeyRotation, TokenKeyRotation};
 use serde::{Deserialize, Serialize};
 use serde_json::json;
 
 use crate::Tuning;
 
-pub const FORMAT: u32 = 1;
+/// Format 1 lacks the fields that have a default, and is otherwise the same.
+pub const FORMAT: u32 = 2;
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub struct State {
@@ -38,11 +44,20 @@ pub struct State {
     pub images: SystemImages,
     /// What ran before a change of version that has not reached every host.
     pub upgrading_from: Option<SystemImages>,
+    /// The digest of each image, by name. Hosts take no other content under these names from each other.
+    #[serde(default)]
+    pub image_digests: BTreeMap<String, String>,
+    /// The images that every node keeps for pods, besides system images. `None` until they are first recorded.
+    #[serde(default)]
+    pub application_images: Option<BTreeSet<String>>,
     pub tuning: Tuning,
     /// A node stays here until its removal is finished.
     pub nodes: BTreeMap<String, RecordedNode>,
     /// Removed nodes, whose certificates are still valid and so are refused by name.
     pub revoked: BTreeSet<String>,
+    /// By node: hosts that held the state, and from which it has not been seen to go.
+    #[serde(default)]
+    pub former_holders: BTreeMap<String, FormerHolder>,
     pub host_keys: BTreeMap<String, String>,
     /// The cluster file without its credentials. Inline addons may still hold Secrets.
     pub applied_file: Secret,
@@ -56,6 +71,11 @@ pub struct State {
     /// By `<node>/<identity>`.
     pub leaves: BTreeMap<String, Leaf>,
     pub service_account: SigningKey,
+    #[serde(default)]
+    pub token_key_rotation: Option<TokenKeyRotation>,
+    /// The public halves of earlier service-account keys, by which the cluster knows its older snapshots.
+    #[serde(default)]
+    pub earlier_token_keys: Vec<String>,
     /// The first encrypts; all decrypt.
     pub encryption_keys: Vec<EncryptionKey>,
     pub custom_encryption: Option<Secret>,
@@ -93,12 +113,16 @@ impl RecordedNode {
         }
     }
 
+    pub fn roles(&self) -> BTreeSet<Role> {
+        Role::ALL.into_iter().filter(|role| self.roles.contains(role.as_str())).collect()
+    }
+
     pub fn to_node(&self, name: &str) -> Node {
         Node {
             name: name.to_owned(),
             address: self.address.clone(),
             internal_address: Some(self.cluster_address.to_string()),
-            roles: Role::ALL.into_iter().filter(|role| self.roles.contains(role.as_str())).collect(),
+            roles: self.roles(),
             login: Login {
                 user: self.user.clone(),
                 port: self.port,
@@ -138,7 +162,7 @@ impl State {
                 )
         };
         match serde_json::from_slice::<Header>(bytes).map_err(damaged)?.format {
-            FORMAT => serde_json::from_slice(bytes).map_err(damaged),
+            1 | FORMAT => Ok(Self { format: FORMAT, ..serde_json::from_slice(bytes).map_err(damaged)? }),
             format => Err(Finding::error("state-too-new", "a later keelson wrote the cluster state")
                 .evidence(format!("it has format {format}; this release reads {FORMAT}"))
                 .remedy("Use that release of keelson, or a later one.")),
@@ -164,8 +188,17 @@ impl State {
 
     /// The nodes that are recorded as keeping the state.
     pub fn holders(&self) -> impl Iterator<Item = &str> {
-        let holds = |name: &str, node: &RecordedNode| holds_state(&node.to_node(name).roles);
-        self.nodes.iter().filter(move |(name, node)| holds(name, node)).map(|(name, _)| name.as_str())
+        self.nodes.iter().filter(|(_, node)| holds_state(&node.roles())).map(|(name, _)| name.as_str())
+    }
+
+    pub fn is_holder(&self, node: &str) -> bool {
+        self.nodes.get(node).is_some_and(|node| holds_state(&node.roles()))
+    }
+
+    /// This state, once etcd has had quorum.
+    pub fn once_established(&self) -> Self {
+        let generation = self.generation + u64::from(!self.established);
+        Self { established: true, generation, ..self.clone() }
     }
 
     /// The next generation, if `change` changes anything.

@@ -2,7 +2,7 @@
 //! phase is in the state, so an interrupted rotation is finished by the next `up`.
 
 use keelson_core::Secret;
-use keelson_pki::{Authority, PkiError, random_base64, random_hex};
+use keelson_pki::{Authority, PkiError, SigningKey, random_base64, random_hex};
 use keelson_spec::Cluster;
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
@@ -25,6 +25,16 @@ pub enum KeyRotation {
     Reading,
     /// They write with it. Every Secret is written again before the old key is dropped.
     Writing,
+}
+
+/// Of the key that signs service-account tokens.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(tag = "phase", rename_all = "kebab-case")]
+pub enum TokenKeyRotation {
+    /// Every API server learns to accept tokens of the new key.
+    Trusting { successor: SigningKey },
+    /// They sign with it, and the kubelets restart to fetch new tokens. The old key is dropped after that.
+    Signing { predecessor: String },
 }
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
@@ -60,8 +70,47 @@ impl State {
         Ok(())
     }
 
+    /// Does nothing while one is under way.
+    pub fn begin_token_key_rotation(&mut self) -> Result<(), PkiError> {
+        if self.token_key_rotation.is_none() {
+            self.token_key_rotation = Some(TokenKeyRotation::Trusting { successor: SigningKey::generate()? });
+        }
+        Ok(())
+    }
+
+    /// The public keys whose tokens are accepted, as PEM.
+    pub fn token_verifiers(&self) -> impl Iterator<Item = &str> {
+        let other = self.token_key_rotation.as_ref().map(|rotation| match rotation {
+            TokenKeyRotation::Trusting { successor } => successor.public.as_str(),
+            TokenKeyRotation::Signing { predecessor } => predecessor.as_str(),
+        });
+        [self.service_account.public.as_str()].into_iter().chain(other)
+    }
+
+    /// Whether the two descend from one cluster, whatever either has rotated since.
+    pub fn has_same_origin(&self, other: &Self) -> bool {
+        let first_key =
+            |state: &Self| state.earlier_token_keys.first().unwrap_or(&state.service_account.public).clone();
+        first_key(self) == first_key(other)
+    }
+
+    /// What the rotations under way have still to do, in words.
+    pub fn rotations_left(&self) -> Vec<&'static str> {
+        let authorities = self.authority_rotation.map(|_| {
+            "finish the rotation of the certificate authorities, which restarts every component and ends earlier kubeconfigs"
+        });
+        let tokens = self.token_key_rotation.as_ref().map(|_| {
+            "finish the rotation of the service-account key, which restarts the API servers and kubelets and ends earlier tokens"
+        });
+        let secrets = self.key_rotation.map(|_| {
+            "finish the rotation of the encryption key, which restarts the API servers and stores every Secret again"
+        });
+        [authorities, tokens, secrets].into_iter().flatten().collect()
+    }
+
     /// Notes that the nodes which left the file are gone.
     pub fn forget_departed(&mut self, cluster: &Cluster) {
+        self.note_former_holders(cluster);
         let wanted: std::collections::BTreeSet<_> = cluster.nodes.iter().map(|node| &node.name).collect();
         for (_, node) in self.nodes.extract_if(.., |name, _| !wanted.contains(name)) {
             self.host_keys.remove(&format!("{}:{}", node.address, node.port));
@@ -82,6 +131,11 @@ impl State {
                 None
             }
         };
+        if let Some(TokenKeyRotation::Trusting { successor }) = self.token_key_rotation.take() {
+            let predecessor = std::mem::replace(&mut self.service_account, successor).public;
+            self.earlier_token_keys.push(predecessor.clone());
+            self.token_key_rotation = Some(TokenKeyRotation::Signing { predecessor });
+        }
         let phase = self.authority_rotation.take();
         for issuer in Issuer::ALL {
             let trust = self.trust_mut(issuer);

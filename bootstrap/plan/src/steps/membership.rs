@@ -1,7 +1,7 @@
 //! etcd's members. They change one at a time: dead ones leave first, since etcd admits nobody while a
 //! member is down; then new ones join; healthy ones leave last, when no API server uses them.
 
-use keelson_core::Finding;
+use keelson_core::{Consent, Finding};
 use keelson_spec::Role;
 
 use super::{Gap, Id, Planner, Step};
@@ -19,9 +19,9 @@ pub(super) struct Formed {
 
 impl<'a> Planner<'a> {
     pub(super) fn form_etcd(&mut self) -> Result<Formed, Finding> {
-        match &self.seen.etcd {
+        match self.seen.etcd.members() {
             Some(members) => {
-                let formed = self.follow_lone_address(members.clone());
+                let formed = self.follow_lone_address(members.to_vec());
                 Ok(self.change_members(formed))
             }
             None => self.reach_quorum(),
@@ -38,7 +38,7 @@ impl<'a> Planner<'a> {
                 "etcd has no quorum, and no host that answered has its data",
             )
             .evidence("this cluster has run before, so starting an empty etcd would lose all that it held")
-            .remedy("Bring back the etcd hosts, or run `keelson snapshot restore latest`."));
+            .remedy("Bring back the etcd hosts, or mount their disks. If the data is lost, run `keelson snapshot restore latest --at end`."));
         }
         // Members that start far apart only wait for each other, so all get their images first.
         let prepared: Vec<_> = hosts.iter().flat_map(|(name, ..)| self.prepared(name)).collect();
@@ -53,6 +53,9 @@ impl<'a> Planner<'a> {
             formed.quorum.push(id);
         }
         formed.changes.clone_from(&formed.quorum);
+        if !established {
+            formed.quorum = vec![self.add(Step::RecordEstablished, [], &formed.quorum)];
+        }
         Ok(formed)
     }
 
@@ -163,7 +166,8 @@ impl<'a> Planner<'a> {
             return None;
         }
         if !member.learner && !self.is_wanted(member) && !self.wanted.leaving.contains(&member.name) {
-            self.plan.consents.push(format!("remove etcd member {} ({})", member.name, member.peer_url));
+            let (name, peer_url) = (member.name.clone(), member.peer_url.clone());
+            self.plan.consents.push(Consent::RemoveEtcdMember { name, peer_url });
         }
         members.retain(|other| other.peer_url != member.peer_url);
         Some(self.add(

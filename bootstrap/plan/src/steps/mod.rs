@@ -7,12 +7,12 @@ mod step;
 
 use std::collections::BTreeMap;
 
-use keelson_core::Finding;
+use keelson_core::{Consent, Finding};
 use keelson_spec::Role;
 pub use step::Step;
 
 use crate::state::holds_state;
-use crate::{Component, HostSeen, Seen, Wanted, WantedNode};
+use crate::{Component, HostSeen, Seen, VersionChange, Wanted, WantedNode};
 
 /// A step, and the earlier tasks that it waits for, by index.
 #[derive(Debug, Clone, PartialEq)]
@@ -28,8 +28,7 @@ pub struct Task {
 #[derive(Debug, Clone, Default, PartialEq)]
 pub struct Plan {
     pub tasks: Vec<Task>,
-    /// What the plan does that needs consent. Each completes "This will …".
-    pub consents: Vec<String>,
+    pub consents: Vec<Consent>,
     /// Changes that are not safe now. The tasks are what is safe without them.
     pub held_back: Vec<Finding>,
 }
@@ -62,27 +61,34 @@ struct Planner<'a> {
     plan: Plan,
     /// For each host that is wanted and answered: what must be done before anything starts there.
     prepared: BTreeMap<&'a str, Vec<Id>>,
-    /// The tasks that start a component, by node.
+    /// The tasks that start or replace a component, by node.
     started: BTreeMap<(&'a str, Component), Id>,
+    /// The snapshot before a change of version. Every task that is added after it waits for it.
+    snapshot: Option<Id>,
 }
 
 /// The steps that make the hosts match. It may take several plans: what depends on etcd's members
 /// is left for a plan that can see them.
 pub fn plan(wanted: &Wanted, seen: &Seen) -> Result<Plan, Finding> {
-    let mut planner =
-        Planner { wanted, seen, plan: Plan::default(), prepared: BTreeMap::new(), started: BTreeMap::new() };
-    planner.check_upgrade()?;
-    planner
-        .plan
-        .consents
-        .extend(wanted.leaving.iter().map(|name| format!("remove node {name} from the cluster")));
-    planner.prepare_hosts();
-    let etcd = planner.form_etcd()?;
-    let serving = planner.start_components(&etcd);
-    let settled = match &seen.etcd {
-        Some(_) => planner.roll(&etcd, &serving),
-        None => None,
+    seen.etcd.check_known()?;
+    let consents = wanted.leaving.iter().map(|node| Consent::RemoveNode { node: node.clone() }).collect();
+    let mut planner = Planner {
+        wanted,
+        seen,
+        plan: Plan { consents, ..Plan::default() },
+        prepared: BTreeMap::new(),
+        started: BTreeMap::new(),
+        snapshot: None,
     };
+    planner.check_upgrade()?;
+    planner.prepare_hosts()?;
+    let etcd = planner.form_etcd()?;
+    let api = planner.start_api_servers(&etcd);
+    if !planner.has_older_api_server() {
+        planner.start_nodes(&api, None);
+    }
+    let settled = seen.etcd.members().and_then(|_| planner.roll(&etcd, &api));
+    let serving = api.serving;
     let settled = settled.map(|rolled| {
         let removed = planner.remove_members(&etcd, rolled);
         planner.retire(removed, &serving)
@@ -99,7 +105,7 @@ impl<'a> Planner<'a> {
     fn add(&mut self, step: Step, after: impl IntoIterator<Item = Id>, after_any: &[Id]) -> Id {
         self.plan.tasks.push(Task {
             step: Some(step),
-            after: Vec::from_iter(after),
+            after: after.into_iter().chain(self.snapshot).collect(),
             after_any: after_any.to_vec(),
         });
         self.plan.tasks.len() - 1
@@ -130,7 +136,9 @@ impl<'a> Planner<'a> {
     fn starting_kubelets(&self) -> Vec<Id> {
         self.started
             .iter()
-            .filter(|((_, component), _)| *component == Component::Kubelet)
+            .filter(|((node, component), _)| {
+                *component == Component::Kubelet && self.gap(node, *component) == Gap::Start
+            })
             .map(|(_, id)| *id)
             .collect()
     }
@@ -141,7 +149,7 @@ impl<'a> Planner<'a> {
         match host.containers.get(&component) {
             // A roll may need the API, so the only server cannot wait for one.
             Some(_) if component == Component::ApiServer && self.seen.api.is_none() => Gap::Start,
-            Some(seen) if seen.unsettled && self.seen.etcd.is_some() => Gap::Replace,
+            Some(seen) if seen.unsettled && self.seen.etcd.members().is_some() => Gap::Replace,
             Some(seen) if seen.works && seen.hash == wanted.hash() => Gap::None,
             Some(seen) if seen.works => Gap::Replace,
             _ => Gap::Start,
@@ -151,7 +159,8 @@ impl<'a> Planner<'a> {
     /// A kubelet must never be newer than an API server, so none may be left behind.
     fn check_upgrade(&self) -> Result<(), Finding> {
         let mut holders = self.wanted.nodes.iter().filter(|(_, node)| holds_state(&node.roles));
-        match holders.find(|(name, _)| self.wanted.upgrading && !self.seen.hosts.contains_key(*name)) {
+        let changes_version = self.wanted.version_change.is_some();
+        match holders.find(|(name, _)| changes_version && !self.seen.hosts.contains_key(*name)) {
             Some((name, _)) => Err(Finding::error(
                 "upgrade-needs-host",
                 "an upgrade needs every etcd and control-plane host",
@@ -163,18 +172,54 @@ impl<'a> Planner<'a> {
         }
     }
 
-    fn prepare_hosts(&mut self) {
+    /// Whether an upgrade has yet to reach an API server. Until it has, no client of theirs may be the new version.
+    fn has_older_api_server(&self) -> bool {
+        let is_older = |(name, host): (&String, &HostSeen)| {
+            let wanted = self.wanted.nodes.get(name).and_then(|it| it.containers.get(&Component::ApiServer));
+            host.containers
+                .get(&Component::ApiServer)
+                .is_some_and(|seen| seen.unsettled || wanted.is_none_or(|wanted| wanted.hash() != seen.hash))
+        };
+        self.wanted.version_change == Some(VersionChange::Upgrade) && self.seen.hosts.iter().any(is_older)
+    }
+
+    fn prepare_hosts(&mut self) -> Result<(), Finding> {
+        for (name, _, host) in self.hosts() {
+            let images = host.missing_images.clone();
+            let sent = (!images.is_empty())
+                .then(|| self.add(Step::SendImages { node: name.into(), images }, [], &[]));
+            self.prepared.insert(name, Vec::from_iter(sent));
+        }
+        self.snapshot = self.needs_snapshot()?.then(|| self.add(Step::Snapshot, [], &[]));
         let generation = Some(self.wanted.state_generation);
         let behind = self
             .hosts()
             .filter(|(_, node, host)| holds_state(&node.roles) && host.state_generation != generation);
         let nodes: Vec<_> = behind.map(|(name, ..)| name.to_owned()).collect();
-        let state = (!nodes.is_empty()).then(|| self.add(Step::WriteState { nodes }, [], &[]));
-        for (name, _, host) in self.hosts() {
-            let images = host.missing_images.clone();
-            let sent = (!images.is_empty())
-                .then(|| self.add(Step::SendImages { node: name.into(), images }, [], &[]));
-            self.prepared.insert(name, state.into_iter().chain(sent).collect());
+        if !nodes.is_empty() {
+            let written = self.add(Step::WriteState { nodes }, [], &[]);
+            self.prepared.values_mut().for_each(|tasks| tasks.push(written));
         }
+        Ok(())
+    }
+
+    /// The state names a new version before anything runs it. So a snapshot from before that write holds only the
+    /// old version's data, and a change that is resumed takes none again.
+    fn needs_snapshot(&self) -> Result<bool, Finding> {
+        let stored = self.seen.stored_version.as_ref();
+        let Some(stored) = stored.filter(|it| **it != self.wanted.kubernetes && self.wanted.established)
+        else {
+            return Ok(false);
+        };
+        let has_quorum = self.seen.etcd.members().is_some();
+        if !has_quorum && self.wanted.version_change == Some(VersionChange::Upgrade) {
+            return Err(Finding::error(
+                "upgrade-needs-quorum",
+                "an upgrade begins with a snapshot, and etcd has no quorum",
+            )
+            .evidence(format!("the cluster is on Kubernetes {stored}, and nothing was changed"))
+            .remedy(format!("Run `keelson up` with `kubernetes_version: {stored}` first.")));
+        }
+        Ok(has_quorum)
     }
 }

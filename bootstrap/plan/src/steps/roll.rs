@@ -1,16 +1,19 @@
 //! Replaces and removes what works, a few hosts at a time. A failure stops all that comes after it.
 
+use keelson_core::Consent;
 use keelson_spec::Role;
 
 use super::membership::Formed;
+use super::startup::Api;
 use super::{Gap, Id, Planner, Step};
 use crate::state::holds_state;
-use crate::{Component, peer_url, quorum};
+use crate::{Component, VersionChange, peer_url, quorum};
 
 impl<'a> Planner<'a> {
     /// etcd, the control plane, its nodes, and then the other nodes. Gives the task that ends the roll,
     /// or `None` if a part of it is not safe.
-    pub(super) fn roll(&mut self, etcd: &Formed, serving: &[Id]) -> Option<Id> {
+    pub(super) fn roll(&mut self, etcd: &Formed, api: &Api) -> Option<Id> {
+        let serving = &api.serving;
         // What starts on the control plane can then take over from what is replaced.
         let mut before: Vec<_> = self
             .hosts_with(Role::ControlPlane)
@@ -23,9 +26,6 @@ impl<'a> Planner<'a> {
         before.extend(stale.iter().flat_map(|(name, ..)| self.prepared(name)));
         let mut last = self.gather(before);
         last = self.drain_leaving(last, serving);
-        if self.wanted.upgrading && !stale.is_empty() {
-            last = self.add(Step::Snapshot, [last], &[]);
-        }
         for (name, node, _) in self.hosts_with(Role::Etcd) {
             if self.is_stale(name, Component::Etcd) {
                 if let Err(risk) = quorum::may_restart(&etcd.members, &peer_url(node.address)) {
@@ -42,10 +42,22 @@ impl<'a> Planner<'a> {
         // However the strategy counts, one API server stays.
         let at_once =
             self.wanted.upgrade.control_planes.of(control.len()).min(control.len().saturating_sub(1).max(1));
-        last = self.replace(&control, &Component::CONTROL_PLANE, at_once, last);
+        let workers_at_once = self.wanted.upgrade.workers.of(others.len());
+        let mut control_plane = Component::CONTROL_PLANE;
+        // No client may be newer than an API server, so on the way back the clients go first.
+        if self.wanted.version_change == Some(VersionChange::Downgrade) {
+            let clients = [Component::Kubelet, Component::Proxy];
+            last = self.replace(&others, &clients, workers_at_once, last);
+            last = self.replace(&control, &clients, at_once, last);
+            control_plane.reverse();
+        }
+        last = self.replace(&control, &control_plane, at_once, last);
         last = self.demote(&others, last);
+        if self.has_older_api_server() {
+            self.start_nodes(api, Some(last));
+        }
         last = self.replace(&control, &Component::NODE, at_once, last);
-        last = self.replace(&others, &Component::NODE, self.wanted.upgrade.workers.of(others.len()), last);
+        last = self.replace(&others, &Component::NODE, workers_at_once, last);
         let all = [control, others].concat();
         last = self.replace(&all, &[Component::Snapshots], all.len().max(1), last);
         for name in all {
@@ -82,11 +94,10 @@ impl<'a> Planner<'a> {
             let mut ids = Vec::new();
             for (node, components) in batch {
                 let drain = self.wanted.upgrade.drain && components.contains(&Component::Kubelet);
-                ids.push(self.add(
-                    Step::Replace { node: node.to_string(), components: components.clone(), drain },
-                    [last],
-                    &[],
-                ));
+                let step = Step::Replace { node: node.to_string(), components: components.clone(), drain };
+                let id = self.add(step, [last], &[]);
+                self.started.extend(components.iter().map(|component| ((*node, *component), id)));
+                ids.push(id);
             }
             last = self.gather(ids);
         }
@@ -100,7 +111,10 @@ impl<'a> Planner<'a> {
             self.seen.hosts.get(*name).is_some_and(|host| host.containers.contains_key(&Component::ApiServer))
         };
         let (demoted, workers): (Vec<_>, Vec<_>) = others.iter().copied().partition(serves);
-        if !demoted.is_empty() {
+        // A host that leaves is cleaned last, which in an upgrade is too late for its API server.
+        let leaving = self.wanted.leaving.iter().map(String::as_str).filter(serves);
+        let leaving: Vec<_> = leaving.filter(|_| self.has_older_api_server()).collect();
+        if !demoted.is_empty() || !leaving.is_empty() {
             // The workers' proxies must know the servers that stay before these stop.
             last = self.replace(
                 &workers,
@@ -108,9 +122,10 @@ impl<'a> Planner<'a> {
                 self.wanted.upgrade.workers.of(others.len()),
                 last,
             );
-            for name in workers {
-                self.started.entry((name, Component::Agent)).or_insert(last);
-            }
+        }
+        for name in leaving {
+            let components = Component::CONTROL_PLANE.to_vec();
+            last = self.add(Step::Stop { node: name.into(), components }, [last], &[]);
         }
         for (name, node, host) in
             self.hosts().filter(|(_, node, _)| !node.roles.contains(&Role::ControlPlane))
@@ -167,7 +182,7 @@ impl<'a> Planner<'a> {
                 last = self.add(Step::DeleteNode { node: node() }, [last], serving);
             }
             if !self.wanted.leaving.contains(name) {
-                self.plan.consents.push(format!("delete Node {name}, which is not in the file"));
+                self.plan.consents.push(Consent::DeleteNode { node: node() });
             }
         }
         last

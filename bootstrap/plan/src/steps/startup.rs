@@ -6,9 +6,16 @@ use super::membership::Formed;
 use super::{Gap, Id, Planner, Step};
 use crate::Component;
 
+/// What the API's clients wait for.
+pub(super) struct Api {
+    /// One of these makes the API answer. Empty when it does already.
+    pub serving: Vec<Id>,
+    /// Gives the components their rights, unless they have them.
+    access: Option<Id>,
+}
+
 impl<'a> Planner<'a> {
-    /// Gives the tasks of which one makes the API answer: none, when it does already.
-    pub(super) fn start_components(&mut self, etcd: &Formed) -> Vec<Id> {
+    pub(super) fn start_api_servers(&mut self, etcd: &Formed) -> Api {
         let mut serving = Vec::new();
         for (name, _, host) in self.hosts_with(Role::ControlPlane) {
             // On a worker that becomes a control plane, the agent's proxy holds the API server's port.
@@ -23,41 +30,38 @@ impl<'a> Planner<'a> {
                 id
             });
             // A new API server lists the etcd members that are joining, and a learner would refuse its requests.
-            let joined =
-                if self.seen.etcd.is_some() && was_worker { etcd.changes.clone() } else { Vec::new() };
-            serving.extend(self.start(
-                name,
-                Component::ApiServer,
-                joined.into_iter().chain(agent),
-                &etcd.quorum,
-            ));
+            let is_joining = self.seen.etcd.members().is_some() && was_worker;
+            let joined = if is_joining { etcd.changes.clone() } else { Vec::new() };
+            // A founder's step may start this server early, and has to be done with it first.
+            let founded = self.started.get(&(name, Component::Etcd)).filter(|_| !self.wanted.established);
+            let after = joined.into_iter().chain(agent).chain(founded.copied());
+            serving.extend(self.start(name, Component::ApiServer, after, &etcd.quorum));
         }
         if self.seen.api.is_some() {
             serving.clear();
         }
         let granted = self.seen.api.as_ref().is_some_and(|api| api.access_granted);
         let access = (!granted).then(|| self.add(Step::GrantAccess, [], &serving));
+        Api { serving, access }
+    }
+
+    /// Everything but etcd, the API servers and the sidecars. None starts before `after`.
+    pub(super) fn start_nodes(&mut self, api: &Api, after: Option<Id>) {
         for (name, node, _) in self.hosts() {
-            let own = |planner: &Self, component| planner.started.get(&(name, component)).copied();
-            let api = own(self, Component::ApiServer);
-            self.start(name, Component::ControllerManager, api, &[]);
-            self.start(name, Component::Scheduler, api, &[]);
-            let runtime = self.start(name, Component::Containerd, [], &[]);
-            let agent = self.start(name, Component::Agent, [], &[]);
+            let own_server = self.started.get(&(name, Component::ApiServer)).copied();
+            for component in [Component::ControllerManager, Component::Scheduler] {
+                self.start(name, component, own_server.into_iter().chain(after), &[]);
+            }
+            let runtime = self.start(name, Component::Containerd, after, &[]);
+            let agent = self.start(name, Component::Agent, after, &[]);
             let marks = self.seen.api.as_ref().and_then(|api| api.nodes.get(name));
             let marked = marks
                 .is_none_or(|marks| marks.following(&node.marks) != *marks)
-                .then(|| self.add(Step::MarkNode { node: name.into() }, self.prepared(name), &serving));
-            let reaches_api = [api, agent, marked, access];
-            self.start(
-                name,
-                Component::Kubelet,
-                reaches_api.into_iter().chain([runtime]).flatten(),
-                &serving,
-            );
-            self.start(name, Component::Proxy, reaches_api.into_iter().flatten(), &serving);
+                .then(|| self.add(Step::MarkNode { node: name.into() }, self.prepared(name), &api.serving));
+            let reaches_api = [after, own_server, agent, marked, api.access].into_iter().flatten();
+            self.start(name, Component::Kubelet, reaches_api.clone().chain(runtime), &api.serving);
+            self.start(name, Component::Proxy, reaches_api, &api.serving);
         }
-        serving
     }
 
     fn start(
@@ -67,7 +71,7 @@ impl<'a> Planner<'a> {
         after: impl IntoIterator<Item = Id>,
         any: &[Id],
     ) -> Option<Id> {
-        if self.gap(node, component) == Gap::Start {
+        if self.gap(node, component) == Gap::Start && !self.started.contains_key(&(node, component)) {
             let after: Vec<_> = self.prepared(node).into_iter().chain(after).collect();
             let id = self.add(Step::Start { node: node.into(), component }, after, any);
             self.started.insert((node, component), id);
@@ -78,7 +82,9 @@ impl<'a> Planner<'a> {
     /// Addons, once no API server is still to be replaced or removed; and the snapshot sidecars, whose first snapshot would slow all else.
     pub(super) fn apply_addons(&mut self, serving: &[Id], settled: Option<Id>) {
         let changes = self.seen.api.as_ref().map(|api| api.addon_changes.clone());
-        if changes.as_ref().is_none_or(|changes| !changes.is_empty()) {
+        // The nodes that the addons' pods need may not start before the next plan.
+        let awaits_upgrade = settled.is_none() && self.has_older_api_server();
+        if changes.as_ref().is_none_or(|changes| !changes.is_empty()) && !awaits_upgrade {
             let kubelets = self.starting_kubelets();
             let none_runs = kubelets.len() == self.hosts().count();
             let step = Step::ApplyAddons { changes: changes.unwrap_or_default() };

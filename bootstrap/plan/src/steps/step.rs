@@ -19,6 +19,8 @@ pub enum Step {
     FoundEtcd {
         node: String,
     },
+    /// Notes in the state that etcd has had quorum, before anything writes to it.
+    RecordEstablished,
     /// Adds a learner, starts it, and promotes it once it has caught up.
     JoinEtcd {
         node: String,
@@ -91,6 +93,7 @@ impl Step {
             | Self::CleanHost { node }
             | Self::DeleteNode { node } => Some(node),
             Self::WriteState { .. }
+            | Self::RecordEstablished
             | Self::RemoveMember { .. }
             | Self::GrantAccess
             | Self::Snapshot
@@ -110,6 +113,7 @@ impl fmt::Display for Step {
             Self::WriteState { nodes } => write!(f, "write the cluster state to {}", nodes.join(", ")),
             Self::SendImages { images, .. } => write!(f, "send {} of its images", images.len()),
             Self::FoundEtcd { .. } => write!(f, "start etcd as a founding member"),
+            Self::RecordEstablished => write!(f, "record that etcd is established"),
             Self::JoinEtcd { .. } => write!(f, "join etcd"),
             Self::MoveMember { peer_url, .. } => write!(f, "move etcd to {peer_url}"),
             Self::RemoveMember { member, peer_url } => write!(f, "remove etcd member {member} ({peer_url})"),

@@ -29,7 +29,7 @@ fn any_cluster(random: &mut Rng, dead: Option<u8>) -> Cluster {
     }
 }
 
-/// The world itself asserts that no step loses quorum or the API.
+/// The world itself asserts that no step loses quorum or the API, or breaks the version skew.
 #[test]
 fn from_any_cluster_to_any_other_cut_off_anywhere_it_converges_and_keeps_quorum() {
     for seed in 0..150 {

@@ -1,7 +1,8 @@
 //! What happens in which order, and what is refused.
 
 use fastrand::Rng;
-use keelson_plan::{Component, ContainerSeen, HostSeen, Step, plan};
+use keelson_core::Consent;
+use keelson_plan::{Component, ContainerSeen, EtcdSeen, HostSeen, Step, plan};
 use keelson_spec::Cluster;
 
 use crate::world::{ALL, World, cluster, inputs};
@@ -66,7 +67,7 @@ fn a_dead_member_leaves_before_its_replacement_joins_and_needs_consent() {
     world.dead.push("n1".into());
     let file = cluster(&[(2, ALL), (3, ALL), (4, ALL)], "");
     let state = world.state.follow(&inputs(&file, world.version)).unwrap();
-    assert_eq!(world.plan(&file, &state).unwrap().1.consents, ["remove node n1 from the cluster"]);
+    assert_eq!(world.plan(&file, &state).unwrap().1.consents, [Consent::RemoveNode { node: "n1".into() }]);
     let steps = steps(&mut world, &file);
     let at = |text: &str| steps.iter().position(|step| step.contains(text)).unwrap();
     assert!(at("remove etcd member n1") < at("n4: join etcd"), "{steps:?}");
@@ -130,4 +131,60 @@ fn workers_learn_of_a_new_control_plane_before_the_old_one_stops() {
     let steps = steps(&mut world, &cluster(&[(1, "etcd, worker"), (2, "controlplane"), (3, "worker")], ""));
     let at = |text: &str| steps.iter().position(|step| step.starts_with(text)).unwrap();
     assert!(at("n3: replace agent") < at("n1: remove kube-apiserver"), "{steps:?}");
+}
+
+#[test]
+fn an_upgrade_starts_new_nodes_and_stopped_kubelets_only_after_every_api_server() {
+    let mut world = World::running(&cluster(&THREE, ""));
+    world.hosts.get_mut("n2").unwrap().containers.remove(&Component::Kubelet);
+    world.version = "1.34.3";
+    let grown = cluster(&[(1, ALL), (2, ALL), (3, ALL), (4, "worker"), (5, "controlplane")], "");
+    let steps = steps(&mut world, &grown);
+    let at = |text: &str| steps.iter().position(|step| step.starts_with(text)).unwrap();
+    assert_eq!(at("take a snapshot"), 0);
+    for later in ["n2: start kubelet", "n4: start kubelet", "n5: start kube-proxy"] {
+        assert!(at("n3: replace kube-apiserver") < at(later), "{steps:?}");
+    }
+}
+
+#[test]
+fn an_upgrade_that_is_cut_off_anywhere_takes_one_snapshot_and_can_go_back() {
+    let file = cluster(&[(1, ALL), (2, ALL), (3, ALL), (4, "worker")], "");
+    let standing = World::running(&file);
+    for cut in 1..14 {
+        let mut world = standing.clone();
+        world.version = "1.34.3";
+        assert_eq!(world.up(&file, cut, &mut Rng::with_seed(0)), Ok(false));
+        let mut going_back = World { version: "1.33.4", ..world.clone() };
+        steps(&mut going_back, &file);
+        assert_eq!(steps(&mut world, &file).iter().filter(|step| *step == "take a snapshot").count(), 1);
+    }
+}
+
+#[test]
+fn an_upgrade_does_not_begin_without_the_quorum_for_its_snapshot() {
+    let file = cluster(&[(1, ALL)], "");
+    let mut world = World::running(&file);
+    world.hosts.get_mut("n1").unwrap().containers.remove(&Component::Etcd);
+    world.version = "1.34.3";
+    assert_eq!(refusal(&mut world, &file), "upgrade-needs-quorum");
+    assert_eq!(world.log, []);
+}
+
+#[test]
+fn nothing_is_planned_on_an_etcd_that_may_have_quorum() {
+    let mut world = World::running(&cluster(&THREE, ""));
+    let file = cluster(&THREE, "services: {etcd: {extra_args: {v: 1}}}");
+    let (wanted, _) = world.plan(&file, &world.state.clone()).unwrap();
+    let seen = keelson_plan::Seen { etcd: EtcdSeen::Unknown("connection reset".into()), ..world.observe() };
+    assert_eq!(plan(&wanted, &seen).unwrap_err().code, "etcd-state-unknown");
+}
+
+#[test]
+fn a_cluster_that_served_is_not_founded_again_though_its_state_never_said_so() {
+    let file = cluster(&[(1, ALL)], "");
+    let mut world = World::running(&file);
+    world.state.established = false;
+    world.hosts.get_mut("n1").unwrap().has_etcd_data = false;
+    assert_eq!(refusal(&mut world, &file), "etcd-quorum-lost");
 }

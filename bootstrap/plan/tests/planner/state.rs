@@ -1,6 +1,6 @@
 use std::collections::BTreeMap;
 
-use keelson_core::Finding;
+use keelson_core::{Consent, Finding};
 use keelson_plan::labels::Marks;
 use keelson_plan::state::{Identity, Inputs, Issuer};
 use keelson_plan::{HostTraits, State, Tuning, Wanted, version};
@@ -19,16 +19,23 @@ fn render(cluster: &Cluster, state: &State) -> Wanted {
 }
 
 #[test]
-fn format_1_opens_whole() {
-    let frozen = include_bytes!("state-1.json");
-    let state = State::parse(frozen).unwrap();
-    assert_eq!(serde_json::from_slice::<serde_json::Value>(frozen).unwrap(), serde_json::json!(state));
-    assert!(state.admin(Issuer::Kubernetes, NOW).is_ok() && state.leaf("n1", Identity::Etcd).is_some());
+fn every_format_opens_whole() {
+    for frozen in [&include_bytes!("state-1.json")[..], include_bytes!("state-2.json")] {
+        let state = State::parse(frozen).unwrap();
+        let (stored, migrated): (serde_json::Value, _) =
+            (serde_json::from_slice(frozen).unwrap(), serde_json::json!(state));
+        for (field, value) in stored.as_object().unwrap().iter().filter(|(field, _)| *field != "format") {
+            assert_eq!(&migrated[field], value, "{field}");
+        }
+        assert_eq!(State::parse(&state.to_bytes()).unwrap(), state);
+        assert_eq!(state.format, 2);
+        assert!(state.admin(Issuer::Kubernetes, NOW).is_ok() && state.leaf("n1", Identity::Etcd).is_some());
+    }
 }
 
 #[test]
 fn a_newer_or_damaged_state_is_refused_without_quoting_it() {
-    assert_eq!(State::parse(br#"{"format": 2}"#).unwrap_err().code, "state-too-new");
+    assert_eq!(State::parse(br#"{"format": 3}"#).unwrap_err().code, "state-too-new");
     let damaged = State::parse(br#"{"format": 1, "generation": "hunter2"}"#).unwrap_err();
     assert!(damaged.code == "state-damaged" && !damaged.to_string().contains("hunter2"));
 }
@@ -75,6 +82,7 @@ fn in_a_rotation_each_phase_accepts_what_the_one_before_and_after_it_use() {
     let mut state = phases[0].clone();
     state.begin_authority_rotation(NOW).unwrap();
     state.begin_key_rotation().unwrap();
+    state.begin_token_key_rotation().unwrap();
     for _ in 0..3 {
         phases.push(state.clone());
         state.advance(&file, NOW).unwrap();
@@ -86,8 +94,11 @@ fn in_a_rotation_each_phase_accepts_what_the_one_before_and_after_it_use() {
                 .all(|issuer| a.trust(*issuer).bundle().contains(&b.trust(*issuer).signer.0.pem))
         );
         assert!(a.encryption_keys.contains(&b.encryption_keys[0]));
+        assert!(a.token_verifiers().any(|public| public == b.service_account.public));
     }
     assert_eq!(state, phases[3]);
+    assert!(state.token_verifiers().all(|public| public != phases[0].service_account.public));
+    assert!(state.has_same_origin(&phases[0]) && phases[0].has_same_origin(&state));
     assert!(!state.kubernetes_authority.bundle().contains(&phases[0].kubernetes_authority.signer.0.pem));
     assert!(!state.encryption_keys.contains(&phases[0].encryption_keys[0]));
     assert!(
@@ -128,7 +139,10 @@ fn a_standing_cluster_keeps_its_version_and_moves_one_minor_at_a_time() {
     assert_eq!(choose(Some("1.32"), Some(&state)), Err("version-skew"));
     assert_eq!(choose(Some("1.34.9"), Some(&state)), Err("version-not-at-hand"));
     let unfinished = state.follow(&inputs(&file, "1.34.3")).unwrap();
-    assert_eq!(state.consents_for(&unfinished), ["change Kubernetes from 1.33.4 to 1.34.3"]);
+    assert_eq!(
+        state.consents_for(&unfinished),
+        [Consent::ChangeVersion { from: "1.33.4".into(), to: "1.34.3".into() }]
+    );
     assert_eq!(choose(Some("1.33.4"), Some(&unfinished)).unwrap(), "1.33.4");
     assert_eq!(choose(Some("1.35"), Some(&unfinished)), Err("version-skew"));
 }
@@ -143,7 +157,10 @@ fn changes_that_would_break_or_wipe_a_cluster_are_refused_or_need_consent() {
     renamed.nodes[0].name = "other".into();
     assert_eq!(follow(&renamed).unwrap_err().code, "node-renamed");
     let no_backups = follow(&cluster(&[(1, ALL)], "services: {etcd: {snapshot: false}}")).unwrap();
-    assert_eq!(state.consents_for(&no_backups), ["stop taking snapshots to /var/lib/keelson/snapshots"]);
+    assert_eq!(
+        state.consents_for(&no_backups),
+        [Consent::StopSnapshots { store: "/var/lib/keelson/snapshots".into() }]
+    );
 }
 
 #[test]
@@ -174,4 +191,52 @@ fn the_users_admission_plugins_add_to_ours() {
             &render(&file, &state_of(&file)).nodes["n1"].containers[&keelson_plan::Component::ApiServer];
         assert_eq!(api.flag("enable-admission-plugins"), Some(enabled));
     }
+}
+
+#[test]
+fn a_lost_holders_keys_are_named_until_each_is_retired() {
+    let (before, after) = (cluster(&[(1, ALL), (2, ALL), (3, "worker")], ""), cluster(&[(1, ALL)], ""));
+    let mut state = state_of(&before).follow(&inputs(&after, "1.33.4")).unwrap();
+    state.forget_departed(&after);
+    let told = |state: &State| {
+        let brief = |it: Finding| format!("{} {}", it.host.unwrap(), it.remedy.split('`').nth(1).unwrap());
+        state.exposed_keys().into_iter().map(brief).collect::<Vec<_>>()
+    };
+    let finish = |state: &mut State| (0..2).for_each(|_| state.advance(&after, NOW).unwrap());
+    assert_eq!(told(&state), ["n2 keelson cert rotate --ca --service-account-key --encryption-key"]);
+    state.begin_authority_rotation(NOW).unwrap();
+    assert_eq!(told(&state).len(), 1);
+    finish(&mut state);
+    assert_eq!(told(&state), ["n2 keelson cert rotate --service-account-key --encryption-key"]);
+    state.begin_token_key_rotation().unwrap();
+    state.begin_key_rotation().unwrap();
+    finish(&mut state);
+    state.forget_former_holders(|_, _| false);
+    assert!(state.former_holders.is_empty() && told(&state).is_empty());
+}
+
+#[test]
+fn a_new_node_in_the_pod_range_is_refused_and_a_standing_one_stays() {
+    let file = cluster(&[(1, ALL), (2, "worker")], "");
+    let mut astray = inputs(&file, "1.33.4");
+    astray.addresses.insert("n2".into(), "10.42.0.9".parse().unwrap());
+    assert_eq!(FOUNDED.follow(&astray).unwrap_err().code, "config-node-in-range");
+    let mut standing = state_of(&file);
+    assert_eq!(standing.follow(&astray).unwrap_err().code, "config-node-in-range");
+    standing.nodes.get_mut("n2").unwrap().cluster_address = astray.addresses["n2"];
+    assert!(standing.follow(&astray).is_ok());
+}
+
+#[test]
+fn anonymous_callers_get_the_health_paths_or_nothing_unless_the_file_decides() {
+    let flags = |args: &str| {
+        let file = cluster(&[(1, ALL)], &format!("services: {{kube-api: {{extra_args: {{{args}}}}}}}"));
+        let wanted = render(&file, &state_of(&file));
+        let api = &wanted.nodes["n1"].containers[&keelson_plan::Component::ApiServer];
+        (api.files.contains_key("authentication.json"), api.flag("anonymous-auth").map(str::to_owned))
+    };
+    assert_eq!(flags(""), (true, None));
+    assert_eq!(flags("oidc-client-id: a"), (false, Some("false".into())));
+    assert_eq!(flags("anonymous-auth: true"), (false, Some("true".into())));
+    assert_eq!(flags("authentication-config: /etc/own.yaml"), (false, None));
 }

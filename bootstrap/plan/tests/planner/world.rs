@@ -8,8 +8,8 @@ use keelson_core::{Finding, Secret};
 use keelson_images::{Role as Image, SystemImages};
 use keelson_plan::state::{Inputs, Recovery};
 use keelson_plan::{
-    ApiSeen, Component, ContainerSeen, EtcdMember, HostSeen, HostTraits, Plan, Seen, State, Step, Tuning,
-    Wanted, peer_url, plan,
+    ApiSeen, Component, ContainerSeen, EtcdMember, EtcdSeen, HostSeen, HostTraits, Plan, Seen, State, Step,
+    Tuning, Wanted, peer_url, plan,
 };
 use keelson_spec::{Cluster, Role};
 
@@ -47,6 +47,8 @@ pub fn inputs<'a>(cluster: &'a Cluster, version: &str) -> Inputs<'a> {
         applied_file: Secret::default(),
         addresses: addresses.collect(),
         images: images(version),
+        image_digests: BTreeMap::new(),
+        application_images: Default::default(),
         tuning: Tuning::Normal,
         host_keys: BTreeMap::new(),
         now: NOW,
@@ -70,7 +72,9 @@ pub struct World {
     pub version: &'static str,
     /// Every step taken.
     pub log: Vec<Step>,
-    addons_applied: bool,
+    /// The Kubernetes version that each container was started with.
+    pub versions: BTreeMap<(String, Component), String>,
+    pub addons_applied: bool,
 }
 
 impl World {
@@ -83,6 +87,7 @@ impl World {
             state: FOUNDED.clone(),
             version: "1.33.4",
             log: Vec::new(),
+            versions: BTreeMap::new(),
             addons_applied: false,
         }
     }
@@ -134,7 +139,8 @@ impl World {
         let addon_changes = if self.addons_applied { Vec::new() } else { vec!["install".to_owned()] };
         Seen {
             hosts,
-            etcd: self.has_quorum().then(|| members.collect()),
+            etcd: if self.has_quorum() { EtcdSeen::Quorum(members.collect()) } else { EtcdSeen::NoQuorum },
+            stored_version: Some(self.state.images.kubernetes.clone()),
             api: self.serves().then(|| ApiSeen { addon_changes, ..self.api.clone() }),
         }
     }
@@ -165,10 +171,9 @@ impl World {
     ) -> Result<bool, Finding> {
         let mut state = self.state.follow(&inputs(cluster, self.version))?;
         for _ in 0..20 {
-            state = state.changed(|next| {
-                next.established |= self.has_quorum();
-                Ok::<_, Finding>(())
-            })?;
+            if self.state.established || self.observe().shows_established(|_| true) {
+                state = state.once_established();
+            }
             let (wanted, plan) = self.plan(cluster, &state)?;
             if plan.is_empty() {
                 plan.held_back.into_iter().try_for_each(Err)?;
@@ -208,6 +213,11 @@ impl World {
                 self.take(step, &wanted, &state, cut);
                 assert!(self.has_quorum() || !had_quorum, "{step} lost quorum");
                 assert!(self.serves() || !served, "{step} took the API down");
+                assert!(
+                    self.state.established || !self.serves(),
+                    "after {step}, an empty etcd could be founded"
+                );
+                assert_eq!(self.too_new(), None, "after {step}, it is newer than an API server");
                 if cut {
                     return Ok(false);
                 }
@@ -217,16 +227,34 @@ impl World {
         panic!("it does not converge: {:#?}", self.log.iter().rev().take(10).collect::<Vec<_>>());
     }
 
+    /// A client that runs a newer Kubernetes than an API server which it may talk to.
+    fn too_new(&self) -> Option<&(String, Component)> {
+        let running = || self.versions.iter().filter(|((node, component), _)| self.runs(node, *component));
+        let is_too_new = |((node, component), version): &(&(String, Component), &String)| {
+            let mut servers = running().filter(|((server, it), _)| {
+                *it == Component::ApiServer
+                    && match component {
+                        Component::Kubelet | Component::Proxy => true,
+                        Component::ControllerManager | Component::Scheduler => server == node,
+                        _ => false,
+                    }
+            });
+            servers.any(|(_, served)| served < version)
+        };
+        running().find(is_too_new).map(|(client, _)| client)
+    }
+
     fn host(&mut self, name: &str) -> &mut HostSeen {
         assert!(!self.dead.iter().any(|dead| dead == name), "{name} is dead");
         self.hosts.get_mut(name).expect("a known host")
     }
 
     fn start(&mut self, name: &str, component: Component, wanted: &Wanted) {
-        assert_eq!(
-            self.state.generation, wanted.state_generation,
+        assert!(
+            self.state.generation >= wanted.state_generation,
             "{component} uses a state that is not written"
         );
+        self.versions.insert((name.to_owned(), component), wanted.kubernetes.clone());
         let hash = wanted.nodes[name].containers[&component].hash();
         let host = self.host(name);
         host.containers.insert(component, ContainerSeen { hash, works: true, unsettled: false });
@@ -248,6 +276,28 @@ impl World {
             Step::WriteState { nodes } => {
                 self.state = state.clone();
                 nodes.iter().for_each(|name| self.host(name).state_generation = Some(state.generation));
+            }
+            Step::RecordEstablished => {
+                assert!(self.has_quorum());
+                self.state = state.once_established();
+                let generation = self.state.generation;
+                self.hosts
+                    .values_mut()
+                    .flat_map(|host| &mut host.state_generation)
+                    .for_each(|it| *it = generation);
+            }
+            Step::Snapshot => {
+                let stored = &self.state.images.kubernetes;
+                let is_resumed = self.state.upgrading_from.is_some();
+                assert!(
+                    self.has_quorum() && *stored != wanted.kubernetes,
+                    "a snapshot after the change began"
+                );
+                let mut running = self.versions.iter().filter(|((node, it), _)| self.runs(node, *it));
+                assert!(
+                    is_resumed || running.all(|(_, version)| version == stored),
+                    "a snapshot of new data"
+                );
             }
             Step::FoundEtcd { node } => {
                 assert!(!state.established, "a second founding would lose the data");

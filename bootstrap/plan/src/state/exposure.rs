@@ -1,0 +1,100 @@
+//! Keys that are still in use, and that lie on a host which should no longer have them.
+
+use std::collections::BTreeSet;
+use std::net::Ipv4Addr;
+
+use keelson_core::Finding;
+use keelson_spec::Cluster;
+use serde::{Deserialize, Serialize};
+
+use super::{Issuer, State, holds_state};
+
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct FormerHolder {
+    pub address: Ipv4Addr,
+    /// Names the keys that the state had then, and reveals none.
+    pub keys: BTreeSet<String>,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub enum KeyKind {
+    Authority,
+    ServiceAccount,
+    Encryption,
+}
+
+impl KeyKind {
+    fn description(self) -> &'static str {
+        match self {
+            Self::Authority => "the certificate authorities' keys",
+            Self::ServiceAccount => "the key that signs service-account tokens",
+            Self::Encryption => "the key that encrypts Secrets",
+        }
+    }
+
+    fn rotation_flag(self) -> &'static str {
+        match self {
+            Self::Authority => "--ca",
+            Self::ServiceAccount => "--service-account-key",
+            Self::Encryption => "--encryption-key",
+        }
+    }
+}
+
+struct KeyInUse {
+    kind: KeyKind,
+    name: String,
+}
+
+impl State {
+    fn keys_in_use(&self) -> Vec<KeyInUse> {
+        let key = |kind, name: &str| KeyInUse { kind, name: name.to_owned() };
+        let trusts = Issuer::ALL.map(|issuer| self.trust(issuer));
+        let authorities = trusts.iter().flat_map(|trust| trust.also_trusted.iter().chain([&trust.signer]));
+        let digest = |public: &str| keelson_pki::sha256_hex(public.as_bytes());
+        (authorities.map(|authority| key(KeyKind::Authority, &authority.0.serial)))
+            .chain(self.token_verifiers().map(|public| key(KeyKind::ServiceAccount, &digest(public))))
+            .chain(self.encryption_keys.iter().map(|it| key(KeyKind::Encryption, &it.name)))
+            .collect()
+    }
+
+    /// Notes the holders from which the file takes that part. Call it before `nodes` follows the file.
+    pub(super) fn note_former_holders(&mut self, cluster: &Cluster) {
+        let still_holds = |name: &str| cluster.node(name).is_some_and(|node| holds_state(&node.roles));
+        let keys: BTreeSet<_> = self.keys_in_use().into_iter().map(|key| key.name).collect();
+        for (name, node) in &self.nodes {
+            if holds_state(&node.roles()) && !still_holds(name) {
+                let former = FormerHolder { address: node.cluster_address, keys: keys.clone() };
+                self.former_holders.entry(name.clone()).or_insert(former);
+            }
+        }
+    }
+
+    /// Drops the hosts whose keys are all retired, and those that `is_settled`: cleaned, or holders again.
+    pub fn forget_former_holders(&mut self, is_settled: impl Fn(&str, Ipv4Addr) -> bool) {
+        let in_use = self.keys_in_use();
+        self.former_holders.retain(|name, former| {
+            !is_settled(name, former.address) && in_use.iter().any(|key| former.keys.contains(&key.name))
+        });
+    }
+
+    /// A warning for each host that was let go unseen, until the keys on it are retired.
+    pub fn exposed_keys(&self) -> Vec<Finding> {
+        let in_use = self.keys_in_use();
+        let warning = |(name, former): (&String, &FormerHolder)| {
+            let exposed = in_use.iter().filter(|key| former.keys.contains(&key.name));
+            let kinds: BTreeSet<_> = exposed.map(|key| key.kind).collect();
+            let list = |text: fn(KeyKind) -> &'static str| Vec::from_iter(kinds.iter().copied().map(text));
+            (!kinds.is_empty()).then(|| {
+                Finding::warning("keys-exposed", "this host was not cleaned, and holds keys that are in use")
+                    .host(name)
+                    .evidence(format!("{} has {}", former.address, list(KeyKind::description).join(", ")))
+                    .remedy(format!(
+                        "Run `keelson cert rotate {}`. If snapshots go to a bucket, also change its credentials.",
+                        list(KeyKind::rotation_flag).join(" ")
+                    ))
+            })
+        };
+        self.former_holders.iter().filter_map(warning).collect()
+    }
+}
