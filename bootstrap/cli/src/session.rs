@@ -6,7 +6,7 @@ use std::process::ExitCode;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex, PoisonError};
 
-use keelson_core::{Events, Failure, Finding};
+use keelson_core::{Agreement, Consent, Events, Failure, Finding};
 use serde::Serialize;
 use serde_json::{Value, json};
 
@@ -96,8 +96,14 @@ impl Session {
         }
     }
 
-    /// Passes with `--yes`, or when the operator agrees at a terminal. `what` completes "This will …".
-    pub fn confirm(&self, what: &str) -> Result<(), Failure> {
+    /// For a command that may have several questions, and asks each once.
+    pub fn agreement(&self) -> Agreement<'_> {
+        Agreement::asking(|consents| self.confirm(consents))
+    }
+
+    /// Passes with `--yes`, or when the operator agrees at a terminal.
+    pub fn confirm(&self, consents: &[Consent]) -> Result<(), Failure> {
+        let what = &Vec::from_iter(consents.iter().map(ToString::to_string)).join(", and ");
         if self.common.yes || (std::io::stdin().is_terminal() && self.progress.suspend(|| ask(what))) {
             self.has_agreed.store(true, Ordering::Relaxed);
             return Ok(());

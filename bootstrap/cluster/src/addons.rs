@@ -19,7 +19,7 @@ const FIRST_SAMPLE: Duration = Duration::from_secs(3);
 pub async fn load(site: &Site) -> Result<Vec<Addon>, Failure> {
     let directory =
         site.path.parent().filter(|parent| !parent.as_os_str().is_empty()).unwrap_or(Path::new("."));
-    keelson_addons::load(&site.cluster, directory, &crate::images::manifests(site).await)
+    keelson_addons::load(&site.cluster, directory, &crate::images::manifests(site).await?)
         .await
         .map_err(Failure::bad_input)
 }
@@ -28,27 +28,35 @@ pub async fn load(site: &Site) -> Result<Vec<Addon>, Failure> {
 pub async fn wanted(site: &Site) -> Result<Vec<Addon>, Failure> {
     let own = load(site).await?;
     let dns_image = Wanted::render(&site.cluster, site.standing()?, &BTreeMap::new())?.dns_image;
-    Ok(with_built_in(site, &dns_image, &own).await)
+    site.kube_client().await?;
+    let has_network = expects_network(site, &own).await?;
+    Ok(with_built_in(site, &dns_image, &own, has_network))
 }
 
 /// All of them. `dns_image` is what CoreDNS runs.
-pub async fn with_built_in(site: &Site, dns_image: &str, own: &[Addon]) -> Vec<Addon> {
-    let wanted = site.cluster.dns.built_in && expects_network(site, own).await;
+pub(crate) fn with_built_in(site: &Site, dns_image: &str, own: &[Addon], has_network: bool) -> Vec<Addon> {
     let has_upstream = site.machines.values().all(|machine| machine.traits().resolver.has_upstream());
-    let dns = wanted.then(|| keelson_addons::coredns(&site.cluster, dns_image, has_upstream));
+    let dns = (site.cluster.dns.built_in && has_network)
+        .then(|| keelson_addons::coredns(&site.cluster, dns_image, has_upstream));
     dns.into_iter().chain(own.iter().cloned()).collect()
 }
 
-/// False when the file leaves the pod network to the user, who has not brought one yet.
-pub(crate) async fn expects_network(site: &Site, own: &[Addon]) -> bool {
-    let has_had_one = async {
-        let api = site.ready_api().await.ok()?;
-        // DNS that is installed stays, even while every node is down.
-        let recorded = keelson_addons::list(&api.client, &[]).await.ok()?;
-        let has_dns = recorded.iter().any(|addon| addon.name == "coredns" && addon.timing.is_some());
-        Some(has_dns || api.list("/api/v1/nodes").await.ok()?.iter().any(is_ready))
-    };
-    site.cluster.network.built_in.is_some() || !own.is_empty() || has_had_one.await == Some(true)
+/// Whether the file itself brings a pod network, or addons of which one may be that.
+pub(crate) fn file_brings_network(site: &Site, own: &[Addon]) -> bool {
+    site.cluster.network.built_in.is_some() || !own.is_empty()
+}
+
+/// False when the file leaves the pod network to the user, who has not brought one yet. Only the API can say so.
+pub(crate) async fn expects_network(site: &Site, own: &[Addon]) -> Result<bool, Finding> {
+    if file_brings_network(site, own) {
+        return Ok(true);
+    }
+    let api = site.api().await?;
+    // DNS that is installed stays, even while every node is down.
+    let recorded = keelson_addons::list(&api.client, &[]).await?;
+    let has_dns = recorded.iter().any(|addon| addon.name == "coredns" && addon.timing.is_some());
+    let nodes = api.list("/api/v1/nodes").await.map_err(|error| error.finding("list the Nodes"))?;
+    Ok(has_dns || nodes.iter().any(is_ready))
 }
 
 pub fn options(site: &Site) -> Options {

@@ -18,8 +18,13 @@ const REQUEST_LIMIT: Duration = Duration::from_secs(65);
 /// Its own checks of etcd take up to 15 s on a slow disk.
 const READY_LIMIT: Duration = Duration::from_secs(20);
 
-/// How the reason starts when a server answers, and is not ready.
-pub const ANSWERS_UNREADY: &str = "/readyz says";
+/// Why an API server is not ready.
+#[derive(Debug, PartialEq)]
+pub struct Unready {
+    /// The server said so itself.
+    pub answers: bool,
+    pub reason: String,
+}
 
 #[derive(Clone)]
 pub struct Api {
@@ -52,8 +57,14 @@ impl ApiError {
 }
 
 impl Api {
-    /// Built by hand, so that no proxy variable can capture it.
-    pub fn new(address: SocketAddr, trusted: &str, admin: &Certificate) -> Result<Self, ApiError> {
+    /// Built by hand, so that no proxy variable can capture it. The server's certificate must be for `name`, or
+    /// else for the address.
+    pub fn new(
+        address: SocketAddr,
+        name: Option<&str>,
+        trusted: &str,
+        admin: &Certificate,
+    ) -> Result<Self, ApiError> {
         let mut config =
             kube::Config::new(format!("https://{address}").parse().map_err(|error| ApiError::of(&error))?);
         config.root_cert = Some(
@@ -62,12 +73,13 @@ impl Api {
         config.auth_info.client_certificate_data = Some(STANDARD.encode(&admin.pem));
         config.auth_info.client_key_data = Some(STANDARD.encode(admin.key.expose()).into());
         config.connect_timeout = Some(Duration::from_secs(5));
+        config.tls_server_name = name.map(str::to_owned);
         config.default_retry = false;
         Ok(Self { client: kube::Client::try_from(config).map_err(|error| ApiError::of(&error))? })
     }
 
     /// The error says which checks fail.
-    pub async fn ready(&self) -> Result<(), String> {
+    pub async fn ready(&self) -> Result<(), Unready> {
         match self.exchange(Method::GET, "/readyz", Vec::new(), READY_LIMIT).await {
             Ok((200, _)) => Ok(()),
             Ok((status, body)) => {
@@ -78,13 +90,11 @@ impl Api {
                     .get(2..)
                     .filter(|more| !more.is_empty())
                     .map(|more| format!(" and {} more", more.len()));
-                Err(format!(
-                    "{ANSWERS_UNREADY} {status}: {}{}",
-                    failing[..failing.len().min(2)].join(", "),
-                    more.unwrap_or_default()
-                ))
+                let first = failing[..failing.len().min(2)].join(", ");
+                let reason = format!("/readyz says {status}: {first}{}", more.unwrap_or_default());
+                Err(Unready { answers: true, reason })
             }
-            Err(error) => Err(error.text),
+            Err(error) => Err(Unready { answers: false, reason: error.text }),
         }
     }
 
@@ -93,8 +103,11 @@ impl Api {
     }
 
     pub async fn list(&self, path: &str) -> Result<Vec<Value>, ApiError> {
-        let mut list = self.send(Method::GET, path, None).await?;
-        Ok(list.get_mut("items").and_then(Value::as_array_mut).map(std::mem::take).unwrap_or_default())
+        Ok(self.page(path).await?.items)
+    }
+
+    pub async fn page(&self, path: &str) -> Result<Page, ApiError> {
+        Page::of(self.send(Method::GET, path, None).await?)
     }
 
     pub async fn delete(&self, path: &str) -> Result<(), ApiError> {
@@ -105,14 +118,7 @@ impl Api {
     pub async fn send(&self, method: Method, path: &str, body: Option<&Value>) -> Result<Value, ApiError> {
         let body = body.map(|body| body.to_string().into_bytes()).unwrap_or_default();
         let (status, reply) = self.exchange(method, path, body, REQUEST_LIMIT).await?;
-        let reply: Value = serde_json::from_slice(&reply).unwrap_or_default();
-        if (200..300).contains(&status) {
-            return Ok(reply);
-        }
-        let causes = items(&reply["details"]["causes"]).map(|cause| text(&cause["message"]));
-        let message = text(&reply["message"]);
-        let said: Vec<_> = [message].into_iter().chain(causes.filter(|it| !message.contains(it))).collect();
-        Err(ApiError { status: Some(status), text: format!("{status}: {}", said.join(" ")) })
+        parse_reply(status, &reply)
     }
 
     async fn exchange(
@@ -142,6 +148,38 @@ impl Api {
     }
 }
 
+/// Some of a list's objects.
+pub struct Page {
+    pub items: Vec<Value>,
+    /// The token that gives the next page. Empty on the last.
+    pub next: String,
+}
+
+impl Page {
+    /// A reply that is no list must not pass for an empty one: a drain would be done, and an old key unneeded.
+    fn of(mut list: Value) -> Result<Self, ApiError> {
+        let next = text(&list["metadata"]["continue"]).to_owned();
+        match list.get_mut("items").map(Value::take) {
+            Some(Value::Array(items)) => Ok(Self { items, next }),
+            Some(Value::Null) => Ok(Self { items: Vec::new(), next }),
+            _ => Err(ApiError { status: None, text: "the reply is not a list".to_owned() }),
+        }
+    }
+}
+
+fn parse_reply(status: u16, body: &[u8]) -> Result<Value, ApiError> {
+    let reply = serde_json::from_slice::<Value>(body);
+    if (200..300).contains(&status) {
+        return reply
+            .map_err(|error| ApiError { status: None, text: format!("the reply is not JSON: {error}") });
+    }
+    let reply = reply.unwrap_or_default();
+    let causes = items(&reply["details"]["causes"]).map(|cause| text(&cause["message"]));
+    let message = text(&reply["message"]);
+    let said: Vec<_> = [message].into_iter().chain(causes.filter(|it| !message.contains(it))).collect();
+    Err(ApiError { status: Some(status), text: format!("{status}: {}", said.join(" ")) })
+}
+
 pub fn absent_as_none(result: Result<Value, ApiError>) -> Result<Option<Value>, ApiError> {
     match result {
         Err(error) if error.status == Some(404) => Ok(None),
@@ -168,4 +206,19 @@ pub fn is_ready(object: &Value) -> bool {
 
 pub fn node_path(name: &str) -> String {
     format!("/api/v1/nodes/{name}")
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_reply_that_is_cut_or_is_no_list_is_not_an_empty_list() {
+        let listed =
+            |body: &str| parse_reply(200, body.as_bytes()).and_then(Page::of).ok().map(|it| it.items.len());
+        assert_eq!([listed(r#"{"items": [{}]}"#), listed(r#"{"items": []}"#)], [Some(1), Some(0)]);
+        for body in ["", r#"{"items": [{}"#, "<html>", "{}", "null", r#"{"kind": "Status"}"#] {
+            assert_eq!(listed(body), None, "{body}");
+        }
+    }
 }

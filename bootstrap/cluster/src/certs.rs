@@ -7,17 +7,17 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use jiff::Timestamp;
-use keelson_core::{Failure, Finding, cause_chain};
+use keelson_core::{Agreement, Failure, Finding, cause_chain};
 pub use keelson_plan::Component;
 use keelson_plan::State;
 use keelson_plan::state::Identity;
-use keelson_spec::{Cluster, Role};
+use keelson_spec::Cluster;
 use rustls::pki_types::pem::PemObject;
 use rustls::pki_types::{CertificateDer, ServerName};
 use serde::Serialize;
 
 use crate::up::up_with;
-use crate::{Consent, Machine, Site, all_ok, each, now};
+use crate::{Machine, Site, all_ok, each, now};
 
 #[derive(Debug, Serialize)]
 pub struct Listed {
@@ -44,39 +44,39 @@ pub enum Rotation {
     /// The certificates of these components, for this long or the usual time.
     Leaves(Vec<Component>, Option<Duration>),
     Authorities,
+    ServiceAccountKey,
     EncryptionKey,
 }
 
-pub async fn rotate(site: &mut Site, rotation: &Rotation, consent: Consent<'_>) -> Result<(), Failure> {
+/// Several share their rolls.
+pub async fn rotate(
+    site: &mut Site,
+    rotations: &[Rotation],
+    agreement: &Agreement<'_>,
+) -> Result<(), Failure> {
     site.standing()?;
-    if matches!(rotation, Rotation::EncryptionKey) {
+    if rotations.iter().any(|rotation| matches!(rotation, Rotation::EncryptionKey)) {
         check_key_is_ours(&site.cluster).map_err(Failure::bad_input)?;
     }
     let begin = |state: &mut State| {
-        Ok(match rotation {
+        Ok(rotations.iter().try_for_each(|rotation| match rotation {
             Rotation::Leaves(components, lifetime) => state.renew(
                 components,
                 now(),
                 lifetime.map(|it| i64::try_from(it.as_secs()).unwrap_or(i64::MAX)),
             ),
             Rotation::Authorities => state.begin_authority_rotation(now()),
+            Rotation::ServiceAccountKey => state.begin_token_key_rotation(),
             Rotation::EncryptionKey => state.begin_key_rotation(),
-        }?)
+        })?)
     };
-    up_with(site, consent, begin).await?;
+    up_with(site, agreement, begin).await?;
     let site = &*site;
     let state = site.standing()?;
     let servers =
         site.cluster.nodes.iter().filter_map(|node| site.machines.get(&node.name)).flat_map(|machine| {
-            let runs = |component: &Component| match component {
-                Component::Etcd => machine.node.has(Role::Etcd),
-                Component::Kubelet => true,
-                _ => machine.node.has(Role::ControlPlane),
-            };
-            Component::ALL
-                .into_iter()
-                .filter(runs)
-                .map(move |component| check_served(site, state, machine, component))
+            let components = Component::run_by(&machine.node.roles, false).into_iter();
+            components.map(move |component| check_served(site, state, machine, component))
         });
     all_ok(each(servers).await)?;
     site.events.step("every port serves its current certificate");

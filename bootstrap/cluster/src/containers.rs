@@ -6,7 +6,8 @@ use std::time::{Duration, Instant};
 use bollard::errors::Error;
 use bollard::models::{
     ContainerCreateBody, ContainerSummaryStateEnum, ContainerUpdateBody, HostConfig,
-    HostConfigCgroupnsModeEnum, HostConfigLogConfig, ResourcesUlimits, RestartPolicy, RestartPolicyNameEnum,
+    HostConfigCgroupnsModeEnum, HostConfigLogConfig, Mount, MountType, ResourcesUlimits, RestartPolicy,
+    RestartPolicyNameEnum,
 };
 use bollard::query_parameters::{
     CreateContainerOptions, ListContainersOptions, LogsOptions, RemoveContainerOptions,
@@ -16,7 +17,7 @@ use futures::StreamExt;
 use keelson_core::Finding;
 use keelson_core::node::FILES_VARIABLE;
 use keelson_host::{Host, SHORT_LIVED_LABEL};
-use keelson_plan::{Component, Container, FILES_MOUNT};
+use keelson_plan::{Component, Container, ENCRYPTION_FILE, FILES_MOUNT};
 
 use crate::Machine;
 
@@ -28,6 +29,8 @@ const STOP_SECONDS: i32 = 15;
 /// To remove a container, Docker flushes its whole disk.
 const REMOVAL: Duration = Duration::from_secs(120);
 const REMOVAL_POLL: Duration = Duration::from_millis(50);
+/// Where a container's required directory appears. Nothing reads it there.
+const REQUIRED_MOUNT: &str = "/run/keelson-required";
 /// The purpose of the container that erases a host.
 pub const CLEANER: &str = "clean";
 
@@ -58,6 +61,7 @@ impl Listed {
 #[derive(Debug, Clone, Default)]
 pub struct Life {
     pub hash: String,
+    pub image: String,
     pub running: bool,
     pub restarts: i64,
     pub exit_code: i64,
@@ -113,8 +117,10 @@ impl Machine {
             found => found.map_err(|error| self.host.error(&format!("inspect {name}"), &error))?,
         };
         let state = found.state.unwrap_or_default();
+        let config = found.config.unwrap_or_default();
         Ok(Some(Life {
-            hash: found.config.and_then(|config| config.labels?.remove(HASH_LABEL)).unwrap_or_default(),
+            hash: config.labels.and_then(|mut labels| labels.remove(HASH_LABEL)).unwrap_or_default(),
+            image: config.image.unwrap_or_default(),
             running: state.running == Some(true) && state.restarting != Some(true),
             restarts: found.restart_count.unwrap_or(0),
             exit_code: state.exit_code.unwrap_or(0),
@@ -122,6 +128,17 @@ impl Machine {
             error: state.error.unwrap_or_default(),
             command: found.args.unwrap_or_default(),
         }))
+    }
+
+    /// Whether an older container could serve the cluster's data in the place of the wanted one: it is the same
+    /// program, and has the same keys to what is stored.
+    pub(crate) async fn can_stand_in(&self, older: &Life, wanted: &Container) -> Result<bool, Finding> {
+        if older.image != keelson_images::engine_name(&wanted.image) {
+            return Ok(false);
+        }
+        let path = format!("{}/{}/{ENCRYPTION_FILE}", self.files_dir(wanted.component), older.hash);
+        let wanted_keys = wanted.files.get(ENCRYPTION_FILE).map(|keys| keys.expose().as_bytes());
+        Ok(self.probe.read(&path).await?.as_deref() == wanted_keys)
     }
 
     /// The end of a container's log: empty if it cannot be read.
@@ -148,10 +165,6 @@ impl Machine {
             .map(|(name, text)| (name.clone(), text.expose().as_bytes().to_vec()))
             .collect();
         self.probe.write_dir(&directory, &files).await?;
-        if container.component == Component::Etcd {
-            // Docker would make it readable by all.
-            self.probe.make_dir(&self.path("etcd")).await?;
-        }
         self.remove_container(&name).await?;
         let mut body = self.describe(container, &directory);
         let env = body.env.get_or_insert_default();
@@ -208,6 +221,17 @@ impl Machine {
             binds.push(format!("{directory}:{FILES_MOUNT}:ro"));
         }
         config.binds = Some(binds);
+        // Docker makes a bind's missing source, but refuses to start for a mount's.
+        config.mounts = container.required_directory.clone().map(|source| {
+            let (source, target) = (Some(source), Some(REQUIRED_MOUNT.to_owned()));
+            vec![Mount {
+                source,
+                target,
+                typ: Some(MountType::BIND),
+                read_only: Some(true),
+                ..Default::default()
+            }]
+        });
         ContainerCreateBody {
             image: Some(keelson_images::engine_name(&container.image)),
             entrypoint: container.command.get(..1).map(<[_]>::to_vec),

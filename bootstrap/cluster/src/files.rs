@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 use keelson_backup::RecoveryKey;
 use keelson_core::node::API_PORT;
 use keelson_core::{Failure, Finding, Secret};
-use keelson_plan::state::Issuer;
+use keelson_plan::access::ADMINS;
 use keelson_spec::Role;
 
 use crate::{Site, now};
@@ -58,7 +58,8 @@ fn failed(doing: &str, path: &Path, error: &std::io::Error) -> Finding {
 
 impl Site {
     /// A fresh admin kubeconfig: for `api_address`, or with a context for each control plane.
-    pub fn kubeconfig(&self) -> Result<Secret, Failure> {
+    pub async fn kubeconfig(&self) -> Result<Secret, Failure> {
+        self.check_admins_are_bound().await?;
         let (state, cluster) = (self.standing()?, &self.cluster);
         let url = |host: &str| {
             if host.contains(':') { format!("https://{host}") } else { format!("https://{host}:{API_PORT}") }
@@ -81,14 +82,29 @@ impl Site {
             servers.clear();
         }
         servers.splice(0..0, first.map(|url| (cluster.name.clone(), url)));
-        let admin = state.admin(Issuer::Kubernetes, now()).map_err(Finding::from)?;
+        let admin = state.kubeconfig_user(now()).map_err(Finding::from)?;
         let user = format!("kube-admin-{}", cluster.name);
         Ok(keelson_pki::kubeconfig(&servers, &state.kubernetes_authority.bundle(), &user, &admin))
     }
 
-    pub fn write_kubeconfig(&self) -> Result<PathBuf, Failure> {
+    /// A kubeconfig that may do nothing must not take the place of one that works. With the API down, neither does.
+    async fn check_admins_are_bound(&self) -> Result<(), Finding> {
+        let Some(api) = self.ready_api().await.ok().filter(|_| self.cluster.api_server.rbac) else {
+            return Ok(());
+        };
+        let path = format!("/apis/rbac.authorization.k8s.io/v1/clusterrolebindings/{ADMINS}");
+        let binding =
+            api.get(&path).await.map_err(|error| error.finding("read the administrators' binding"))?;
+        binding.map(drop).ok_or_else(|| {
+            Finding::error("admins-not-bound", "a new kubeconfig would have no rights, so none was made")
+                .evidence(format!("the cluster has no ClusterRoleBinding {ADMINS}"))
+                .remedy("Run `keelson up`, which makes it.")
+        })
+    }
+
+    pub async fn write_kubeconfig(&self) -> Result<PathBuf, Failure> {
         let path = kubeconfig_path(&self.path);
-        write_private(&path, &self.kubeconfig()?)?;
+        write_private(&path, &self.kubeconfig().await?)?;
         Ok(path)
     }
 

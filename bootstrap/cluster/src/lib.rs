@@ -23,9 +23,6 @@ use futures::{StreamExt, stream};
 use keelson_core::{Failure, Finding};
 pub use site::{Access, Machine, Request, Site, local_state};
 
-/// Asks whether to do what the text says. The text completes "This will …".
-pub type Consent<'a> = &'a dyn Fn(&str) -> Result<(), Failure>;
-
 /// Bounds open files and memory on large clusters, and is still every host of a small one.
 const HOSTS_AT_ONCE: usize = 50;
 

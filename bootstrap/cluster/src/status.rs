@@ -1,7 +1,7 @@
 //! Health at a glance.
 
 use keelson_core::{Failure, Finding};
-use keelson_plan::{Component, Wanted};
+use keelson_plan::{Component, State};
 use serde::Serialize;
 use serde_json::Value;
 
@@ -44,25 +44,19 @@ pub async fn status(site: &Site) -> Result<Status, Failure> {
     };
     let (etcd, listed) = tokio::join!(observe::etcd(site), listed);
     findings.extend(listed.as_ref().err().cloned());
-    let traits = site.machines.iter().map(|(name, machine)| (name.clone(), machine.traits())).collect();
-    // The file may have nodes and roles that were never applied, and so have no containers to look for.
-    let wanted = Wanted::render(&site.cluster, state, &traits).ok();
     let mut nodes = Vec::new();
     let looks = site.cluster.nodes.iter().map(async |node| {
-        let expected = wanted
-            .iter()
-            .filter_map(|wanted| wanted.nodes.get(&node.name))
-            .flat_map(|it| it.containers.keys());
-        let expected: Vec<_> = expected.copied().collect();
-        match site.machines.get(&node.name) {
-            Some(machine) => {
-                components(site, machine, if expected.is_empty() { &Component::NODE } else { &expected })
-                    .await
-            }
-            None => Default::default(),
-        }
+        let Some(machine) = site.machines.get(&node.name) else { return Default::default() };
+        // The file may have roles and backups that were never applied, and so have no containers to look for.
+        let roles = &node.roles & &machine.recorded_roles;
+        let has_backup = site.cluster.backup.is_some() && !state.backup_stores.is_empty();
+        components(site, machine, &Component::run_by(&roles, has_backup)).await
     });
     let looks = futures::future::join_all(looks).await;
+    // A node with a container down has its finding already.
+    let whole = site.cluster.nodes.iter().zip(&looks).filter(|(_, (_, down))| down.is_empty());
+    let whole = whole.filter_map(|(node, _)| site.machines.get(&node.name));
+    let rules = each(whole.map(|machine| crate::doctor::network::missing_rules(site, machine))).await;
     for (node, (running, down)) in site.cluster.nodes.iter().zip(looks) {
         let object = listed
             .as_ref()
@@ -86,7 +80,8 @@ pub async fn status(site: &Site) -> Result<Status, Failure> {
             down: down.into_iter().map(|(component, _)| component).collect(),
         });
     }
-    let members = etcd.members.unwrap_or_default();
+    findings.extend(etcd.seen.check_known().err().into_iter().chain(etcd.split));
+    let members = etcd.seen.members().unwrap_or_default();
     for member in members.iter().filter(|member| !member.healthy) {
         if !findings.iter().any(|finding| finding.host.as_ref() == Some(&member.name)) {
             let finding = Finding::error("etcd-member-down", "this etcd member does not answer with quorum")
@@ -94,7 +89,9 @@ pub async fn status(site: &Site) -> Result<Status, Failure> {
             findings.push(finding.evidence(&member.peer_url).remedy("Run `keelson doctor`."));
         }
     }
-    findings.extend(expiry(site).into_iter().chain(site.recovery_reminder()));
+    findings.extend(rules.into_iter().flatten());
+    findings.extend(expiry(site).into_iter().chain(site.recovery_reminder()).chain(state.exposed_keys()));
+    findings.extend(rotation_under_way(state));
     let mut seen = Vec::new();
     findings.retain(|finding| {
         !seen.contains(finding) && {
@@ -149,6 +146,13 @@ fn node_finding(name: &str, object: Option<&Value>) -> Option<Finding> {
             .evidence(evidence)
             .remedy("Run `keelson doctor`."),
     )
+}
+
+fn rotation_under_way(state: &State) -> Option<Finding> {
+    let left = Some(state.rotations_left()).filter(|left| !left.is_empty())?;
+    let finding =
+        Finding::warning("rotation-unfinished", "a rotation is not finished, so the old key still works");
+    Some(finding.evidence(left.join("\n")).remedy("Run `keelson up`, with every host reachable."))
 }
 
 /// About the certificate that ends first, if that is soon.

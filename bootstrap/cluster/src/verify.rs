@@ -91,7 +91,8 @@ async fn network(site: &Site, machine: &Machine, ready: &[&Machine], dns: bool) 
         else {
             return Progress::Done(report);
         };
-        let settling = if finding.code == "cluster-dns-fails" { DNS_SETTLING } else { SETTLING };
+        let needs_watches = finding.code == "cluster-dns-fails" || finding.code == "service-rules-missing";
+        let settling = if needs_watches { DNS_SETTLING } else { SETTLING };
         match failing_since.get_or_init(Instant::now).elapsed() > settling + site.pace.get().commit * 20 {
             true => Progress::Failed(finding.host(machine.name())),
             false => Progress::Pending(finding.message),
@@ -136,6 +137,8 @@ pub(crate) fn judge(site: &Site, report: &NetworkReport, counts: impl Fn(&str) -
         Finding::error("pod-packets-too-large", "full-sized packets between pods are lost")
             .evidence(format!("only small ones reach {}", narrow.join(", ")))
             .remedy("A link on the way has a smaller MTU. Set `network.mtu` to that MTU less 50.")
+    } else if let Some(why) = &report.services_error {
+        return Some(crate::doctor::network::no_services(why));
     } else if let Some(why) = &report.dns_error {
         Finding::error("cluster-dns-fails", "the cluster's DNS does not answer pods on this node")
             .evidence(why)

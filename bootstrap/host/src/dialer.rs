@@ -76,6 +76,11 @@ impl Dialer {
         self.0.host_keys.review(recorded)
     }
 
+    /// The nodes that [`Dialer::review_host_keys`] would refuse. This shows and refuses nothing.
+    pub fn changed_hosts(&self, recorded: &BTreeMap<String, String>) -> Vec<String> {
+        self.0.host_keys.changed_hosts(recorded)
+    }
+
     async fn is_this_host(&self, node: &Node) -> bool {
         let addresses = match node.address.parse() {
             Ok(address) => vec![address],

@@ -29,6 +29,8 @@ use yaml::Item;
 /// The largest file that is read. A caller need not load more than one byte beyond it.
 pub const MAX_FILE_BYTES: usize = 16 << 20;
 
+pub const DEFAULT_DOCKER_SOCKET: &str = "/var/run/docker.sock";
+
 /// All that one pass over a file found.
 #[derive(Debug, Clone)]
 pub struct Reading {

@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use futures::future::join_all;
 use keelson_core::{Finding, units};
 
-use crate::{Alarm, AlarmKind, Connection, Error, Member, Peer, Status};
+use crate::{Alarm, AlarmKind, Cause, Connection, Error, Member, Peer, Status};
 
 #[derive(Debug, Clone, Default)]
 pub struct Survey {
@@ -14,6 +14,8 @@ pub struct Survey {
     /// The member list, which may name members that no endpoint leads to.
     pub peers: Vec<Peer>,
     pub alarms: Vec<Alarm>,
+    /// Calls for the above and for hashes that a healthy member failed. What they would have shown is unknown.
+    pub unanswered: Vec<Error>,
 }
 
 #[derive(Debug, Clone, Default)]
@@ -31,27 +33,30 @@ pub struct MemberReport {
 pub async fn survey(connection: &Connection) -> Survey {
     let looks = join_all(connection.endpoints.iter().map(|endpoint| look(endpoint, connection))).await;
     let (mut members, handles): (Vec<_>, Vec<_>) = looks.into_iter().unzip();
+    let mut unanswered = Vec::new();
     let healthy = members.iter().filter(|report| report.error.is_none());
-    if let Some(revision) = healthy.filter_map(|report| Some(report.status.as_ref()?.revision)).min() {
+    let revisions: Vec<_> = healthy.filter_map(|report| Some(report.status.as_ref()?.revision)).collect();
+    if let Some(&revision) = revisions.iter().min() {
         let hashing = members.iter_mut().zip(&handles).map(|(report, member)| async move {
-            if let (Some(member), None) = (member, &report.error) {
-                report.hash = member.hash(revision).await.ok();
-            }
+            let member = member.as_ref().filter(|_| report.error.is_none())?;
+            let is_learner = report.status.as_ref().is_some_and(|status| status.learner);
+            let failure = member.hash(revision).await.map(|hash| report.hash = Some(hash)).err();
+            // A learner gives no hash, and a compaction may overtake the question.
+            failure.filter(|error| !is_learner && error.cause != Cause::Compacted)
         });
-        join_all(hashing).await;
+        let failures = join_all(hashing).await.into_iter().flatten();
+        unanswered.extend(failures.filter(|_| revisions.len() > 1));
     }
     let answering =
         members.iter().zip(&handles).filter_map(|(report, member)| Some((report, member.as_ref()?)));
     let best = answering
         .min_by_key(|(report, _)| (report.error.is_some(), report.status.as_ref().map(|s| s.learner)));
-    let (peers, alarms) = match best {
-        Some((_, member)) => {
-            let (peers, alarms) = tokio::join!(member.members(), member.alarms());
-            (peers.unwrap_or_default(), alarms.unwrap_or_default())
-        }
-        None => Default::default(),
-    };
-    Survey { members, peers, alarms }
+    let Some((report, member)) = best else { return Survey { members, ..Survey::default() } };
+    let (peers, alarms) = tokio::join!(member.members(), member.alarms());
+    if report.error.is_none() && report.status.as_ref().is_some_and(|status| !status.learner) {
+        unanswered.extend([peers.as_ref().err(), alarms.as_ref().err()].into_iter().flatten().cloned());
+    }
+    Survey { members, peers: peers.unwrap_or_default(), alarms: alarms.unwrap_or_default(), unanswered }
 }
 
 async fn look(endpoint: &str, connection: &Connection) -> (MemberReport, Option<Member>) {
@@ -107,8 +112,14 @@ impl Survey {
     }
 
     pub fn findings(&self) -> Vec<Finding> {
-        let mut findings: Vec<Finding> =
-            self.members.iter().filter_map(|report| report.error.clone()).map(Finding::from).collect();
+        self.findings_by_endpoint().into_iter().map(|finding| Finding { host: None, ..finding }).collect()
+    }
+
+    /// The same, with the endpoint as the host of those that are about one.
+    pub fn findings_by_endpoint(&self) -> Vec<Finding> {
+        let errors = self.members.iter().filter_map(|report| report.error.as_ref()).chain(&self.unanswered);
+        let mut findings: Vec<_> =
+            errors.map(|error| Finding::from(error.clone()).host(&error.endpoint)).collect();
         findings.extend(self.mixed_clusters().or_else(|| self.diverged()));
         findings.extend(self.alarms.iter().map(|alarm| self.alarm_finding(alarm)));
         for (report, status) in self.answering().filter(|_| self.alarms.is_empty()) {

@@ -195,6 +195,9 @@ impl Server {
             Request::Exists { path } => plain(files::exists(checked(&path)?)?),
             Request::MakeDir { path } => plain(files::make_dir(checked(&path)?)?),
             Request::Rename { from, to } => plain(files::rename(checked(&from)?, checked(&to)?)?),
+            Request::RenameIfFree { from, to } => {
+                plain(files::rename_if_free(checked(&from)?, checked(&to)?)?)
+            }
             Request::Remove { path } => plain(files::remove(checked(&path)?)?),
             Request::Disk { path } => plain(disk::describe(checked(&path)?)?),
             Request::FsyncLatency { path } => plain(disk::fsync_latency(checked(&path)?)?),

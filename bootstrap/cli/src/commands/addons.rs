@@ -62,10 +62,11 @@ async fn apply(
     repair: bool,
     session: &Session,
 ) -> Result<(), Failure> {
-    let asked: Vec<_> =
-        changes.iter().filter(|change| change.needs_consent()).map(Change::to_string).collect();
-    let consent = !asked.is_empty() && session.confirm(&asked.join(", and ")).is_ok();
-    site.measuring(addons::apply(site, wanted, Options { consent, repair, ..addons::options(site) })).await
+    let mut agreed: Vec<_> = changes.iter().filter_map(Change::consent).collect();
+    if session.agreement().require(&agreed).is_err() {
+        agreed.clear();
+    }
+    site.measuring(addons::apply(site, wanted, Options { agreed, repair, ..addons::options(site) })).await
 }
 
 fn describe(changes: &[Change]) -> String {

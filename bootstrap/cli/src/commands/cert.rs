@@ -29,8 +29,11 @@ pub struct Rotate {
     /// Replace the authorities too, trusting old and new while it goes on
     #[arg(long, alias = "rotate-ca", conflicts_with_all = ["component", "valid_for"])]
     ca: bool,
+    /// Replace the key that signs service-account tokens instead; pods get new tokens, and all others end
+    #[arg(long, conflicts_with_all = ["component", "valid_for"])]
+    service_account_key: bool,
     /// Replace the key that encrypts Secrets instead, and store them all again
-    #[arg(long, conflicts_with_all = ["component", "valid_for", "ca"])]
+    #[arg(long, conflicts_with_all = ["component", "valid_for"])]
     encryption_key: bool,
 }
 
@@ -56,7 +59,7 @@ pub async fn run(command: Command, session: &Session) -> Result<(), Failure> {
     let mut site = site::open(session, access).await?;
     let listed = async {
         if let Command::Rotate(rotate) = command {
-            Box::pin(certs::rotate(&mut site, &rotation(rotate), &|what| session.confirm(what))).await?;
+            Box::pin(certs::rotate(&mut site, &rotations(rotate), &session.agreement())).await?;
         }
         site.standing().map(certs::list)
     };
@@ -69,15 +72,16 @@ pub async fn run(command: Command, session: &Session) -> Result<(), Failure> {
     Ok(())
 }
 
-fn rotation(rotate: Rotate) -> Rotation {
-    match rotate {
-        Rotate { ca: true, .. } => Rotation::Authorities,
-        Rotate { encryption_key: true, .. } => Rotation::EncryptionKey,
-        Rotate { component, valid_for, .. } if component.is_empty() => {
-            Rotation::Leaves(Component::ALL.to_vec(), valid_for)
-        }
-        Rotate { component, valid_for, .. } => Rotation::Leaves(component, valid_for),
-    }
+fn rotations(rotate: Rotate) -> Vec<Rotation> {
+    let Rotate { component, valid_for, ca, service_account_key, encryption_key } = rotate;
+    let keys = [
+        ca.then_some(Rotation::Authorities),
+        service_account_key.then_some(Rotation::ServiceAccountKey),
+        encryption_key.then_some(Rotation::EncryptionKey),
+    ];
+    let keys: Vec<_> = keys.into_iter().flatten().collect();
+    let components = if component.is_empty() { Component::ALL.to_vec() } else { component };
+    if keys.is_empty() { vec![Rotation::Leaves(components, valid_for)] } else { keys }
 }
 
 fn row(listed: &Listed) -> [String; 4] {

@@ -21,7 +21,7 @@ pub struct Args {
 pub async fn run(args: &Args, session: &Session) -> Result<(), Failure> {
     if args.print {
         let site = site::open(session, Access::Read).await?;
-        let kubeconfig = site.kubeconfig();
+        let kubeconfig = site.kubeconfig().await;
         site.close().await;
         let kubeconfig = kubeconfig?;
         let parsed: Value = serde_json::from_str(kubeconfig.expose()).unwrap_or_default();
@@ -36,7 +36,7 @@ pub async fn run(args: &Args, session: &Session) -> Result<(), Failure> {
 async fn write(session: &Session) -> Result<std::path::PathBuf, Failure> {
     mounts::check_output(session.directory()).map_err(Failure::bad_input)?;
     let site = site::open(session, Access::Read).await?;
-    let path = site.write_kubeconfig();
+    let path = site.write_kubeconfig().await;
     site.close().await;
     path
 }

@@ -1,5 +1,5 @@
 use keelson_cluster::{Access, files, remove};
-use keelson_core::Failure;
+use keelson_core::{Consent, Failure};
 use serde_json::json;
 
 use super::site;
@@ -14,13 +14,9 @@ pub struct Args {
 
 pub async fn run(args: &Args, session: &Session) -> Result<(), Failure> {
     let (_, cluster) = site::read_cluster(session)?;
-    let names: Vec<_> = cluster.nodes.iter().map(|node| node.name.as_str()).collect();
+    let names: Vec<_> = cluster.nodes.iter().map(|node| node.name.clone()).collect();
     if !args.force {
-        session.confirm(&format!(
-            "destroy cluster {} and all its data but snapshots on {}",
-            cluster.name,
-            names.join(", ")
-        ))?;
+        session.confirm(&[Consent::DestroyCluster { name: cluster.name.clone(), nodes: names.clone() }])?;
     }
     let site = site::open(session, Access::Remove).await?;
     let outcome = Box::pin(remove::remove(&site)).await;

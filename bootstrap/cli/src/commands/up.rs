@@ -3,6 +3,7 @@ use std::path::PathBuf;
 use keelson_airgap::{Bundle, PublicKey};
 use keelson_cluster::{Access, Site, files, up};
 use keelson_core::{Failure, Finding, Secret};
+use keelson_host::Host;
 use serde_json::json;
 
 use super::site;
@@ -46,14 +47,16 @@ impl Bundles {
 }
 
 pub async fn run(args: &Args, session: &Session) -> Result<(), Failure> {
-    if !args.dry_run || args.single_node {
+    if !args.dry_run {
         mounts::check_output(session.directory()).map_err(Failure::bad_input)?;
     }
-    if args.single_node {
-        write_single_node_file(session)?;
+    let new_file = if args.single_node { single_node_file(session).await? } else { None };
+    if let Some(text) = new_file.as_ref().filter(|_| !args.dry_run) {
+        files::write_private(session.config_path(), &Secret::new(text))?;
     }
+    let file = new_file.map_or_else(|| session.read_config(), |text| Ok(text.into_bytes()))?;
     let access = if args.dry_run { Access::Read } else { Access::Change("up") };
-    let mut site = site::open_with(session, access, args.bundles.verified()?).await?;
+    let mut site = site::open_file(file, session, access, args.bundles.verified()?).await?;
     let outcome =
         if args.dry_run { dry_run(&mut site, session).await } else { change(&mut site, session).await };
     site.close().await;
@@ -67,9 +70,12 @@ async fn dry_run(site: &mut Site, session: &Session) -> Result<(), Failure> {
         fields["description"] = step.to_string().into();
         fields
     });
-    session.show(&json!({"steps": steps.collect::<Vec<_>>(), "needs_consent": plan.consents}), || {
+    let later = site.standing()?.rotations_left();
+    let result = json!({"steps": steps.collect::<Vec<_>>(), "later": later, "needs_consent": plan.consents});
+    session.show(&result, || {
+        let later = later.iter().map(|what| format!("then {what}"));
         let consents = plan.consents.iter().map(|what| format!("Needs consent to {what}."));
-        let lines: Vec<_> = plan.steps().map(ToString::to_string).chain(consents).collect();
+        let lines: Vec<_> = plan.steps().map(ToString::to_string).chain(later).chain(consents).collect();
         if lines.is_empty() { "Nothing would change.".to_owned() } else { lines.join("\n") }
     });
     let findings = [site.missing_hosts(), plan.held_back].concat();
@@ -77,7 +83,7 @@ async fn dry_run(site: &mut Site, session: &Session) -> Result<(), Failure> {
 }
 
 async fn change(site: &mut Site, session: &Session) -> Result<(), Failure> {
-    Box::pin(up::up(site, &|what| session.confirm(what))).await?;
+    Box::pin(up::up(site, &session.agreement())).await?;
     let (state, kubeconfig) = (site.standing()?, files::kubeconfig_path(session.config_path()));
     let (name, version, nodes) = (&state.cluster_name, &state.images.kubernetes, site.cluster.nodes.len());
     let result = json!({"name": name, "kubernetes_version": version, "nodes": nodes, "kubeconfig": kubeconfig.to_string_lossy()});
@@ -91,12 +97,12 @@ async fn change(site: &mut Site, session: &Session) -> Result<(), Failure> {
     Ok(())
 }
 
-/// A file that is there is kept, so that the same command can be run again.
-fn write_single_node_file(session: &Session) -> Result<(), Failure> {
+/// A cluster file for this host alone. `None` if there is one already, so that the same command can be run again.
+async fn single_node_file(session: &Session) -> Result<Option<String>, Failure> {
     let path = session.config_path();
     if path.exists() {
         return match site::read_cluster(session)?.1.nodes.len() {
-            1 => Ok(()),
+            1 => Ok(None),
             count => Err(Failure::bad_input(
                 Finding::error("usage", format!("--single-node would overwrite {}", path.display()))
                     .evidence(format!("it lists {count} nodes"))
@@ -104,13 +110,13 @@ fn write_single_node_file(session: &Session) -> Result<(), Failure> {
             )),
         };
     }
-    let hostname =
-        std::fs::read_to_string("/proc/sys/kernel/hostname").unwrap_or_default().trim().to_lowercase();
+    // Docker's name for its host. This process may be in a container, with a name of its own.
+    let hostname = Host::local(keelson_spec::DEFAULT_DOCKER_SOCKET).await?.name().to_lowercase();
     let name = hostname.replace(|c: char| !c.is_ascii_alphanumeric() && c != '.', "-");
     let name = Some(name.trim_matches(['-', '.'])).filter(|name| !name.is_empty()).unwrap_or("node");
     let text = format!(
         "nodes:\n  - address: 127.0.0.1 # this host; give its own address before you add others\n    \
          hostname_override: \"{name}\"\n    role: [controlplane, etcd, worker]\n"
     );
-    Ok(files::write_private(path, &Secret::new(text))?)
+    Ok(Some(text))
 }

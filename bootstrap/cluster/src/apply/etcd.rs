@@ -2,7 +2,7 @@
 
 use keelson_core::{Finding, Progress};
 use keelson_etcd::Member;
-use keelson_plan::{Component, EtcdMember, peer_url, quorum};
+use keelson_plan::{Component, ETCD_LOG, EtcdMember, EtcdSeen, peer_url, quorum};
 use keelson_spec::Role;
 
 use super::Run;
@@ -118,7 +118,8 @@ impl Run<'_> {
 
     async fn run_etcd(&self, machine: &Machine, members: Vec<String>, state: &str) -> Result<(), Finding> {
         let container = self.container(machine.name(), Component::Etcd)?;
-
+        // Only a member that is meant to start empty gets the directory without which it would not.
+        machine.probe.make_dir(&machine.path(ETCD_LOG)).await?;
         let membership = [
             format!("ETCD_INITIAL_CLUSTER={}", members.join(",")),
             format!("ETCD_INITIAL_CLUSTER_STATE={state}"),
@@ -148,10 +149,10 @@ impl Run<'_> {
         let is_other =
             |name: &&String| self.site.addresses.get(*name).is_none_or(|address| peer_url(*address) != url);
         let via = view.answering.iter().find(is_other).and_then(|name| self.site.etcd_on(name));
-        let Some((via, members)) = via.zip(view.members) else {
+        let Some((via, members)) = via.zip(view.seen.members()) else {
             return Progress::Pending("no other member has quorum".to_owned());
         };
-        match change(via, &members).await {
+        match change(via, members).await {
             Ok(value) => Progress::Done(value),
             Err(error) if error.is_transient() => Progress::Pending(error.detail),
             Err(error) => Progress::Failed(error.into()),
@@ -184,9 +185,10 @@ Err(Finding::error("etcd-address-changed", "this host is an etcd member under an
 
     /// etcd's members, once one has quorum.
     pub(super) async fn members(&self, node: &str) -> Result<Vec<EtcdMember>, Finding> {
-        let look = async || match observe::etcd(self.site).await.members {
-            Some(members) => Progress::Done(members),
-            None => Progress::Pending("no member has quorum".to_owned()),
+        let look = async || match observe::etcd(self.site).await.seen {
+            EtcdSeen::Quorum(members) => Progress::Done(members),
+            EtcdSeen::NoQuorum => Progress::Pending("no member has quorum".to_owned()),
+            EtcdSeen::Unknown(why) => Progress::Pending(why),
         };
         self.wait(node, "etcd's members").until(&look).await
     }

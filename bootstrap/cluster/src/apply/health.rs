@@ -5,12 +5,13 @@ use std::net::{Ipv4Addr, SocketAddrV4};
 use std::time::{Duration, Instant};
 
 use keelson_core::node::{AGENT_PORT, CONTAINERD_SOCKET};
-use keelson_core::{Finding, Progress};
+use keelson_core::{Failure, Finding, Progress};
 use keelson_host::protocol::{Outcome, Target};
-use keelson_plan::{Component, Container, ETCD_NEVER_FOUNDS};
+use keelson_plan::{Component, Container};
 
 use super::Run;
-use crate::api::{ANSWERS_UNREADY, text};
+use crate::api::text;
+use crate::containers::previous_name;
 use crate::{Machine, diagnose};
 
 /// What a component's start is compared with.
@@ -28,19 +29,25 @@ const SEARCH_EVERY: Duration = Duration::from_secs(5);
 const INSPECT_EVERY: Duration = Duration::from_millis(700);
 
 impl Run<'_> {
-    pub(super) async fn start(&self, node: &str, component: Component) -> Result<(), Finding> {
+    pub(super) async fn start(&self, node: &str, component: Component) -> Result<(), Failure> {
         let (machine, container) = (self.site.machine(node)?, self.container(node, component)?);
         let is_pioneer = component == Component::ApiServer && self.pioneer() == Some(node);
         if component == Component::ApiServer && !is_pioneer {
             self.await_head_start().await?;
         }
+        let has_stand_in = keep_stand_in(machine, container).await?;
         let before = self.ensure(machine, container).await?;
         let health = self.await_health(machine, container, &before).await;
         if is_pioneer {
             self.end_head_start(health.clone());
         }
-        health?;
-        machine.tidy(component, Some(&container.hash())).await
+        match health {
+            Ok(()) => Ok(machine.tidy(component, Some(&container.hash())).await?),
+            Err(cause) if has_stand_in => {
+                Err(vec![cause, self.roll_back(machine, &[component]).await].into())
+            }
+            Err(cause) => Err(cause.into()),
+        }
     }
 
     /// Leaves alone a container that is the wanted one and runs.
@@ -58,9 +65,7 @@ impl Run<'_> {
             machine.stop_container(&name).await?;
             before.lease = self.lease(machine.name()).await.ok().flatten();
         }
-        let env =
-            Vec::from_iter((container.component == Component::Etcd).then(|| ETCD_NEVER_FOUNDS.to_owned()));
-        machine.run(container, &self.state.cluster_id, &env).await?;
+        machine.run(container, &self.state.cluster_id, &[]).await?;
         Ok(before)
     }
 
@@ -120,10 +125,10 @@ impl Run<'_> {
             }
             Component::ApiServer => {
                 let problem = self.site.api_on(node)?.ready().await.err()?;
-                if problem.starts_with(ANSWERS_UNREADY) {
+                if problem.answers {
                     self.end_head_start(Ok(()));
                 }
-                Some(problem)
+                Some(problem.reason)
             }
             Component::ControllerManager => listening(machine, container, port("secure-port", 10257)).await,
             Component::Scheduler => listening(machine, container, port("secure-port", 10259)).await,
@@ -150,6 +155,24 @@ impl Run<'_> {
         let path = format!("/apis/coordination.k8s.io/v1/namespaces/kube-node-lease/leases/{node}");
         let lease = self.site.ready_api().await?.get(&path).await.map_err(|error| error.text)?;
         Ok(lease.map(|lease| text(&lease["spec"]["renewTime"]).to_owned()))
+    }
+}
+
+/// Sets aside a control-plane container that only lacks a changed setting. It may be down merely because a restore
+/// or etcd's outage stopped it, and then it can serve if that setting turns out to be bad.
+async fn keep_stand_in(machine: &Machine, wanted: &Container) -> Result<bool, Finding> {
+    let component = wanted.component;
+    if !Component::CONTROL_PLANE.contains(&component) {
+        return Ok(false);
+    }
+    if let Some(previous) = machine.life(&previous_name(component)).await? {
+        return machine.can_stand_in(&previous, wanted).await;
+    }
+    match machine.life(&component.container_name()).await? {
+        Some(older) if older.hash != wanted.hash() && machine.can_stand_in(&older, wanted).await? => {
+            machine.set_aside(component).await.map(|()| true)
+        }
+        _ => Ok(false),
     }
 }
 

@@ -6,13 +6,14 @@ mod head_start;
 mod health;
 mod nodes;
 mod replace;
+mod secrets;
 
 use futures::StreamExt;
 use futures::stream::FuturesUnordered;
 use keelson_addons::{Addon, Gate, Options};
 use keelson_core::{Events, Failure, Finding, Progress, Wait};
 use keelson_plan::{Component, Container, Plan, State, Step, Task, Wanted, access};
-pub(crate) use nodes::rewrite_secrets;
+pub(crate) use secrets::{reissue_token_secrets, rewrite_secrets};
 
 use crate::api::{Api, ApiError};
 use crate::{HOSTS_AT_ONCE, Site};
@@ -22,8 +23,8 @@ pub(crate) struct Run<'a> {
     state: &'a State,
     wanted: &'a Wanted,
     addons: &'a [Addon],
-    /// The operator agreed to the addons' removals.
-    addon_consent: bool,
+    /// What of the addons may be applied and deleted.
+    addon_options: Options,
     /// Opens when no kubelet is still to start. Until then, a pod that no node can take may yet find one.
     joined: Gate,
     head_start: head_start::HeadStart,
@@ -57,14 +58,14 @@ impl<'a> Run<'a> {
         state: &'a State,
         wanted: &'a Wanted,
         addons: &'a [Addon],
-        addon_consent: bool,
+        addon_options: Options,
     ) -> Self {
         Self {
             site,
             state,
             wanted,
             addons,
-            addon_consent,
+            addon_options,
             joined: Gate::closed(),
             head_start: Default::default(),
         }
@@ -124,13 +125,16 @@ impl<'a> Run<'a> {
             Step::WriteState { .. } => site.write_state().await?,
             Step::SendImages { node, .. } => site.images.deliver(site, node, self.wanted).await?,
             Step::FoundEtcd { node } => self.found_etcd(node).await?,
+            Step::RecordEstablished => site.store(&self.state.once_established()).await?,
             Step::JoinEtcd { node } => self.join_etcd(node).await?,
             Step::MoveMember { node, peer_url } => self.move_member(node, peer_url).await?,
             Step::RemoveMember { peer_url, .. } => self.remove_member(peer_url).await?,
             Step::Start { node, component } => self.start(node, *component).await?,
             Step::GrantAccess => self.grant_access().await?,
             Step::MarkNode { node } => self.mark_node(node).await?,
-            Step::Snapshot => crate::snapshots::before_upgrade(site).await?,
+            Step::Snapshot => {
+                crate::snapshots::before_version_change(site, self.wanted.version_change).await?
+            }
             Step::Replace { node, components, drain } => self.replace(node, components, *drain).await?,
             Step::Stop { node, components } => self.stop(node, components).await?,
             Step::RemoveState { node } => {
@@ -146,8 +150,7 @@ impl<'a> Run<'a> {
             }
             Step::DeleteNode { node } => self.delete_node(node).await?,
             Step::ApplyAddons { .. } => {
-                let (consent, joined) = (self.addon_consent, self.joined.clone());
-                let options = Options { consent, joined, ..crate::addons::options(site) };
+                let options = Options { joined: self.joined.clone(), ..self.addon_options.clone() };
                 crate::addons::apply(site, self.addons, options).await?
             }
         }

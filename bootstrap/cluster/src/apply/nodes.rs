@@ -1,4 +1,4 @@
-//! Objects in the API: Nodes, and Secrets during a key rotation.
+//! The Node objects.
 
 use http::Method;
 use keelson_core::Finding;
@@ -10,7 +10,6 @@ use serde_json::{Value, json};
 use super::{Run, through_api};
 use crate::api::{Api, absent_as_none, items, node_path, text};
 use crate::observe::{marks, taint};
-use crate::{Site, all_ok, each};
 
 impl Run<'_> {
     /// A Node is made before its kubelet starts, so that no pod lands on it before its taints do.
@@ -115,30 +114,4 @@ fn patch(found: &Value, wanted: &WantedNode) -> Value {
 
 fn taint_json(taint: &Taint) -> Value {
     json!({"key": taint.key, "value": taint.value, "effect": taint.effect})
-}
-
-/// Has the API server store every Secret again, and so under its newest key.
-pub(crate) async fn rewrite_secrets(site: &Site) -> Result<(), keelson_core::Failure> {
-    let (mut next, mut count) = (String::new(), 0);
-    loop {
-        let path = format!("/api/v1/secrets?limit=200&continue={next}");
-        let list = async |api: &Api| api.send(Method::GET, &path, None).await;
-        let page = through_api(site, &site.events, "list the Secrets", list).await?;
-        let rewrite = async |secret: &Value| {
-            let [namespace, name] = ["namespace", "name"].map(|field| text(&secret["metadata"][field]));
-            let path = format!("/api/v1/namespaces/{namespace}/secrets/{name}");
-            // An empty patch writes an object whose stored form is stale, and nothing else.
-            let touch =
-                async |api: &Api| absent_as_none(api.send(Method::PATCH, &path, Some(&json!({}))).await);
-            through_api(site, &site.events, &format!("store Secret {namespace}/{name} again"), touch)
-                .await
-                .map(drop)
-        };
-        count += all_ok(each(items(&page["items"]).map(rewrite)).await)?.len();
-        next = text(&page["metadata"]["continue"]).to_owned();
-        if next.is_empty() {
-            site.events.step(format!("{count} Secrets are stored under the new key"));
-            return Ok(());
-        }
-    }
 }

@@ -60,7 +60,7 @@ impl Run<'_> {
         self.await_health(machine, container, &before).await
     }
 
-    async fn roll_back(&self, machine: &Machine, components: &[Component]) -> Finding {
+    pub(super) async fn roll_back(&self, machine: &Machine, components: &[Component]) -> Finding {
         let mut restored = Vec::new();
         let mut put_back = async || {
             for component in components {

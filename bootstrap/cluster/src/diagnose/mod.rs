@@ -8,7 +8,7 @@ use std::time::Duration;
 use keelson_core::Finding;
 use keelson_core::node::API_PORT;
 use keelson_host::protocol::{Outcome, Target};
-use keelson_plan::{Component, Container};
+use keelson_plan::{Component, Container, ETCD_LOG, EtcdSeen};
 use keelson_spec::Role;
 pub use log::extras;
 use serde_json::Value;
@@ -42,6 +42,10 @@ pub async fn crash(
     if life.running && life.restarts <= restarts {
         return Ok(None);
     }
+    // Docker records why it could not start a container, and a founder that crashes by itself has no data either.
+    if component == Component::Etcd && !life.error.is_empty() && !machine.has_etcd_data().await? {
+        return Ok(Some(data_missing(machine)));
+    }
     let fatal = match life.error.as_str() {
         _ if life.out_of_memory => "the kernel killed it for lack of memory".to_owned(),
         "" => log::fatal_line(&machine.log_tail(&name, LOG_LINES).await),
@@ -50,7 +54,7 @@ pub async fn crash(
     let blamed = log::blamed_key(&site.cluster, component, &fatal);
     if blamed.is_none()
         && Component::CONTROL_PLANE.contains(&component)
-        && observe::etcd(site).await.members.is_none()
+        && observe::etcd(site).await.seen == EtcdSeen::NoQuorum
     {
         return Ok(Some(Box::pin(why_no_quorum(site)).await));
     }
@@ -68,6 +72,17 @@ pub async fn crash(
         )),
     };
     Ok(Some(finding.host(machine.name()).component(component.as_str()).evidence(fatal)))
+}
+
+fn data_missing(machine: &Machine) -> Finding {
+    Finding::error("etcd-data-missing", "etcd's data is gone from this host, so it was not started")
+        .host(machine.name())
+        .component(Component::Etcd.as_str())
+        .evidence(format!("{} has no log of etcd's", machine.path(ETCD_LOG)))
+        .remedy(
+            "Mount its disk, and run `keelson up`. If the data is lost, `keelson up` has it join the other members \
+             afresh; without them, run `keelson snapshot restore latest --at end`.",
+        )
 }
 
 /// Why no etcd member has quorum.
@@ -95,7 +110,8 @@ pub async fn why_no_quorum(site: &Site) -> Finding {
 
 /// Why no API server is ready, given the last one's own `reason`.
 pub async fn why_no_api(site: &Site, reason: &str) -> Finding {
-    if observe::etcd(site).await.members.is_none() {
+    let etcd = observe::etcd(site).await.seen;
+    if etcd == EtcdSeen::NoQuorum {
         return why_no_quorum(site).await;
     }
     for machine in site.machines.values().filter(|machine| machine.node.has(Role::ControlPlane)) {

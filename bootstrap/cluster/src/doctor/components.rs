@@ -5,24 +5,15 @@ use std::collections::BTreeMap;
 use jiff::{SignedDuration, Timestamp};
 use keelson_core::{Finding, units};
 use keelson_plan::Component;
-use keelson_spec::{Cluster, Node, Role};
+use keelson_spec::Role;
 
 use super::{Look, count};
 use crate::preflight::some_of;
-use crate::{Machine, Site, diagnose, each};
+use crate::{Machine, Site, diagnose, each, observe};
 
 /// A component may exit once or twice after a reboot, while what it needs starts.
 const MANY_RESTARTS: i64 = 4;
 const RECENTLY: SignedDuration = SignedDuration::from_mins(2);
-
-/// Each after those that it stands on.
-fn expected(cluster: &Cluster, node: &Node) -> impl Iterator<Item = Component> {
-    Component::ALL.into_iter().filter(|component| match component {
-        Component::Etcd => node.has(Role::Etcd),
-        Component::Snapshots => node.has(Role::Etcd) && cluster.backup.is_some(),
-        _ => node.has(Role::ControlPlane) || Component::NODE.contains(component),
-    })
-}
 
 pub(super) fn listed_machines(site: &Site) -> impl Iterator<Item = &Machine> {
     site.cluster.nodes.iter().filter_map(|node| site.machines.get(&node.name))
@@ -31,9 +22,8 @@ pub(super) fn listed_machines(site: &Site) -> impl Iterator<Item = &Machine> {
 pub(super) async fn containers(site: &Site) -> Look {
     let mut looks = Vec::new();
     for machine in listed_machines(site) {
-        looks.extend(
-            expected(&site.cluster, &machine.node).map(|component| container(site, machine, component)),
-        );
+        let expected = Component::run_by(&machine.node.roles, site.cluster.backup.is_some());
+        looks.extend(expected.into_iter().map(|component| container(site, machine, component)));
     }
     let total = looks.len();
     let mut found: Vec<_> = each(looks).await.into_iter().flatten().collect();
@@ -84,22 +74,12 @@ async fn restarting(machine: &Machine, component: Component) -> Option<Finding> 
 pub(super) async fn etcd(site: &Site) -> Look {
     let survey = keelson_etcd::survey(&site.etcd_connection()).await;
     if !survey.has_quorum() {
-        return Look::failed(diagnose::why_no_quorum(site).await);
+        return Look::failed(match observe::etcd(site).await.seen.check_known() {
+            Ok(()) => diagnose::why_no_quorum(site).await,
+            Err(unknown) => unknown,
+        });
     }
-    // The survey knows members by their tunnels, which mean nothing to the reader.
-    let by_node = |mut finding: Finding| {
-        for (node, member) in site.etcd_members() {
-            if finding.message.contains(member.endpoint())
-                || finding.host.as_deref() == Some(member.endpoint())
-            {
-                finding.host = Some(node.to_owned());
-            }
-            finding.message = finding.message.replace(member.endpoint(), node);
-            finding.evidence = finding.evidence.replace(member.endpoint(), node);
-        }
-        finding.component(Component::Etcd.as_str())
-    };
-    let mut findings: Vec<_> = survey.findings().into_iter().map(by_node).collect();
+    let mut findings = site.etcd_findings(&survey);
     let is_wanted = |name: &str| site.cluster.node(name).is_some_and(|node| node.has(Role::Etcd));
     for peer in survey.peers.iter().filter(|peer| peer.learner || !is_wanted(&peer.name)) {
         let why = if peer.learner {

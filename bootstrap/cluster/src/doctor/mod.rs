@@ -1,7 +1,7 @@
 //! One look at a standing cluster, from the hosts up, which needs neither etcd nor the API to work.
 
 mod components;
-mod network;
+pub(crate) mod network;
 mod report;
 mod resolvers;
 mod scrub;

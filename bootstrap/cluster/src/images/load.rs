@@ -3,14 +3,13 @@
 use keelson_airgap::{Delivered, Digests, Wanted as Names, await_kept};
 use keelson_core::{Failure, Finding};
 use keelson_images::SystemImages;
-use keelson_plan::{Component, State};
+use keelson_plan::Component;
 use serde::Serialize;
 
 use super::offline::wrong_architectures;
 use super::record::after_load;
 use super::{for_node, keep_manifests, manifests, members, target};
-use crate::site::STATE;
-use crate::{Machine, Site, all_ok, containers, each};
+use crate::{Machine, Site, containers, each};
 
 #[derive(Debug, Clone, Serialize)]
 #[non_exhaustive]
@@ -51,7 +50,9 @@ pub async fn load(site: &Site, prune: bool) -> Result<(Vec<Loaded>, Vec<Finding>
     }
     // The record names only what some host has, and nothing is pruned while the record still asks for it.
     if let Some(next) = next.filter(|_| !taken.is_empty()) {
-        write_record(site, &next).await.map_err(|failure| [findings.clone(), failure.findings].concat())?;
+        site.store_on_holders(&next)
+            .await
+            .map_err(|failure| [findings.clone(), failure.findings].concat())?;
     }
     let mut loaded = Vec::new();
     for outcome in each(taken.into_iter().map(|host| finish(site, host, prune))).await {
@@ -86,14 +87,6 @@ async fn give<'a>(
     names.pods.retain(|name| library.has(name));
     let sent = library.deliver(&target(machine), &names, &Digests::new(), &[], &site.events).await?;
     Ok(Taken { machine, names, sent })
-}
-
-/// Only to the hosts that hold the state already: following the file's roles is for `up`.
-async fn write_record(site: &Site, state: &State) -> Result<(), Failure> {
-    let bytes = state.to_bytes();
-    let write = async |machine: &Machine| machine.probe.write(&machine.path(STATE), &bytes).await;
-    let holders = site.machines.values().filter(|machine| machine.holds_state());
-    all_ok(each(holders.map(write)).await).map(drop)
 }
 
 async fn finish(site: &Site, taken: Taken<'_>, prune: bool) -> Result<Loaded, Finding> {

@@ -76,7 +76,7 @@ impl Record {
         });
         let has_record = site.state().is_some_and(|state| state.application_images.is_some());
         // A restore onto hosts with no cluster brings a record that knows nothing of what they were loaded with.
-        let began_with_cluster = !site.recorded_holders.is_empty();
+        let began_with_cluster = site.stored_state().is_some();
         if !has_record || !began_with_cluster {
             record.learn(&believed(stores(site).await)?);
         }

@@ -17,6 +17,9 @@ pub fn modules(cluster: &Cluster) -> Vec<&'static str> {
     if cluster.network.built_in.is_some() {
         names.extend(["bridge", "br_netfilter", "veth", "nf_tables"]);
     }
+    if cluster.network.built_in.as_ref().is_some_and(|network| network.enforce_policy) {
+        names.extend(["sch_ingress", "cls_bpf"]);
+    }
     names.extend(ports::overlay(cluster).map(|_| "vxlan"));
     names
 }

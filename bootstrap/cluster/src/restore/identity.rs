@@ -85,13 +85,16 @@ pub(super) fn merge(
             ..theirs.clone()
         },
         // Authorities that were rotated since stay rotated.
-        (Some(ours), Some(theirs)) if ours.service_account == theirs.service_account => ours.clone(),
+        (Some(ours), Some(theirs)) if ours.has_same_origin(theirs) => ours.clone(),
         (Some(ours), Some(theirs)) => State {
             generation: ours.generation,
             cluster_id: ours.cluster_id.clone(),
             cluster_name: ours.cluster_name.clone(),
             images: ours.images.clone(),
             upgrading_from: ours.upgrading_from.clone(),
+            image_digests: ours.image_digests.clone(),
+            application_images: ours.application_images.clone(),
+            former_holders: ours.former_holders.clone(),
             tuning: ours.tuning,
             nodes: ours.nodes.clone(),
             host_keys: ours.host_keys.clone(),
@@ -105,9 +108,15 @@ pub(super) fn merge(
     if let Some(theirs) = theirs {
         add_keys(&mut next, &theirs.encryption_keys);
         let running = ours.map(|state| &state.images);
+        // Hosts keep the images that they ran before an upgrade, so going back needs no bundle.
+        let kept = ours.filter(|ours| ours.has_same_origin(theirs)).map(|_| theirs.images.clone());
+        let at_hand = [at_hand, kept.as_slice()].concat();
         let images =
-            images_for(&theirs.images.kubernetes, cluster.kubernetes_version.as_deref(), running, at_hand)?;
+            images_for(&theirs.images.kubernetes, cluster.kubernetes_version.as_deref(), running, &at_hand)?;
         if images != next.images {
+            let recorded =
+                theirs.image_digests.iter().filter(|(name, _)| images.names.values().any(|it| it == *name));
+            next.image_digests.extend(recorded.map(|(name, digest)| (name.clone(), digest.clone())));
             (next.images, next.upgrading_from) = (images, None);
         }
     }
@@ -147,7 +156,7 @@ fn images_for(
     let wanted = asked.or(running.map(|images| images.kubernetes.as_str())).unwrap_or(needed);
     if minor(wanted) != minor(needed) {
         let remedy = format!(
-            "Set `kubernetes_version: {needed}`, restore with that version's bundle, and upgrade afterwards."
+            "Set `kubernetes_version: {needed}`, restore, and upgrade afterwards. Hosts that never ran it need its --bundle."
         );
         return Err(refuse(format!("the cluster would run {wanted}"), remedy));
     }

@@ -7,6 +7,7 @@
 use jiff::Timestamp;
 use keelson_core::{Failure, Finding};
 use keelson_plan::State;
+use keelson_spec::Role;
 use serde::{Deserialize, Serialize};
 
 use super::on_each;
@@ -29,7 +30,7 @@ pub(super) fn kept_name(start: &str, time: Timestamp) -> String {
 /// Whether the run that made `kept` never came to its end.
 pub(super) async fn was_cut_off(site: &Site, kept: &str) -> Result<bool, Failure> {
     let look = async |machine: &Machine| machine.probe.exists(&running_mark(machine, kept)).await;
-    Ok(on_each(site.machines.values(), look).await?.contains(&true))
+    Ok(on_each(site.holders(), look).await?.contains(&true))
 }
 
 pub(super) async fn note_ended(site: &Site, kept: &str) -> Result<(), Failure> {
@@ -76,7 +77,9 @@ impl Journal {
                     .remedy("Finish it with the release of keelson that began it.")
             })
         };
-        Ok(on_each(site.machines.values(), read).await?.into_iter().flatten().next())
+        // A restore may have been cut off before the state named its new members.
+        let may_be_member = |machine: &&Machine| machine.holds_state() || machine.node.has(Role::Etcd);
+        Ok(on_each(site.machines.values().filter(may_be_member), read).await?.into_iter().flatten().next())
     }
 
     pub async fn begin(&self, machine: &Machine, before: Option<&State>) -> Result<(), Finding> {
@@ -129,7 +132,7 @@ fn state_path(machine: &Machine, kept: &str) -> String {
 /// The state from before the swap that made `kept`. `None` if the hosts had no cluster.
 pub(super) async fn state_before(site: &Site, kept: &str) -> Result<Option<State>, Failure> {
     let read = async |machine: &Machine| machine.probe.read(&state_path(machine, kept)).await;
-    let copy = on_each(site.machines.values(), read).await?.into_iter().flatten().next();
+    let copy = on_each(site.holders(), read).await?.into_iter().flatten().next();
     Ok(copy.map(|bytes| State::parse(&bytes)).transpose()?)
 }
 

@@ -7,12 +7,13 @@ use etcd_client::GetOptions;
 use futures::future::join_all;
 use keelson_backup::kubernetes::classify;
 use keelson_backup::restore::Fetched;
-use keelson_core::Finding;
+use keelson_core::{Finding, ObjectCounts};
 use keelson_etcd::Member;
 use serde::Serialize;
 
 use crate::Site;
 
+const NODES: &[u8] = b"/registry/minions/";
 const PAGE: i64 = 5000;
 /// A member that is down or stuck must not hold up the restore that mends it.
 const PATIENCE: Duration = Duration::from_secs(10);
@@ -53,9 +54,24 @@ pub(super) async fn compare(
         fetched.for_each_key(|change| tally.restored(change.key, change.revision))?;
         Ok((fetched, Some(tally.finish())))
     });
-    counting.await.map_err(|error| {
-        Finding::error("internal", "a worker thread ended early").caused_by(&error).remedy("Report this.")
-    })?
+    counting.await.map_err(thread_ended)?
+}
+
+/// The names of the Nodes in the data.
+pub(super) async fn nodes_in(fetched: Fetched) -> Result<(Fetched, Vec<String>), Finding> {
+    let listing = tokio::task::spawn_blocking(move || {
+        let mut names = Vec::new();
+        fetched.for_each_key(|change| {
+            names
+                .extend(change.key.strip_prefix(NODES).map(|name| String::from_utf8_lossy(name).into_owned()))
+        })?;
+        Ok((fetched, names))
+    });
+    listing.await.map_err(thread_ended)?
+}
+
+fn thread_ended(error: tokio::task::JoinError) -> Finding {
+    Finding::error("internal", "a worker thread ended early").caused_by(&error).remedy("Report this.")
 }
 
 /// When each key last changed.
@@ -100,10 +116,13 @@ impl Tally {
     }
 }
 
-pub(super) fn summary(changes: &[Loss]) -> String {
-    let total = |count: fn(&Loss) -> u64| changes.iter().map(count).sum::<u64>();
-    let (lost, reverted, returned) = (total(|it| it.lost), total(|it| it.reverted), total(|it| it.returned));
-    format!(" ({lost} objects go, {reverted} revert and {returned} come back)")
+pub(super) fn totals(changes: &[Loss]) -> ObjectCounts {
+    let total = |count: fn(&Loss) -> u64| changes.iter().map(count).sum();
+    ObjectCounts {
+        lost: total(|it| it.lost),
+        reverted: total(|it| it.reverted),
+        returned: total(|it| it.returned),
+    }
 }
 
 #[cfg(test)]

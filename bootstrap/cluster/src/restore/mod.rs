@@ -16,7 +16,7 @@ use keelson_backup::restore::{
     BUMP, Fetched, Provenance, Shape, Source, fetch, private_directory, require_etcdutl,
 };
 use keelson_backup::{MacKey, Verified};
-use keelson_core::{Failure, Finding, Secret, units};
+use keelson_core::{Agreement, Consent, Failure, Finding, Secret, units};
 use keelson_plan::state::holds_state;
 use keelson_plan::{State, Wanted};
 use keelson_spec::Role;
@@ -25,8 +25,9 @@ use serde::Serialize;
 pub use self::identity::Allow;
 use self::journal::{BEFORE, Journal, RETRIED};
 pub use self::loss::Loss;
-pub use self::salvage::{is_left_stopped, rebuild_quorum, undo};
-use crate::{Consent, Machine, Site, addons, all_ok, each, up};
+pub use self::salvage::{Recovered, recover_quorum, undo};
+use crate::up::UserAddons;
+use crate::{Machine, Site, addons, all_ok, each, up};
 
 /// What is done, or with a dry run would be.
 #[derive(Debug, Clone, Serialize)]
@@ -48,7 +49,7 @@ pub struct Outline {
 #[derive(Clone, Copy)]
 pub struct Terms<'a> {
     pub dry_run: bool,
-    pub consent: Consent<'a>,
+    pub agreement: &'a Agreement<'a>,
     /// Called once the data is in place, or with a dry run once the plan is known. Converging may still fail.
     pub report: &'a dyn Fn(&Outline),
 }
@@ -112,38 +113,44 @@ struct Replacement {
 async fn replace(site: &mut Site, replacement: Replacement, terms: Terms<'_>) -> Result<(), Failure> {
     let Replacement { fetched, next, highest, kept, retries } = replacement;
     require_etcdutl()?;
-    addons::load(site).await?;
     let live = loss::most_advanced(site).await;
     let provenance = fetched.provenance();
     let highest = highest.max(provenance.revision).max(live.as_ref().map_or(0, |(_, revision)| *revision));
     let (fetched, changes) = loss::compare(fetched, live.map(|(member, _)| member)).await?;
+    let (fetched, mut stray_nodes) = loss::nodes_in(fetched).await?;
+    stray_nodes.retain(|name| site.cluster.node(name).is_none());
     let shape = Shape { bump: highest - provenance.revision + BUMP, shrink: true, ..Shape::default() };
     let prepared = fetched.prepare(shape, &site.events).await?;
 
     let before = site.state().cloned();
-    let mut agreed = adopt(site, next).await?;
+    let mut consents = adopt(site, next).await?;
+    consents.extend(
+        stray_nodes
+            .into_iter()
+            .map(|node| Consent::DeleteNode { node })
+            .filter(|stray| !consents.iter().any(|consent| consent.covers(stray)))
+            .collect::<Vec<_>>(),
+    );
     if !terms.dry_run {
         // What a killed restore staged would count against the room.
         stage::clear(site).await?;
     }
     stage::check_room(site, prepared.size).await?;
-    if before.is_none() {
-        up::check_hosts(site).await?;
-    }
+    crate::images::check(site, &[]).await?;
+    check_new_hosts(site, before.as_ref()).await?;
     let names: Vec<_> = members(site)?.iter().map(|machine| machine.name().to_owned()).collect();
     let journal = Journal::new(&kept, names, prepared.revision, before.is_none());
     let kept = format!("{}/etcd/{kept}", site.cluster.data_dir());
-    let steps = steps(&journal, prepared.size, &kept, &agreed);
+    let steps = steps(&journal, prepared.size, &kept, &consents);
     let mut outline =
         Outline { provenance, new_revision: prepared.revision, steps, changes, kept, downtime_seconds: None };
     if terms.dry_run {
         (terms.report)(&outline);
         return Ok(());
     }
-    let lost = outline.changes.as_deref().map(loss::summary).unwrap_or_default();
-    agreed
-        .insert(0, format!("stop the API and replace the cluster's data with {}{lost}", outline.provenance));
-    (terms.consent)(&agreed.join(", and "))?;
+    let (source, changes) = (outline.provenance.to_string(), outline.changes.as_deref().map(loss::totals));
+    consents.insert(0, Consent::ReplaceData { source, changes });
+    terms.agreement.require(&consents)?;
 
     let traits = site.machines.iter().map(|(name, machine)| (name.clone(), machine.traits())).collect();
     let wanted = Wanted::render(&site.cluster, site.standing()?, &traits)?;
@@ -151,15 +158,27 @@ async fn replace(site: &mut Site, replacement: Replacement, terms: Terms<'_>) ->
     let downtime = swap::swap(site, &wanted, &journal, before).await?;
     outline.downtime_seconds = downtime.map(|span| span.as_millis() as f64 / 1e3);
     (terms.report)(&outline);
-    let mut outcome = converge(site, terms.consent).await;
+    let mut outcome = converge(site, terms.agreement).await;
     for kept in retries.iter().chain([&journal.kept]) {
         outcome = outcome.and(journal::note_ended(site, kept).await);
     }
     outcome
 }
 
+/// A fault of a host that is in the cluster already is no reason to withhold its data, or to leave its API down.
+async fn check_new_hosts(site: &mut Site, before: Option<&State>) -> Result<(), Failure> {
+    let is_of_new_host = |finding: &Finding| match (before, &finding.host) {
+        (None, _) => true,
+        (Some(state), Some(host)) => !state.nodes.contains_key(host),
+        (Some(_), None) => false,
+    };
+    // An earlier part of this command may have stopped containers.
+    site.refresh_facts().await?;
+    up::check_hosts(site, is_of_new_host).await
+}
+
 /// Works from the state that the restored cluster will have, and gives what in that needs consent.
-async fn adopt(site: &mut Site, mut next: State) -> Result<Vec<String>, Failure> {
+async fn adopt(site: &mut Site, mut next: State) -> Result<Vec<Consent>, Failure> {
     // A host that is gone and no longer in the file must not count towards any majority.
     let mut reached = site.cluster.clone();
     let departed =
@@ -171,44 +190,75 @@ async fn adopt(site: &mut Site, mut next: State) -> Result<Vec<String>, Failure>
         next.nodes.clear();
     }
     let gone = recorded.iter().filter(|name| site.cluster.node(name).is_none());
-    let mut agreed: Vec<_> = gone.map(|name| format!("remove node {name} from the cluster")).collect();
+    let mut consents: Vec<_> = gone.map(|node| Consent::RemoveNode { node: node.clone() }).collect();
     let holders = site.cluster.nodes.iter().filter(|node| holds_state(&node.roles));
     site.recorded_holders = holders.map(|node| node.name.clone()).collect();
     site.check_majority()?;
     let version = site.state().map(|state| state.images.kubernetes.clone());
     if let Some(from) = version.filter(|from| *from != next.images.kubernetes) {
-        agreed.push(format!("change Kubernetes from {from} to {}", next.images.kubernetes));
+        consents.push(Consent::ChangeVersion { from, to: next.images.kubernetes.clone() });
     }
     site.adopt(next).await?;
-    agreed.extend(up::follow_file(site, up::Keep::Nothing).await?);
-    Ok(agreed)
+    consents.extend(up::follow_file(site, up::Keep::Nothing).await?);
+    Ok(consents)
 }
 
-fn steps(journal: &Journal, size: u64, kept: &str, more: &[String]) -> Vec<String> {
+fn steps(journal: &Journal, size: u64, kept: &str, more: &[Consent]) -> Vec<String> {
     let mut steps = vec![
         format!("stage {} on {}", units::bytes(size), journal.members.join(", ")),
         "stop the API servers, controllers, snapshot sidecars and etcd".to_owned(),
         format!("keep the old data in {kept}, and move the staged data in"),
         format!("start etcd at revision {}, and compare the members", journal.revision),
-        "start the rest, and make the hosts match the file".to_owned(),
+        "start the rest, and make the hosts match the file but for its addons".to_owned(),
     ];
-    steps.extend_from_slice(more);
+    steps.extend(more.iter().map(ToString::to_string));
     steps
 }
 
-/// As `up`, but a failure also says that the data is back.
-async fn converge(site: &mut Site, consent: Consent<'_>) -> Result<(), Failure> {
-    // Dropping the nodes that are not in the file was part of the first question.
-    let is_agreed = |what: &str| what.starts_with("delete Node ") || what.starts_with("remove node ");
-    let ask = |what: &str| if what.split(", and ").all(is_agreed) { Ok(()) } else { consent(what) };
-    let Err(Failure { mut findings, .. }) = Box::pin(up::up(site, &ask)).await else { return Ok(()) };
+/// Starts what an earlier run left stopped. As after any restore, the user's addons stay as the data has them.
+async fn resume(site: &mut Site, agreement: &Agreement<'_>) -> Result<(), Failure> {
+    let before = site.state().cloned();
+    site.check_majority()?;
+    let consents = up::follow_file(site, up::Keep::Nothing).await?;
+    check_new_hosts(site, before.as_ref()).await?;
+    Box::pin(up::bring_up(site, UserAddons::Leave, consents, agreement)).await?;
+    warn_of_other_addons(site).await;
+    Ok(())
+}
+
+/// Applying the file's addons could run again the very Job that the restore was to undo. That is left to `up`.
+async fn warn_of_other_addons(site: &Site) {
+    let compare = async {
+        let wanted = addons::wanted(site).await?;
+        Ok::<_, Failure>(keelson_addons::pending(&site.kube_client().await?, &wanted).await?)
+    };
+    let evidence = match compare.await {
+        Ok(changes) if changes.is_empty() => return,
+        Ok(changes) => Vec::from_iter(changes.iter().map(|change| format!("`up` would {change}"))).join("\n"),
+        Err(failure) => format!("they could not be compared: {failure}"),
+    };
+    site.events.warn(
+        Finding::warning("addons-differ", "the addons are as the restored data has them, not as in the file")
+            .evidence(evidence)
+            .remedy("Take out of the file what this restore was to undo, and then run `keelson up`."),
+    );
+}
+
+/// Brings the cluster up on the new data. A failure also says that the data is back.
+async fn converge(site: &mut Site, agreement: &Agreement<'_>) -> Result<(), Failure> {
+    let brought_up = Box::pin(up::bring_up(site, UserAddons::Leave, Vec::new(), agreement)).await;
+    let Err(Failure { mut findings, .. }) = brought_up else {
+        warn_of_other_addons(site).await;
+        return Ok(());
+    };
     let addons = findings.extract_if(.., |finding| finding.code == "addons-pending").count() > 0;
     let note = match addons {
         true => Finding::warning("restored-addons-pending", "data restored, addons pending"),
         false => Finding::warning("restored-not-converged", "data restored, but the cluster is not fully up"),
     };
     findings.push(note.evidence("every member serves the restored data").remedy(
-        "Mend the cause above and run `keelson up`, or go back with `keelson snapshot restore --undo`.",
+        "Mend the cause above and run this command again, or `keelson up`, which also applies the file's addons. \
+         `keelson snapshot restore --undo` goes back.",
     ));
     Err(findings.into())
 }

@@ -6,14 +6,15 @@ use std::path::Path;
 
 use jiff::{SignedDuration, Timestamp};
 use keelson_backup::restore::{Fetched, private_directory};
-use keelson_core::{Failure, Finding};
+use keelson_core::{Consent, Failure, Finding};
 use keelson_plan::{Component, State};
+use keelson_spec::Role;
 use tokio::io::AsyncWriteExt;
 
 use super::journal::{self, BEFORE, Journal, UNDONE, in_etcd};
 use super::stage::{PIECE, local};
-use super::{Replacement, Terms, converge, identity, members, on_each, replace, swap};
-use crate::{Machine, Site};
+use super::{Replacement, Terms, identity, members, on_each, replace, resume, swap};
+use crate::{Machine, Site, observe};
 
 /// After this long the restored cluster counts as in use, and its data as what the next restore replaces.
 const RETRY_WITHIN: SignedDuration = SignedDuration::from_hours(1);
@@ -34,7 +35,7 @@ pub async fn undo(site: &mut Site, terms: Terms<'_>) -> Result<bool, Failure> {
     };
     if is_done {
         if site.state().is_some() && !terms.dry_run {
-            Box::pin(crate::up::up(site, terms.consent)).await?;
+            resume(site, terms.agreement).await?;
         }
         return Ok(false);
     }
@@ -116,7 +117,7 @@ async fn directories(site: &Site) -> Result<Directories, Failure> {
         }
         Ok((kept, listed))
     };
-    let (kept, listed): (Vec<_>, Vec<_>) = on_each(site.machines.values(), list).await?.into_iter().unzip();
+    let (kept, listed): (Vec<_>, Vec<_>) = on_each(site.holders(), list).await?.into_iter().unzip();
     Ok(Directories { kept: kept.concat(), listed: listed.concat() })
 }
 
@@ -130,37 +131,69 @@ async fn highest_now(site: &Site, scratch: &Path) -> Result<i64, Failure> {
     Ok(best_copy(site, "etcd", &scratch).await?.map_or(0, |fetched| fetched.provenance().revision))
 }
 
-/// Whether a swap was made here and something that it stops does not run, as after a run that was cut off.
-pub async fn is_left_stopped(site: &Site) -> Result<bool, Failure> {
-    if directories(site).await?.kept.is_empty() {
-        return Ok(false);
-    }
-    for machine in site.machines.values() {
+/// The kept directories of swaps whose runs were cut off while something that they stop did not run yet.
+async fn left_stopped(site: &Site) -> Result<Vec<String>, Failure> {
+    let mut is_any_stopped = false;
+    for machine in site.holders() {
         for component in Component::CONTROL_PLANE.into_iter().chain([Component::Snapshots]) {
-            if machine.life(&component.container_name()).await?.is_some_and(|life| !life.running) {
-                return Ok(true);
-            }
+            is_any_stopped |=
+                machine.life(&component.container_name()).await?.is_some_and(|life| !life.running);
         }
     }
-    Ok(false)
+    let mut cut_off = Vec::new();
+    for kept in directories(site).await?.kept {
+        if is_any_stopped && journal::was_cut_off(site, &kept).await? {
+            cut_off.push(kept);
+        }
+    }
+    Ok(cut_off)
 }
 
-/// Makes a new etcd cluster of the file's etcd hosts, from the survivor that has applied the most.
-/// False if etcd has quorum after all, as when a recovery was cut off after its swap.
-pub async fn rebuild_quorum(site: &mut Site, terms: Terms<'_>) -> Result<bool, Failure> {
-    members(site)?;
-    let unfinished = swap::take_back_unfinished(site, terms).await?;
-    if site.etcd_connection().member_with_quorum().await.is_ok() {
-        return converge(site, terms.consent).await.map(|()| false);
+/// What `etcd recover` did about etcd's quorum.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Recovered {
+    NothingNeeded,
+    /// etcd had quorum. What an earlier run had left stopped runs again.
+    Resumed,
+    Rebuilt,
+}
+
+/// Looks more than once, since during an election no member has a leader.
+async fn has_quorum(site: &Site) -> Result<bool, Failure> {
+    const LOOKS: usize = 3;
+    for _ in 1..LOOKS {
+        if observe::etcd_when_known(site).await?.seen.members().is_some() {
+            return Ok(true);
+        }
+        observe::await_election(site).await?;
     }
+    Ok(observe::etcd_when_known(site).await?.seen.members().is_some())
+}
+
+/// Without quorum, makes a new etcd cluster of the file's etcd hosts from the survivor that has applied the most.
+pub async fn recover_quorum(site: &mut Site, terms: Terms<'_>) -> Result<Recovered, Failure> {
+    if site.has_unfinished_restore().await? {
+        members(site)?;
+    }
+    let unfinished = swap::take_back_unfinished(site, terms).await?;
+    if has_quorum(site).await? {
+        let cut_off = left_stopped(site).await?;
+        if unfinished.is_none() && cut_off.is_empty() {
+            return Ok(Recovered::NothingNeeded);
+        }
+        resume(site, terms.agreement).await?;
+        for kept in &cut_off {
+            journal::note_ended(site, kept).await?;
+        }
+        return Ok(Recovered::Resumed);
+    }
+    members(site)?;
     let next = identity::merge(Some(site.standing()?), None, &site.cluster, &[])?;
-    (terms.consent)(
-        "rebuild etcd from its most advanced survivor, losing writes that only the lost members had",
-    )?;
+    terms.agreement.require(&[Consent::RebuildQuorum])?;
     let (highest, kept) =
         (unfinished.map_or(0, |journal| journal.revision), journal::kept_name(BEFORE, Timestamp::now()));
     let Err(failure) = Box::pin(replace_from_survivor(site, next, highest, &kept, terms)).await else {
-        return Ok(true);
+        return Ok(Recovered::Rebuilt);
     };
     // Once a swap has begun, it alone knows what may run.
     let is_untouched = matches!(site.has_unfinished_restore().await, Ok(false))
@@ -184,7 +217,10 @@ async fn replace_from_survivor(
     on_each(site.machines.values(), async |machine| swap::halt(machine, &[Component::Etcd], 2).await).await?;
     let fetched = best_copy(site, "etcd", scratch.path()).await?.ok_or_else(|| {
         Finding::error("etcd-no-survivor", "no host that answered has usable etcd data")
-            .evidence(format!("looked for {}/etcd/member/snap/db", site.cluster.data_dir()))
+            .evidence(format!(
+                "looked on the cluster's etcd hosts for {}/etcd/member/snap/db",
+                site.cluster.data_dir()
+            ))
             .remedy("Run `keelson snapshot restore latest --at end`.")
     })?;
     Box::pin(replace(
@@ -195,10 +231,11 @@ async fn replace_from_survivor(
     .await
 }
 
-/// Of the hosts' databases under `folder`, the sound one with the highest revision.
+/// Of the databases under `folder` on the hosts that are on record as members, the sound one with the highest revision.
 async fn best_copy(site: &Site, folder: &str, scratch: &Path) -> Result<Option<Fetched>, Finding> {
     let mut best: Option<(Fetched, std::path::PathBuf)> = None;
-    for (place, machine) in site.machines.values().enumerate() {
+    let on_record = site.holders().filter(|machine| machine.recorded_roles.contains(&Role::Etcd));
+    for (place, machine) in on_record.enumerate() {
         let (from, copy) =
             (machine.path(&format!("{folder}/member/snap/db")), scratch.join(format!("copy-{place}.db")));
         if !machine.probe.exists(&from).await? {

@@ -4,6 +4,7 @@ use std::path::Path;
 
 use keelson_backup::restore::{MemberFiles, Membership, Prepared};
 use keelson_core::{Failure, Finding, units};
+use keelson_plan::state::holds_state;
 use keelson_plan::{Wanted, peer_url};
 use keelson_spec::Role;
 use tokio::io::AsyncReadExt;
@@ -55,8 +56,10 @@ pub(super) async fn clear(site: &Site) -> Result<(), Failure> {
     on_each(members(site)?, async |machine| machine.probe.remove(&machine.path(STAGED)).await).await.map(drop)
 }
 
-/// After [`clear`]. Also sends the images that will be needed. If anything fails, what was staged is removed.
+/// After [`clear`]. Also sends the images that etcd and the API will need. If anything fails, what was staged is removed.
 pub(super) async fn stage(site: &Site, wanted: &Wanted, prepared: &Prepared) -> Result<(), Failure> {
+    let deliver = async |machine: &Machine| site.images.deliver(site, machine.name(), wanted).await;
+    on_each(site.machines.values().filter(|machine| holds_state(&machine.node.roles)), deliver).await?;
     let peers: Vec<_> =
         wanted.with_role(Role::Etcd).map(|(name, node)| (name, peer_url(node.address))).collect();
     let initial_cluster =
@@ -72,9 +75,6 @@ pub(super) async fn stage(site: &Site, wanted: &Wanted, prepared: &Prepared) -> 
     let seated = prepared.seat(&peers.iter().map(membership).collect::<Vec<_>>()).await?;
     let to_member = async |name: &str, files: &MemberFiles| {
         let machine = site.machine(name)?;
-        if !site.images.missing(site, machine, &wanted.nodes[name]).await?.is_empty() {
-            site.images.deliver(site, name, wanted).await?;
-        }
         site.events.on(name).status("staging the data");
         for (relative, file) in &files.files {
             send(machine, file, &machine.path(&format!("{STAGED}/{relative}"))).await?;

@@ -6,9 +6,9 @@
 use std::time::{Duration, Instant};
 
 use bollard::query_parameters::StopContainerOptions;
-use keelson_core::{Failure, Finding, Progress, Wait, units};
+use keelson_core::{Consent, Failure, Finding, Progress, Wait, units};
 use keelson_etcd::survey;
-use keelson_plan::{Component, State, Wanted};
+use keelson_plan::{Component, State, Wanted, version};
 
 use super::journal::{self, Journal};
 use super::stage::STAGED;
@@ -58,10 +58,15 @@ pub(super) async fn swap(
     }
     site.events.step(format!("every member serves the restored data, at revision {}", journal.revision));
     let state = site.standing()?;
-    let new_authority = before.is_some_and(|old| old.kubernetes_authority != state.kubernetes_authority);
+    let new_authority = before.iter().any(|old| old.kubernetes_authority != state.kubernetes_authority);
+    let older_version =
+        before.iter().any(|old| version::is_older(&state.images.kubernetes, &old.images.kubernetes));
     let resume = async |machine: &Machine| {
         if new_authority {
             halt(machine, &CLIENTS, 1).await?;
+        } else if older_version {
+            // They must not be newer than the API servers. Pods run on without them.
+            halt(machine, &[Component::Kubelet, Component::Proxy], 1).await?;
         }
         resume(machine, wanted).await
     };
@@ -157,19 +162,28 @@ async fn await_agreement(site: &Site, journal: &Journal) -> Result<(), Failure> 
         Duration::from_secs(size.iter().flatten().map(|file| file.size >> 20).max().unwrap_or(0) + 120);
     let wait = Wait::new("the restored etcd", &site.pace, &site.events).floor(floor);
     site.measuring(wait.until(&look)).await?;
-    let faults: Vec<_> = survey(&connection).await.findings().into_iter().filter(Finding::is_error).collect();
+    let faults: Vec<_> =
+        site.etcd_findings(&survey(&connection).await).into_iter().filter(Finding::is_error).collect();
     if faults.is_empty() { Ok(()) } else { Err(faults.into()) }
 }
 
 /// Starts the stopped containers that are still the wanted ones. True if an API server is among them.
+///
+/// Those that are not fit for the new data go, since Docker would start them at boot.
 async fn resume(machine: &Machine, wanted: &Wanted) -> Result<bool, Finding> {
     let Some(node) = wanted.nodes.get(machine.name()) else { return Ok(false) };
     let mut serves = false;
     for component in Component::CONTROL_PLANE.into_iter().chain([Component::Snapshots]) {
-        let (name, hash) = (component.container_name(), node.containers.get(&component).map(|it| it.hash()));
-        if machine.life(&name).await?.is_some_and(|life| Some(life.hash) == hash) {
+        let name = component.container_name();
+        let Some((life, container)) = machine.life(&name).await?.zip(node.containers.get(&component)) else {
+            continue;
+        };
+        if life.hash == container.hash() {
             machine.start_container(&name).await?;
             serves |= component == Component::ApiServer;
+        } else if !machine.can_stand_in(&life, container).await? {
+            machine.kill_container(&name).await?;
+            machine.tidy(component, None).await?;
         }
     }
     if let Some(etcd) = node.containers.get(&Component::Etcd) {
@@ -184,7 +198,7 @@ pub(super) async fn find_unfinished(site: &Site, terms: Terms<'_>) -> Result<Opt
     if terms.dry_run {
         site.events.warn(unfinished(&journal));
     } else {
-        (terms.consent)("put the old data back first, since an earlier restore was cut off")?;
+        terms.agreement.require(&[Consent::TakeBackRestore])?;
         site.events.step("an earlier restore was cut off; putting the old data back first");
     }
     Ok(Some(journal))

@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 use futures::future::select_ok;
 use keelson_core::node::API_PORT;
 use keelson_core::{Finding, Progress, Wait};
-use keelson_etcd::{Connection, Member, Meter, Tls};
+use keelson_etcd::{Connection, Member, Meter, Survey, Tls};
 use keelson_host::Forward;
 use keelson_plan::state::Issuer;
 use keelson_plan::{Component, State};
@@ -21,6 +21,9 @@ const MEASURE_EVERY: Duration = Duration::from_secs(2);
 
 /// Many waits ask for an API server at once, and each check of one costs it two reads of etcd.
 const STAYS_READY: Duration = Duration::from_millis(500);
+
+/// A name that only the API servers' certificates have.
+const API_SERVER_NAME: &str = "kubernetes.default.svc";
 
 #[derive(Default)]
 pub(super) struct Clients {
@@ -64,9 +67,11 @@ impl Clients {
             }
             if runs(Role::ControlPlane, Component::ApiServer).await? {
                 let forward = machine.probe.forward(API_PORT).await?;
-                let api = Api::new(forward.address(), &state.kubernetes_authority.bundle(), &admin);
+                // A kubelet's certificate is good for loopback too, so a worker could pass for an API server.
+                let name = (!machine.node.has(Role::ControlPlane)).then_some(API_SERVER_NAME);
+                let api = Api::new(forward.address(), name, &state.kubernetes_authority.bundle(), &admin);
                 self.api.insert(
-                    name.clone(),
+                    machine.name().to_owned(),
                     (api.map_err(|error| error.finding("make an API client"))?, forward),
                 );
             }
@@ -90,6 +95,21 @@ impl Site {
     pub fn etcd_connection(&self) -> Connection {
         let endpoints = self.etcd_members().map(|(_, member)| member.endpoint().to_owned()).collect();
         Connection { endpoints, tls: self.clients.etcd_tls.clone(), user: None }
+    }
+
+    /// A survey knows members by their tunnels, which mean nothing to the reader. These name the nodes.
+    pub fn etcd_findings(&self, survey: &Survey) -> Vec<Finding> {
+        let by_node = |mut finding: Finding| {
+            for (node, member) in self.etcd_members() {
+                if finding.host.as_deref() == Some(member.endpoint()) {
+                    finding.host = Some(node.to_owned());
+                }
+                finding.message = finding.message.replace(member.endpoint(), node);
+                finding.evidence = finding.evidence.replace(member.endpoint(), node);
+            }
+            finding.component(Component::Etcd.as_str())
+        };
+        survey.findings_by_endpoint().into_iter().map(by_node).collect()
     }
 
     pub(crate) fn etcd_on(&self, node: &str) -> Option<&Member> {
@@ -116,10 +136,9 @@ impl Site {
                 index
             }
             _ => {
-                let tries = all
-                    .iter()
-                    .enumerate()
-                    .map(|(index, api)| Box::pin(async move { api.ready().await.map(|()| index) }));
+                let tries = all.iter().enumerate().map(|(index, api)| {
+                    Box::pin(async move { api.ready().await.map(|()| index).map_err(|why| why.reason) })
+                });
                 select_ok(tries).await?.0
             }
         };

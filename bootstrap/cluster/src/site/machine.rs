@@ -1,11 +1,13 @@
 //! One host that answered, with its probe running.
 
+use std::collections::BTreeSet;
 use std::net::{IpAddr, Ipv4Addr};
 
 use keelson_core::Finding;
 use keelson_host::{Facts, Host, Probe};
+use keelson_plan::state::holds_state;
 use keelson_plan::{CgroupDriver, HostTraits, Resolver};
-use keelson_spec::Node;
+use keelson_spec::{Node, Role};
 
 pub struct Machine {
     pub node: Node,
@@ -15,11 +17,18 @@ pub struct Machine {
     /// The image that its probe runs.
     pub seed: String,
     pub data_dir: String,
+    /// Its roles in the state as that was read; without a state, in the file. How far it is believed follows these,
+    /// since a worker that the file promotes may hold anything.
+    pub recorded_roles: BTreeSet<Role>,
 }
 
 impl Machine {
     pub fn name(&self) -> &str {
         &self.node.name
+    }
+
+    pub fn holds_state(&self) -> bool {
+        holds_state(&self.recorded_roles)
     }
 
     /// A path in the host's data directory.

@@ -9,9 +9,11 @@ use std::collections::BTreeMap;
 use std::collections::btree_map::Entry;
 use std::net::Ipv4Addr;
 use std::path::PathBuf;
+use std::sync::{Mutex, PoisonError};
 
 use keelson_core::{Events, Failure, Finding, Pace};
 use keelson_host::{Dialer, Host, Probe};
+use keelson_plan::state::RecordedNode;
 use keelson_plan::{Component, State};
 use keelson_spec::{Cluster, Node};
 pub use machine::Machine;
@@ -60,7 +62,10 @@ pub struct Site {
     pub(crate) recorded_holders: Vec<String>,
     /// Beyond the first for each host that was left out.
     further_causes: Vec<Finding>,
+    /// What this run works from. It is ahead of `stored` until it is written.
     state: Option<State>,
+    /// What the hosts hold: as it was read, or last written.
+    stored: Mutex<Option<State>>,
     clients: Clients,
 }
 
@@ -80,6 +85,7 @@ impl Site {
             recorded_holders: Vec::new(),
             further_causes: Vec::new(),
             state: None,
+            stored: Mutex::default(),
             clients: Clients::default(),
             cluster,
             file,
@@ -103,6 +109,10 @@ impl Site {
         site.review_host_keys(state.as_ref());
         if let Some(state) = state {
             site.recorded_holders = state.holders().map(str::to_owned).collect();
+            for (name, machine) in &mut site.machines {
+                machine.recorded_roles = state.nodes.get(name).map(RecordedNode::roles).unwrap_or_default();
+            }
+            site.note_stored(Some(state.clone()));
             site.adopt(state).await?;
         }
         Ok(site)
@@ -128,7 +138,7 @@ impl Site {
     }
 
     /// As it was recorded; a key that was inline in the file is taken from a node that is still there.
-    fn departed_node(&self, name: &str, recorded: &keelson_plan::state::RecordedNode) -> Node {
+    fn departed_node(&self, name: &str, recorded: &RecordedNode) -> Node {
         let mut node = recorded.to_node(name);
         if let Some(other) = self.cluster.nodes.iter().find(|other| other.login.user == node.login.user) {
             node.login.key = node.login.key.or_else(|| other.login.key.clone());
@@ -167,6 +177,7 @@ impl Site {
         let probe = Probe::start(&host, &seed).await?;
         Ok(Machine {
             facts: probe.facts().await?,
+            recorded_roles: node.roles.clone(),
             node,
             host,
             probe,
@@ -214,6 +225,29 @@ impl Site {
         self.state.as_ref()
     }
 
+    /// The state as the hosts hold it, without what this run has not written yet.
+    pub(crate) fn stored_state(&self) -> Option<State> {
+        self.stored.lock().unwrap_or_else(PoisonError::into_inner).clone()
+    }
+
+    fn note_stored(&self, state: Option<State>) {
+        *self.stored.lock().unwrap_or_else(PoisonError::into_inner) = state;
+    }
+
+    /// The hosts that answered and are on record as holding the state. Only they decide anything about others.
+    pub(crate) fn holders(&self) -> impl Iterator<Item = &Machine> {
+        self.machines.values().filter(|machine| machine.holds_state())
+    }
+
+    /// Asks the hosts again what listens on them and the like, after containers were stopped or started.
+    pub(crate) async fn refresh_facts(&mut self) -> Result<(), Failure> {
+        let refresh = async |machine: &mut Machine| {
+            machine.facts = machine.probe.facts().await?;
+            Ok(())
+        };
+        all_ok(each(self.machines.values_mut().map(refresh)).await).map(drop)
+    }
+
     /// The state of a cluster that must exist.
     pub fn standing(&self) -> Result<&State, Failure> {
         self.state().ok_or_else(|| match self.missing_hosts() {
@@ -244,6 +278,7 @@ impl Site {
     /// Works as on hosts that hold no cluster.
     pub(crate) fn forget_state(&mut self) {
         (self.state, self.clients) = (None, Clients::default());
+        self.note_stored(None);
     }
 
     pub fn machine(&self, name: &str) -> Result<&Machine, Finding> {

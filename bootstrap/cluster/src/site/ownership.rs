@@ -1,9 +1,10 @@
 //! Whose are these hosts? Pure.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
-use keelson_core::Finding;
-use keelson_plan::State;
+use keelson_core::{Finding, Secret};
+use keelson_plan::state::{StateCopy, believe};
+use keelson_plan::{Component, State};
 
 use crate::containers::{CLEANER, Listed};
 
@@ -22,7 +23,13 @@ const RKE_LABEL: &str = "io.rancher.rke.container.name";
 pub struct Holding {
     pub node: String,
     pub is_local: bool,
+    /// The file gives it the etcd or controlplane role.
+    pub should_hold: bool,
     pub state: Option<State>,
+    /// Why its copy of the state cannot be read, if it has such a one.
+    pub unreadable: Option<Finding>,
+    /// The nodes that showed another SSH host key than its copy records.
+    pub changed_host_keys: BTreeSet<String>,
     pub containers: Vec<Listed>,
     pub foreign_files: Vec<&'static str>,
 }
@@ -41,6 +48,16 @@ impl Holding {
             .evidence(format!("{} is running", cleaner.name))
             .remedy("Wait until that container has ended, or run `keelson remove` again.");
         Some(finding)
+    }
+
+    fn copy(&self) -> Option<StateCopy<'_>> {
+        let (node, changed_host_keys) = (&self.node, &self.changed_host_keys);
+        Some(StateCopy { node, state: self.state.as_ref()?, changed_host_keys })
+    }
+
+    fn runs_etcd_or_api(&self) -> bool {
+        let names = [Component::Etcd, Component::ApiServer].map(Component::container_name);
+        self.containers.iter().any(|container| names.contains(&container.name))
     }
 
     fn other_installer(&self) -> Option<Finding> {
@@ -69,12 +86,54 @@ impl Holding {
 /// What says that a cluster is the one that the file means.
 pub struct Claim<'a> {
     pub cluster_name: &'a str,
-    /// Of the recovery key beside the file.
-    pub recipient: Option<String>,
+    /// Derived from the recovery key beside the file. A host that was only ever a worker cannot know it.
+    pub mac_key: Option<Secret>,
     /// How many hosts of the file should hold the state.
     pub holders: usize,
     /// Whether containers count as ours when no host has any state.
     pub takes_orphans: bool,
+}
+
+/// Why a cluster is taken for the file's, the weightiest reason first.
+#[derive(Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord)]
+struct Signs {
+    has_recovery_key: bool,
+    is_on_most_holders: bool,
+    is_on_this_host: bool,
+}
+
+/// The state to believe among the copies of one cluster, if that cluster is the file's.
+fn candidate(
+    holdings: &[Holding],
+    mut own: Vec<&Holding>,
+    claim: &Claim,
+) -> Result<Option<(Signs, State)>, Finding> {
+    let knows_key = |holding: &&Holding| {
+        holding.state.as_ref().is_some_and(|state| Some(&state.recovery.mac_key) == claim.mac_key.as_ref())
+    };
+    let has_recovery_key = own.iter().any(knows_key);
+    if has_recovery_key {
+        own.retain(knows_key);
+    }
+    let on_holders = own.iter().filter(|holding| holding.should_hold).count();
+    // A file may hand every such role to new hosts at once. Then only the old ones, now workers, have the state.
+    let is_handover =
+        on_holders == 0 && !holdings.iter().any(|holding| holding.should_hold && holding.runs_etcd_or_api());
+    let witnesses = own.iter().filter(|holding| match is_handover {
+        true => has_recovery_key || holding.is_local,
+        false => holding.should_hold,
+    });
+    let witnesses: BTreeSet<_> = witnesses.map(|holding| holding.node.as_str()).collect();
+    let copies: Vec<_> = own.iter().filter_map(|holding| holding.copy()).collect();
+    let Some(state) = believe(&copies, |node| witnesses.contains(node))? else { return Ok(None) };
+    let is_here = |holding: &Holding| holding.is_local && holding.cluster_id() == Some(&state.cluster_id);
+    let signs = Signs {
+        has_recovery_key,
+        is_on_most_holders: on_holders * 2 > claim.holders,
+        is_on_this_host: holdings.iter().any(is_here),
+    };
+    Ok((state.cluster_name == claim.cluster_name && signs != Signs::default())
+        .then(|| (signs, state.clone())))
 }
 
 /// The newest state of the file's cluster, if there is one yet. Any host that holds something else is refused.
@@ -82,19 +141,25 @@ pub struct Claim<'a> {
 /// Most clusters are called `local`, so the name is not enough: a cluster is ours if this host is part
 /// of it, the recovery key beside the file is its own, or most of the file's state hosts hold it.
 pub fn judge(holdings: &[Holding], claim: &Claim) -> Result<Option<State>, Vec<Finding>> {
-    let mut clusters: BTreeMap<&str, Vec<&State>> = BTreeMap::new();
-    for state in holdings.iter().filter_map(|holding| holding.state.as_ref()) {
-        clusters.entry(&state.cluster_id).or_default().push(state);
+    let mut clusters: BTreeMap<&str, Vec<&Holding>> = BTreeMap::new();
+    for holding in holdings {
+        if let Some(state) = &holding.state {
+            clusters.entry(&state.cluster_id).or_default().push(holding);
+        }
     }
-    let standing = |(id, copies): (&&str, &Vec<&'_ State>)| {
-        let newest = copies.iter().max_by_key(|state| state.generation)?;
-        let has_key = claim.recipient.as_ref() == Some(&newest.recovery.recipient);
-        let is_here = holdings.iter().any(|holding| holding.is_local && holding.cluster_id() == Some(id));
-        let signs = [has_key, copies.len() * 2 > claim.holders, is_here];
-        (newest.cluster_name == claim.cluster_name && signs.contains(&true))
-            .then(|| (signs, (*newest).clone()))
+    let candidates = clusters.values().map(|own| candidate(holdings, own.clone(), claim));
+    let candidates = candidates.collect::<Result<Vec<_>, _>>().map_err(|conflict| vec![conflict])?;
+    let ours = candidates.into_iter().flatten().max_by_key(|(signs, _)| *signs).map(|(_, state)| state);
+    // A damaged copy is written again from a good one. A newer one must not be, unless a worker made it up.
+    let blocks = |holding: &&Holding| match (&ours, &holding.unreadable) {
+        (_, None) => false,
+        (None, Some(_)) => true,
+        (Some(ours), Some(why)) => why.code == "state-too-new" && ours.is_holder(&holding.node),
     };
-    let ours = clusters.iter().filter_map(standing).max_by_key(|(signs, _)| *signs).map(|(_, state)| state);
+    let unreadable = Vec::from_iter(holdings.iter().filter(blocks).filter_map(|it| it.unreadable.clone()));
+    if !unreadable.is_empty() {
+        return Err(unreadable);
+    }
     let refusal = |holding: &Holding| {
         let foreign =
             holding.cluster_id().filter(|id| ours.as_ref().is_none_or(|ours| ours.cluster_id != *id));
@@ -122,60 +187,4 @@ fn other_cluster(holding: &Holding, id: &str) -> Finding {
 }
 
 #[cfg(test)]
-mod tests {
-    use super::*;
-
-    fn state(id: &str, generation: u64) -> State {
-        let frozen = State::parse(include_bytes!("../../../plan/tests/planner/state-1.json")).unwrap();
-        State { cluster_id: id.into(), generation, ..frozen }
-    }
-
-    /// The first host is this one.
-    fn hosts(states: [Option<State>; 3]) -> Vec<Holding> {
-        let holding = |(index, state)| Holding {
-            node: format!("n{index}"),
-            is_local: index == 0,
-            state,
-            containers: Vec::new(),
-            foreign_files: Vec::new(),
-        };
-        states.into_iter().enumerate().map(holding).collect()
-    }
-
-    fn verdict(
-        hosts: &[Holding],
-        name: &str,
-        recipient: Option<&str>,
-    ) -> Result<Option<u64>, Vec<(&'static str, String)>> {
-        let claim = Claim {
-            cluster_name: name,
-            recipient: recipient.map(str::to_owned),
-            holders: 3,
-            takes_orphans: false,
-        };
-        let refusals = |all: Vec<Finding>| all.into_iter().map(|it| (it.code, it.host.unwrap())).collect();
-        judge(hosts, &claim).map(|ours| ours.map(|state| state.generation)).map_err(refusals)
-    }
-
-    #[test]
-    fn the_highest_generation_of_our_cluster_wins() {
-        assert_eq!(verdict(&hosts([None, None, None]), "local", None), Ok(None));
-        assert_eq!(verdict(&hosts([Some(state("a", 4)), None, None]), "local", None), Ok(Some(4)));
-        assert_eq!(
-            verdict(&hosts([None, Some(state("a", 4)), Some(state("a", 5))]), "local", None),
-            Ok(Some(5))
-        );
-        assert_eq!(verdict(&hosts([None, None, Some(state("a", 1))]), "local", Some("age1")), Ok(Some(1)));
-    }
-
-    #[test]
-    fn another_cluster_is_not_adopted_for_having_the_same_name() {
-        let foreign = |host: &str| Err(vec![("foreign-cluster", host.to_owned())]);
-        assert_eq!(verdict(&hosts([None, None, Some(state("b", 9))]), "local", None), foreign("n2"));
-        assert_eq!(
-            verdict(&hosts([Some(state("a", 1)), Some(state("b", 9)), None]), "local", None),
-            foreign("n1")
-        );
-        assert_eq!(verdict(&hosts([Some(state("a", 1)), None, None]), "other", None), foreign("n0"));
-    }
-}
+mod tests;

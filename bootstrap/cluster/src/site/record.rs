@@ -19,31 +19,33 @@ impl Machine {
         Ok(bytes.map(|bytes| State::parse(&bytes).map_err(|finding| finding.host(self.name()))))
     }
 
-    async fn holding(&self) -> Result<(Holding, Option<Finding>), Finding> {
-        let exists =
-            async |path: &'static str| self.probe.exists(path).await.unwrap_or(false).then_some(path);
-        let files = async { Ok(each(FOREIGN_FILES.map(|(path, ..)| exists(path))).await) };
-        let (state, containers, files) =
-            tokio::try_join!(self.read_state(), containers::list(&self.host), files)?;
-        let (state, unreadable) = match state {
-            Some(Err(finding)) => (None, Some(finding)),
-            state => (state.and_then(Result::ok), None),
-        };
-        let foreign_files = files.into_iter().flatten().collect();
-        Ok((
-            Holding {
-                node: self.name().to_owned(),
-                is_local: self.host.is_local(),
-                state,
-                containers,
-                foreign_files,
-            },
-            unreadable,
-        ))
+    async fn foreign_files(&self) -> Result<Vec<&'static str>, Finding> {
+        let look = async |path: &'static str| Ok(self.probe.exists(path).await?.then_some(path));
+        let found = futures::future::try_join_all(FOREIGN_FILES.map(|(path, ..)| look(path))).await;
+        found.map(|paths| paths.into_iter().flatten().collect())
     }
 }
 
 impl Site {
+    async fn holding(&self, machine: &Machine) -> Result<Holding, Finding> {
+        let (copy, containers, foreign_files) =
+            tokio::try_join!(machine.read_state(), containers::list(&machine.host), machine.foreign_files())?;
+        let (state, unreadable) = match copy.transpose() {
+            Ok(state) => (state, None),
+            Err(finding) => (None, Some(finding)),
+        };
+        Ok(Holding {
+            node: machine.name().to_owned(),
+            is_local: machine.host.is_local(),
+            should_hold: holds_state(&machine.node.roles),
+            changed_host_keys: state.iter().flat_map(|it| self.dialer.changed_hosts(&it.host_keys)).collect(),
+            state,
+            unreadable,
+            containers,
+            foreign_files,
+        })
+    }
+
     /// In the order of their names, so that of two runs one gets them all.
     pub(super) async fn lock(&self, access: Access) -> Result<(), Finding> {
         let command = match access {
@@ -65,39 +67,38 @@ impl Site {
     }
 
     pub(super) async fn read_state(&self, access: Access) -> Result<Option<State>, Failure> {
-        let found = all_ok(each(self.machines.values().map(Machine::holding)).await)?;
-        let (mut holdings, unreadable): (Vec<_>, Vec<_>) = found.into_iter().unzip();
+        let mut holdings = all_ok(each(self.machines.values().map(|it| self.holding(it))).await)?;
         holdings.sort_by(|a, b| a.node.cmp(&b.node));
         if let (Access::Change(_), Some(finding)) = (access, holdings.iter().find_map(Holding::being_erased))
         {
             return Err(finding.into());
         }
-        let unreadable: Vec<_> = unreadable.into_iter().flatten().collect();
-        // A damaged copy is written again from a good one. A newer one must not be.
-        let has_copy = holdings.iter().any(|holding| holding.state.is_some());
-        if unreadable.iter().any(|finding| !has_copy || finding.code == "state-too-new") {
-            return Err(unreadable.into());
-        }
-        unreadable.into_iter().for_each(|finding| self.events.warn(finding));
         let claim = Claim {
             cluster_name: &self.cluster.name,
             takes_orphans: matches!(access, Access::Remove) && self.unreachable.is_empty(),
-            recipient: files::read_recovery_key(&self.path).ok().flatten().map(|key| key.recipient()),
+            mac_key: files::read_recovery_key(&self.path)?.map(|key| key.mac_key()),
             holders: self.cluster.nodes.iter().filter(|node| holds_state(&node.roles)).count(),
         };
-        // What would show the hosts to be ours may be on one that did not answer.
-        ownership::judge(&holdings, &claim)
-            .map_err(|refusals| [self.missing_hosts(), refusals].concat().into())
+        let ours = ownership::judge(&holdings, &claim).map_err(|refusals| {
+            // What would show the hosts to be ours may be on one that did not answer, or whose key has changed.
+            let doubting = holdings.iter().find(|it| it.should_hold && !it.changed_host_keys.is_empty());
+            let recorded = doubting.and_then(|holding| holding.state.as_ref());
+            let changed_keys = recorded.map(|state| self.dialer.review_host_keys(&state.host_keys));
+            [self.missing_hosts(), changed_keys.unwrap_or_default(), refusals].concat()
+        })?;
+        holdings.into_iter().filter_map(|holding| holding.unreadable).for_each(|why| self.events.warn(why));
+        Ok(ours)
     }
 
-    /// Takes a newer state from a host that left the file, and leaves alone one that is now someone else's.
+    /// Takes a newer state from a holder that left the file, and leaves alone a host that is now someone else's.
     pub(super) async fn admit_departed(&mut self, state: &mut State) {
         let departed = self.machines.values().filter(|machine| self.cluster.node(machine.name()).is_none());
-        for (name, found) in
-            each(departed.map(async |machine| (machine.name().to_owned(), machine.holding().await))).await
-        {
+        let look = async |machine: &Machine| (machine.name().to_owned(), self.holding(machine).await);
+        let changed_keys = self.dialer.changed_hosts(&state.host_keys);
+        for (name, found) in each(departed.map(look)).await {
+            let is_believed = state.is_holder(&name) && !changed_keys.contains(&name);
             match found {
-                Ok((holding, _)) if holding.cluster_id().is_some_and(|id| id != state.cluster_id) => {
+                Ok(holding) if holding.cluster_id().is_some_and(|id| id != state.cluster_id) => {
                     let finding =
                         Finding::warning("host-not-cleaned", "this host now belongs to another cluster");
                     self.leave_out(
@@ -105,7 +106,9 @@ impl Site {
                         finding.host(&name).evidence("it is left as it is").remedy("Nothing."),
                     );
                 }
-                Ok((Holding { state: Some(newer), .. }, _)) if newer.generation > state.generation => {
+                Ok(Holding { state: Some(newer), .. })
+                    if is_believed && newer.generation > state.generation =>
+                {
                     *state = newer
                 }
                 Ok(_) => {}
@@ -160,17 +163,44 @@ impl Site {
 
     /// Writes the adopted state to every host that holds it and answered.
     pub async fn write_state(&self) -> Result<(), Failure> {
-        let state = self.standing()?;
-        let (bytes, facts) = (state.to_bytes(), state.facts());
+        self.store(self.standing()?).await
+    }
+
+    /// The hosts on record get it before the newcomers, whose copies are believed only once those name them. And
+    /// before that, a newcomer loses any copy that it had, which would be believed too.
+    pub(crate) async fn store(&self, state: &State) -> Result<(), Failure> {
+        let stored = self.stored_state();
         let holds = |machine: &&Machine| {
             self.cluster.node(machine.name()).is_some_and(|node| holds_state(&node.roles))
         };
-        let write = async |machine: &Machine| {
-            machine.probe.write(&machine.path(FACTS), &facts).await?;
-            machine.probe.write(&machine.path(STATE), &bytes).await
-        };
-        all_ok(each(self.machines.values().filter(holds).map(write)).await).map(drop)
+        let is_on_record = |machine: &&Machine| stored.as_ref().is_none_or(|it| it.is_holder(machine.name()));
+        let (on_record, newcomers): (Vec<_>, Vec<_>) =
+            self.machines.values().filter(holds).partition(is_on_record);
+        let clear = async |machine: &&Machine| machine.probe.remove(&machine.path(STATE)).await;
+        all_ok(each(newcomers.iter().map(clear)).await)?;
+        crate::images::clear_newcomers(self).await?;
+        for machines in [on_record, newcomers] {
+            write(machines, state).await?;
+        }
+        self.note_stored(Some(state.clone()));
+        Ok(())
     }
+
+    /// Only to the hosts that hold the state already, for a command that does not follow the file's roles.
+    pub(crate) async fn store_on_holders(&self, state: &State) -> Result<(), Failure> {
+        write(self.holders().collect(), state).await?;
+        self.note_stored(Some(state.clone()));
+        Ok(())
+    }
+}
+
+async fn write(machines: Vec<&Machine>, state: &State) -> Result<(), Failure> {
+    let (bytes, facts) = (state.to_bytes(), state.facts());
+    let write = async |machine: &Machine| {
+        machine.probe.write(&machine.path(FACTS), &facts).await?;
+        machine.probe.write(&machine.path(STATE), &bytes).await
+    };
+    all_ok(each(machines.into_iter().map(write)).await).map(drop)
 }
 
 /// The state on the host that this runs on, found without a cluster file.

@@ -7,7 +7,7 @@ use std::sync::Arc;
 use keelson_backup::store::{S3, S3Settings};
 use keelson_backup::{Destination, IncludedFile, MacKey, Recipients, Retention, SaveRequest, Saved};
 use keelson_core::{Failure, Finding};
-use keelson_plan::State;
+use keelson_plan::{State, VersionChange};
 use keelson_spec::{Cluster, Role};
 
 use self::host_store::HostStore;
@@ -97,12 +97,10 @@ async fn save_with(site: &Site, state: &State, name: Option<String>) -> Result<S
     Ok(saved)
 }
 
-/// The state already names the new version, and this snapshot is the way back to the old.
-pub(crate) async fn before_upgrade(site: &Site) -> Result<(), Failure> {
-    let mut state = site.standing()?.clone();
-    if let Some(old) = state.upgrading_from.take() {
-        state.images = old;
-    }
-    let name = format!("before-upgrade-{}", jiff::Timestamp::now().strftime("%Y%m%dT%H%M%SZ"));
-    save_with(site, &state, Some(name)).await.map(drop)
+/// The way back from a change of version. It carries the state that the hosts hold, which still names the old one.
+pub(crate) async fn before_version_change(site: &Site, change: Option<VersionChange>) -> Result<(), Failure> {
+    let state = site.stored_state().map_or_else(|| site.standing().cloned(), Ok)?;
+    let change = if change == Some(VersionChange::Downgrade) { "downgrade" } else { "upgrade" };
+    let name = format!("before-{change}-{}", jiff::Timestamp::now().strftime("%Y%m%dT%H%M%SZ"));
+    save_with(site, &state, Some(name)).await?.corruption().map_or(Ok(()), |finding| Err(finding.into()))
 }

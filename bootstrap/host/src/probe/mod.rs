@@ -121,6 +121,12 @@ impl Probe {
             .await
     }
 
+    /// For a file. `false` if `to` exists, and then both stay as they are.
+    pub async fn rename_if_free(&self, from: &str, to: &str) -> Result<bool, Finding> {
+        let request = Request::RenameIfFree { from: from.into(), to: to.into() };
+        self.ask(format!("rename {from} to {to}"), request, &[]).await
+    }
+
     /// With all that it holds. What is absent already is fine.
     pub async fn remove(&self, path: &str) -> Result<(), Finding> {
         self.ask(format!("remove {path}"), Request::Remove { path: path.into() }, &[]).await

@@ -35,6 +35,8 @@ struct Seen {
     /// By `known_hosts`, which is how a user accepts a key that differs from the recorded one.
     vouched: bool,
     shown: bool,
+    /// A review found that it differs from the recorded one, so it must not be recorded in its turn.
+    refused: bool,
 }
 
 impl HostKeys {
@@ -59,7 +61,14 @@ impl HostKeys {
 
     pub(crate) fn seen(&self) -> BTreeMap<String, String> {
         let seen = locked(&self.seen);
-        seen.iter().filter_map(|(name, seen)| Some((name.clone(), seen.key.to_openssh().ok()?))).collect()
+        let accepted = seen.iter().filter(|(_, seen)| !seen.refused);
+        accepted.filter_map(|(name, seen)| Some((name.clone(), seen.key.to_openssh().ok()?))).collect()
+    }
+
+    pub(crate) fn changed_hosts(&self, recorded: &BTreeMap<String, String>) -> Vec<String> {
+        let has_changed =
+            |seen: &&Seen| !seen.vouched && is_recorded(recorded, &seen.hop, &seen.key).is_err();
+        locked(&self.seen).values().filter(has_changed).filter_map(|seen| seen.hop.node.clone()).collect()
     }
 
     pub(crate) fn review(&self, recorded: &BTreeMap<String, String>) -> Vec<Finding> {
@@ -68,7 +77,10 @@ impl HostKeys {
             match is_recorded(recorded, &seen.hop, &seen.key) {
                 Ok(true) => {}
                 Ok(false) => self.show(seen),
-                Err(finding) => findings.push(Finding { host: seen.hop.node.clone(), ..finding }),
+                Err(finding) => {
+                    seen.refused = true;
+                    findings.push(Finding { host: seen.hop.node.clone(), ..finding });
+                }
             }
         }
         findings
@@ -116,7 +128,7 @@ impl HostKeys {
             }
             None => is_recorded(&self.recorded, hop, &key)?,
         };
-        let new = Seen { hop: hop.clone(), key, vouched, shown: is_familiar };
+        let new = Seen { hop: hop.clone(), key, vouched, shown: is_familiar, refused: false };
         let entry = seen.entry(hop.endpoint()).or_insert(new);
         if !self.deferred.load(Ordering::Relaxed) {
             self.show(entry);

@@ -152,7 +152,7 @@ pub(super) fn bastion(root: &At, report: &mut Report) -> Option<Bastion> {
 }
 
 fn docker_socket(at: &At, report: &mut Report) -> String {
-    let text = at.text().unwrap_or("/var/run/docker.sock");
+    let text = at.text().unwrap_or(crate::DEFAULT_DOCKER_SOCKET);
     let path = text.strip_prefix("unix://").unwrap_or(text);
     if path.starts_with("npipe:") || path.replace('\\', "/").starts_with("//./pipe/") {
         report.add(windows(at));

@@ -1,5 +1,5 @@
 use keelson_cluster::Access;
-use keelson_core::{Failure, units};
+use keelson_core::{Consent, Failure, units};
 use serde_json::json;
 
 use super::Which;
@@ -23,9 +23,7 @@ pub async fn run(args: &Args, session: &Session) -> Result<(), Failure> {
         _ => vec![args.which.verified(session)?],
     };
     if args.prune {
-        session.confirm(
-            "delete from the hosts' stores the application images and manifests that this bundle lacks",
-        )?;
+        session.confirm(&[Consent::PruneImages])?;
     }
     let site = site::open_with(session, Access::Change("bundle load"), bundles).await?;
     let outcome = Box::pin(keelson_cluster::images::load(&site, args.prune)).await;

@@ -24,7 +24,7 @@ pub struct Args {
     #[arg(long, requires = "snapshot")]
     allow_unverified: bool,
     /// This host's Docker socket
-    #[arg(long, default_value = "/var/run/docker.sock", value_name = "PATH", conflicts_with = "snapshot")]
+    #[arg(long, default_value = keelson_spec::DEFAULT_DOCKER_SOCKET, value_name = "PATH", conflicts_with = "snapshot")]
     docker_socket: String,
     #[command(flatten)]
     stores: StoreFlags,

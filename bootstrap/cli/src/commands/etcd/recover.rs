@@ -5,9 +5,9 @@ use std::path::{Path, PathBuf};
 
 use keelson_backup::restore::{DataDir, Source};
 use keelson_backup::{Keyring, Located, Unpack};
-use keelson_cluster::restore::{Terms, is_left_stopped, rebuild_quorum};
+use keelson_cluster::restore::{Recovered, Terms, recover_quorum};
 use keelson_cluster::{Access, Site, snapshots};
-use keelson_core::{Failure, Finding};
+use keelson_core::{Consent, Failure, Finding};
 use keelson_etcd::{AlarmKind, Connection, Member, Survey, clear_quota, survey};
 use serde_json::json;
 
@@ -58,26 +58,18 @@ pub async fn run(args: &Args, session: &Session) -> Result<(), Failure> {
 
 async fn own(site: &mut Site, session: &Session) -> Result<(), Failure> {
     site.standing()?;
+    let (agreement, report) = (session.agreement(), |outline: &_| show(outline, false, session));
+    if recover_quorum(site, Terms { dry_run: false, agreement: &agreement, report: &report }).await?
+        == Recovered::Rebuilt
+    {
+        return Ok(());
+    }
     let connection = site.etcd_connection();
     let seen = survey(&connection).await;
-    let is_cut_off =
-        site.has_unfinished_restore().await? || (!is_full(&seen) && is_left_stopped(site).await?);
-    if !seen.has_quorum() || is_cut_off {
-        let terms = Terms {
-            dry_run: false,
-            consent: &|what| session.confirm(what),
-            report: &|it| show(it, false, session),
-        };
-        return if rebuild_quorum(site, terms).await? {
-            Ok(())
-        } else {
-            nothing_to_do(&Survey::default(), session)
-        };
+    if !is_full(&seen)? {
+        return nothing_to_do(site.etcd_findings(&seen), session);
     }
-    if !is_full(&seen) {
-        return nothing_to_do(&seen, session);
-    }
-    session.confirm(CLEARING)?;
+    session.confirm(&[Consent::DropEtcdHistory])?;
     let copy = snapshots::save(site, None).await?.summary.name;
     make_room(&connection, &copy, session).await
 }
@@ -92,10 +84,10 @@ async fn other(
     seen.mixed_clusters().map_or(Ok(()), Err)?;
     let Some((survivor, status)) = seen.most_advanced() else { return Err(seen.findings().into()) };
     if seen.has_quorum() {
-        if !is_full(&seen) {
-            return nothing_to_do(&seen, session);
+        if !is_full(&seen)? {
+            return nothing_to_do(seen.findings(), session);
         }
-        session.confirm(CLEARING)?;
+        session.confirm(&[Consent::DropEtcdHistory])?;
         let copy = copy(&given.member_with_quorum().await?.0, copy_to, session).await?;
         // The alarm comes back unless every member has made room.
         return make_room(&seen.widen(given), &copy.to_string_lossy(), session).await;
@@ -123,10 +115,13 @@ async fn other(
     Ok(())
 }
 
-const CLEARING: &str = "take a copy, drop etcd's history, and pause each member in turn to defragment it";
-
-fn is_full(seen: &Survey) -> bool {
-    seen.alarms.iter().any(|alarm| alarm.kind == AlarmKind::NoSpace)
+/// An error if no member could say.
+fn is_full(seen: &Survey) -> Result<bool, Failure> {
+    let has_alarm = seen.alarms.iter().any(|alarm| alarm.kind == AlarmKind::NoSpace);
+    match has_alarm || (seen.has_quorum() && seen.unanswered.is_empty()) {
+        true => Ok(has_alarm),
+        false => Err(seen.findings().into()),
+    }
 }
 
 async fn make_room(connection: &Connection, copy: &str, session: &Session) -> Result<(), Failure> {
@@ -136,8 +131,8 @@ async fn make_room(connection: &Connection, copy: &str, session: &Session) -> Re
     Ok(())
 }
 
-fn nothing_to_do(seen: &Survey, session: &Session) -> Result<(), Failure> {
-    seen.findings().into_iter().for_each(|finding| session.events().warn(finding));
+fn nothing_to_do(findings: Vec<Finding>, session: &Session) -> Result<(), Failure> {
+    findings.into_iter().for_each(|finding| session.events().warn(finding));
     session.show(&json!({ "recovered": null }), || {
         "etcd has quorum and room: there is nothing to recover.".to_owned()
     });

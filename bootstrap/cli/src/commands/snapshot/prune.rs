@@ -1,5 +1,5 @@
 use keelson_backup::{Destination, Origin, Pruning, Retention, catalog};
-use keelson_core::Failure;
+use keelson_core::{Consent, Failure};
 use serde_json::json;
 
 use super::stores::{StoreFlags, cluster_id_of};
@@ -54,6 +54,10 @@ impl KeepFlags {
 }
 
 pub async fn run(args: &Args, session: &Session) -> Result<(), Failure> {
+    if args.stores.from.is_empty() && session.config_path().exists() {
+        // A misspelt rule of retention would leave the default to decide what is deleted.
+        crate::commands::site::read_strictly(&session.read_config()?, session)?;
+    }
     let mut stores = args.stores.open(session).await?;
     args.keep.apply(&mut stores.destinations)?;
     if stores.destinations.iter().all(|destination| destination.retention.is_empty()) {
@@ -105,7 +109,7 @@ pub async fn run(args: &Args, session: &Session) -> Result<(), Failure> {
         sections.collect::<Vec<_>>().join("\n\n")
     });
     if !args.dry_run && doomed > 0 {
-        session.confirm(&format!("delete {doomed} snapshots of cluster {cluster_id}"))?;
+        session.confirm(&[Consent::DeleteSnapshots { count: doomed, cluster_id }])?;
     }
     for (store, pruning) in plans.iter().filter(|_| !args.dry_run) {
         match pruning.apply(*store).await {

@@ -155,7 +155,7 @@ async fn take_of_cluster(
     }
     let mut destinations = flags.s3.open(&flags.to, mounts::check_output, session)?;
     Recipients::parse(&flags.recipient).map_err(Failure::bad_input)?;
-    let site = site::open(session, Access::Read).await?;
+    let site = site::open_with(session, Access::Read, Vec::new()).await?;
     let state = site.standing()?;
     if destinations.is_empty() {
         destinations = Stores::of_site(&site)?.destinations;

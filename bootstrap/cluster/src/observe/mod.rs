@@ -1,23 +1,25 @@
 //! Looks at the hosts, etcd and the API. It changes nothing.
 
+mod etcd;
+
 use std::collections::BTreeMap;
 
-use futures::future::join_all;
-use keelson_addons::Addon;
+use keelson_addons::{Addon, Change};
 use keelson_core::{Failure, Finding};
 use keelson_plan::labels::{CORDONED, Marks, OWNED};
-use keelson_plan::{ApiSeen, Component, ContainerSeen, EtcdMember, HostSeen, Seen, Wanted, access};
+use keelson_plan::{ApiSeen, Component, ContainerSeen, ETCD_LOG, HostSeen, Seen, Wanted, access};
 use keelson_spec::Taint;
 use serde_json::Value;
 
+pub use self::etcd::{etcd, etcd_when_known};
 use crate::api::{Api, items, text};
 use crate::containers::{self, previous_name};
 use crate::{Machine, Site, all_ok, each};
 
 pub struct Observation {
     pub seen: Seen,
-    /// The addon changes that need consent, in words.
-    pub addon_consents: Vec<String>,
+    /// What applying the addons would change. Empty while no API server can say.
+    pub addon_changes: Vec<Change>,
 }
 
 /// An election takes a second or two, and what is taken for down is restarted all at once.
@@ -39,16 +41,25 @@ pub async fn observe(site: &Site, wanted: &Wanted, addons: &[Addon]) -> Result<O
         if !observed.seen.hosts.iter().any(is_at_risk) {
             return Ok(observed);
         }
-        tokio::time::sleep(std::time::Duration::from_millis(u64::from(site.standing()?.tuning.raft().1) * 2))
-            .await;
+        await_election(site).await?;
     }
     look(site, wanted, addons).await
 }
 
+/// Gives etcd the time that it may need to elect a leader.
+pub async fn await_election(site: &Site) -> Result<(), Failure> {
+    let (_, election_timeout) = site.standing()?.tuning.raft();
+    tokio::time::sleep(std::time::Duration::from_millis(u64::from(election_timeout) * 2)).await;
+    Ok(())
+}
+
 async fn look(site: &Site, wanted: &Wanted, addons: &[Addon]) -> Result<Observation, Failure> {
     let hosts = each(site.machines.values().map(|machine| host(site, machine, wanted)));
-    let (hosts, etcd) = tokio::join!(hosts, etcd(site));
-    etcd.split.clone().map_or(Ok(()), Err)?;
+    let (hosts, etcd) = tokio::join!(hosts, etcd_when_known(site));
+    let etcd = etcd?;
+    if let Some(split) = etcd.split {
+        return Err(split.into());
+    }
     let mut hosts: BTreeMap<_, _> = all_ok(hosts)?.into_iter().collect();
     for (name, host) in &mut hosts {
         if let Some(container) = host.containers.get_mut(&Component::Etcd) {
@@ -57,11 +68,12 @@ async fn look(site: &Site, wanted: &Wanted, addons: &[Addon]) -> Result<Observat
     }
     let serving =
         hosts.iter().find(|(_, host)| host.containers.get(&Component::ApiServer).is_some_and(|it| it.works));
-    let (api, addon_consents) = match serving.and_then(|(name, _)| site.api_on(name)) {
-        Some(api) => cluster(api, addons).await.map(|(seen, consents)| (Some(seen), consents))?,
+    let (api, addon_changes) = match serving.and_then(|(name, _)| site.api_on(name)) {
+        Some(api) => cluster(api, addons).await.map(|(seen, changes)| (Some(seen), changes))?,
         None => (None, Vec::new()),
     };
-    Ok(Observation { seen: Seen { hosts, etcd: etcd.members, api }, addon_consents })
+    let stored_version = site.stored_state().map(|state| state.images.kubernetes);
+    Ok(Observation { seen: Seen { hosts, etcd: etcd.seen, api, stored_version }, addon_changes })
 }
 
 async fn host(site: &Site, machine: &Machine, wanted: &Wanted) -> Result<(String, HostSeen), Finding> {
@@ -92,7 +104,9 @@ async fn host(site: &Site, machine: &Machine, wanted: &Wanted) -> Result<(String
         }
     }
     let has_runtime = machine.probe.exists(&machine.path("runtime")).await?;
-    let state_generation = state.map(|state| state.map_or(0, |state| state.generation));
+    // Two runs that were cut off can each have written their own state under one number.
+    let is_wanted = |copy: &keelson_plan::State| Some(copy) == site.state();
+    let state_generation = state.map(|copy| copy.ok().filter(is_wanted).map_or(0, |copy| copy.generation));
     Ok((
         machine.name().to_owned(),
         HostSeen { containers, missing_images, state_generation, has_etcd_data, has_runtime },
@@ -100,53 +114,13 @@ async fn host(site: &Site, machine: &Machine, wanted: &Wanted) -> Result<(String
 }
 
 impl Machine {
+    /// The directory alone is there before a member first starts.
     pub(crate) async fn has_etcd_data(&self) -> Result<bool, Finding> {
-        self.probe.exists(&self.path("etcd/member/wal")).await
+        Ok(self.probe.list(&self.path(ETCD_LOG)).await?.iter().any(|file| file.name.ends_with(".wal")))
     }
 }
 
-#[derive(Default)]
-pub struct EtcdView {
-    /// `None` without quorum.
-    pub members: Option<Vec<EtcdMember>>,
-    /// The nodes whose member has quorum.
-    pub answering: Vec<String>,
-    pub leader: Option<u64>,
-    /// Set when the members that answer are not of one cluster.
-    pub split: Option<Finding>,
-}
-
-pub async fn etcd(site: &Site) -> EtcdView {
-    let asked = site.etcd_members().map(async |(name, member)| {
-        let status =
-            member.status().await.ok().filter(|status| !status.learner && status.leader.is_some())?;
-        member.has_quorum().await.then_some((name, member, status))
-    });
-    let healthy: Vec<_> = join_all(asked).await.into_iter().flatten().collect();
-    let Some((_, member, status)) = healthy.first() else { return EtcdView::default() };
-    let convert = |peer: keelson_etcd::Peer| EtcdMember {
-        healthy: healthy.iter().any(|(.., status)| status.member_id == peer.id),
-        peer_url: peer.peer_urls.first().cloned().unwrap_or_default(),
-        id: peer.id,
-        name: peer.name,
-        learner: peer.learner,
-        started: peer.started,
-    };
-    let split = healthy.iter().any(|(.., other)| other.cluster_id != status.cluster_id).then(|| {
-let describe = |(name, _, status): &(&str, _, keelson_etcd::Status)| format!("{name}: cluster {:x}, revision {}", status.cluster_id, status.revision);
-Finding::error("etcd-split", "the etcd hosts do not hold one and the same cluster")
-.evidence(healthy.iter().map(describe).collect::<Vec<_>>().join("\n"))
-.remedy("On the host whose data is wrong, remove keelson-etcd and move its etcd/member away; then run `keelson up`.")
-});
-    EtcdView {
-        split,
-        members: member.members().await.ok().map(|peers| peers.into_iter().map(convert).collect()),
-        answering: healthy.iter().map(|(name, ..)| (*name).to_owned()).collect(),
-        leader: status.leader,
-    }
-}
-
-async fn cluster(api: &Api, addons: &[Addon]) -> Result<(ApiSeen, Vec<String>), Finding> {
+async fn cluster(api: &Api, addons: &[Addon]) -> Result<(ApiSeen, Vec<Change>), Finding> {
     let (objects, digest) = access::objects();
     let granted = |kind| {
         format!("/apis/rbac.authorization.k8s.io/v1/{kind}?labelSelector={}%3D{digest}", access::LABEL)
@@ -169,7 +143,7 @@ async fn cluster(api: &Api, addons: &[Addon]) -> Result<(ApiSeen, Vec<String>), 
         access_granted: roles.len() + bindings.len() == objects.len(),
         addon_changes: changes.iter().map(ToString::to_string).collect(),
     };
-    Ok((seen, changes.iter().filter(|change| change.needs_consent()).map(ToString::to_string).collect()))
+    Ok((seen, changes))
 }
 
 pub fn marks(node: &Value) -> Marks {

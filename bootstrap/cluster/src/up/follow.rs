@@ -1,0 +1,116 @@
+//! The state that the cluster file asks for.
+
+use std::time::Duration;
+
+use keelson_backup::RecoveryKey;
+use keelson_core::{Consent, Failure, Finding, Secret, units};
+use keelson_plan::state::{Inputs, Recovery};
+use keelson_plan::{State, Tuning, version};
+use keelson_spec::Role;
+
+use crate::{Site, each, files, now};
+
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum Keep {
+    Nothing,
+    RecoveryKey,
+}
+
+/// Adopts the state that the file asks for, and gives what in that needs consent. Nothing is written to a host.
+pub(crate) async fn follow_file(site: &mut Site, keep: Keep) -> Result<Vec<Consent>, Failure> {
+    if site.state().is_none() {
+        site.check_majority()?;
+        check_no_orphaned_data(site).await?;
+    }
+    let cluster = &site.cluster;
+    let images = version::choose(
+        cluster.kubernetes_version.as_deref(),
+        site.state(),
+        &site.images.system_images(site.state().map(|state| &state.images)),
+    );
+    let images =
+        images.map_err(|finding| Failure::bad_input(finding.line(cluster.lines.of("kubernetes_version"))))?;
+    let applied_file = keelson_spec::without_credentials(&site.file).ok_or_else(|| {
+        Finding::error("internal", "the cluster file was read, and cannot be recorded").remedy("Report this.")
+    })?;
+    let inputs = Inputs {
+        cluster,
+        image_digests: crate::images::digests(site, &images).await?,
+        application_images: crate::images::applications(site).await?,
+        images,
+        applied_file: Secret::new(applied_file),
+        addresses: site.addresses.clone(),
+        tuning: tuning(site).await,
+        host_keys: site.dialer.host_keys(),
+        now: now(),
+    };
+    let (next, consents) = match site.state() {
+        Some(state) => {
+            let next = state.follow(&inputs).map_err(Failure::bad_input)?;
+            let consents = state.consents_for(&next);
+            (next, consents)
+        }
+        None => {
+            let founded = State::found(&inputs, recovery(site, keep)?).map_err(Finding::from)?;
+            (founded.follow(&inputs).map_err(Failure::bad_input)?, Vec::new())
+        }
+    };
+    site.adopt(next).await?;
+    Ok(consents)
+}
+
+/// A new cluster would start on that data with new keys, and could read none of its Secrets.
+async fn check_no_orphaned_data(site: &Site) -> Result<(), Finding> {
+    for machine in site.machines.values().filter(|machine| machine.node.has(Role::Etcd)) {
+        if machine.has_etcd_data().await? {
+            return Err(Finding::error("etcd-data-without-state", "this host has etcd data, and no host its cluster's state")
+                .host(machine.name())
+                .evidence(format!("found {}", machine.path("etcd/member")))
+                .remedy("Restore that cluster with `keelson snapshot restore`. For a new one, move the directory away."));
+        }
+    }
+    Ok(())
+}
+
+/// A key that is there already may open an earlier cluster's snapshots, so it is used and never replaced.
+fn recovery(site: &Site, keep: Keep) -> Result<Recovery, Finding> {
+    let found = files::read_recovery_key(&site.path)?;
+    let is_new = found.is_none();
+    let key = found.unwrap_or_else(RecoveryKey::generate);
+    if is_new && keep == Keep::RecoveryKey {
+        files::write_private(&site.recovery_key_path(), &key.expose())?;
+    }
+    Ok(Recovery { recipient: key.recipient(), mac_key: key.mac_key(), confirmed: false })
+}
+
+/// From a running etcd's whole life, which one busy minute does not move; else from a short probe of its disks.
+async fn tuning(site: &Site) -> Tuning {
+    let typical = async |name: &str| match site.state() {
+        Some(_) => {
+            let (_, metrics) = site.machines.get(name)?.probe.http_get(2381, "/metrics").await.ok()?.ok()?;
+            mean_fsync(&metrics)
+        }
+        None => Some(site.machines.get(name)?.probe.fsync_latency(&site.cluster.data_dir()).await.ok()?.mean),
+    };
+    let measured = each(site.cluster.nodes_with(Role::Etcd).map(|node| typical(&node.name))).await;
+    let slowest = measured.into_iter().flatten().max().unwrap_or_default();
+    let tuning = Tuning::for_fsync(slowest);
+    if tuning > site.state().map_or(Tuning::Normal, |state| state.tuning) {
+        site.pace.set(keelson_core::Latency { commit: slowest * 2, commit_p99: slowest });
+        let (took, (_, election), (lease, ..)) = (units::duration(slowest), tuning.raft(), tuning.lease());
+        site.events.step(format!(
+            "etcd's disk is slow, an fsync takes {took}: election timeout {election} ms, leases {lease} s"
+        ));
+    }
+    tuning
+}
+
+fn mean_fsync(metrics: &str) -> Option<Duration> {
+    /// Fewer would let the writes of a start-up decide.
+    const LEAST_SAMPLES: f64 = 1000.0;
+    let value = |part: &str| {
+        let name = format!("etcd_disk_wal_fsync_duration_seconds_{part} ");
+        metrics.lines().find_map(|line| line.strip_prefix(&name)?.parse::<f64>().ok())
+    };
+    Duration::try_from_secs_f64(value("sum")? / value("count").filter(|count| *count >= LEAST_SAMPLES)?).ok()
+}
