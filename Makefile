@@ -8,7 +8,7 @@ EVERYTHING := --locked --workspace
 DEV := KEELSON_BINARY=$(TARGET)/debug/keelson KEELSON_TOOLS="$$($(LAB) tools)"
 RELEASE := KEELSON_BINARY=$(TARGET)/release/keelson
 
-.PHONY: demo test test-full image bench lint packages dev release
+.PHONY: demo test test-full image bench lint packages dev release last-release
 .NOTPARALLEL:
 
 demo: dev
@@ -20,6 +20,10 @@ test test-full: dev
 	$(DEV) KEELSON_LAB=$(or $(KEELSON_LAB),keelson-test) $(LAB) prepare
 	$(DEV) PATH="$$($(LAB) tools):$$PATH" cargo test $(EVERYTHING) --no-fail-fast -- $(LONG) $(ONLY)
 test-full: LONG := --include-ignored
+test-full: last-release
+
+last-release: packages
+	$(LAB) release
 
 image: release
 	$(RELEASE) KEELSON_IMAGE=keelson $(LAB) image

@@ -5,6 +5,8 @@ minio_version=2025.01.20.14.49.07
 # Its Docker, etcd and libraries are older than the system images'.
 old_suite=bookworm
 workload_image=localhost/lab/busybox:1
+# Clusters that this commit made must be carried over.
+released_commit=9dc8d26
 
 as_root() { if ((EUID == 0)); then "$@"; else sudo "$@"; fi; }
 have_image() { docker image inspect "$1" >/dev/null 2>&1; }
@@ -154,6 +156,22 @@ image() {
   docker image prune -f --filter label=io.keelson.lab=base >/dev/null 2>&1 || true
 }
 
+# The released commit's source and binaries.
+release() {
+  local release=$cache/releases/$released_commit
+  if [[ ! -x $release/keelson ]]; then
+    lock_builds
+    rm -rf "$release"
+    mkdir -p "$release/source"
+    git -C "$repository" archive $released_commit | tar -C "$release/source" -x
+    quietly "building $released_commit" env -C "$release/source" CARGO_TARGET_DIR="$release/target" \
+      cargo build --locked --package keelson
+    mv "$release"/target/debug/keelson{-seed,} "$release/"
+    rm -rf "$release/target"
+  fi
+  echo "$release"
+}
+
 host_version() { echo "$1-$(digest "$here/host.Dockerfile")"; }
 
 # A host's image, and a volume with its /usr. Hosts share that volume, and so the page cache, and do not pay
@@ -249,5 +267,5 @@ clean() {
   docker volume ls -q --filter name=^keelson-lab- | xargs -r docker volume rm >/dev/null
   docker images --format '{{.Repository}}:{{.Tag}}' --filter 'reference=keelson-lab/*' \
     --filter reference=$workload_image | xargs -r docker rmi >/dev/null
-  rm -rf "${cache:?}"/{bin,build.log,context,images,lock,micromamba,share,unpacked,workload}
+  rm -rf "${cache:?}"/{bin,build.log,context,images,lock,micromamba,releases,share,unpacked,workload}
 }

@@ -92,6 +92,14 @@ appliance() {
   docker exec "$(container "$1")" docker tag "$appliance" keelson
 }
 
+# By that release's own lab script and Dockerfile.
+released() {
+  local release
+  release=$(release)
+  KEELSON_BINARY=$release/keelson KEELSON_IMAGE=keelson-lab/appliance:$released_commit \
+    "$release/source/tests/lab/lab" appliance "$1"
+}
+
 config() {
   local host
   printf '%s\n' 'ssh_key_path: ~/.ssh/id_ed25519' nodes:

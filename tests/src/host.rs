@@ -76,6 +76,32 @@ impl Host {
         script(&["appliance", &self.name, kubernetes.unwrap_or_default()]).ok();
     }
 
+    /// Makes the image `keelson` here the last release's appliance.
+    #[track_caller]
+    pub fn load_released_appliance(&self) {
+        script(&["released", &self.name]).ok();
+    }
+
+    /// Starts MinIO here, and gives the `backup_config` of a cluster that keeps snapshots in `s3://bucket/prod` on it.
+    /// Objects lie under `/var/lib/minio`.
+    #[track_caller]
+    pub fn serve_bucket(&self) -> String {
+        self.sh("mkdir -p /var/lib/minio/bucket
+            MINIO_ROOT_USER=tester MINIO_ROOT_PASSWORD=not-a-real-secret MINIO_UPDATE=off MINIO_BROWSER=off \
+              /lab/tools/minio server --address :9000 /var/lib/minio >/var/log/minio.log 2>&1 </dev/null &");
+        format!(
+            "backup_config: {{s3backupconfig: {{endpoint: 'http://{}:9000', region: us-east-1, \
+             bucket_name: bucket, folder: prod, access_key: tester, secret_key: not-a-real-secret}}}}",
+            self.address
+        )
+    }
+
+    /// The HTTP status that this host's API server gives curl with these options.
+    pub fn api_status(&self, options: &str, path: &str) -> String {
+        let curl = "curl -sk -m 10 -o /dev/null -w '%{http_code}'";
+        self.try_sh(&format!("{curl} {options} https://127.0.0.1:6443{path}")).stdout
+    }
+
     /// Writes `cluster.yml`, and asserts that `up` succeeds.
     #[track_caller]
     pub fn up(&self, cluster_file: &str) -> Outcome {

@@ -111,6 +111,8 @@ fn a_cluster_grows_loses_a_host_shrinks_and_outlives_its_certificates() {
         acknowledged.lines().count()
     );
 
+    lab.check("the destroyed host's keys are named until they are retired", || retire_lost_keys(&b));
+
     lab.step("the lone host gets another address");
     let moved = format!("{}0", b.address);
     b.sh(&format!("ip address add {moved}/24 dev eth0"));
@@ -137,6 +139,29 @@ fn a_cluster_grows_loses_a_host_shrinks_and_outlives_its_certificates() {
     );
     b.start_pod("after", &b);
     assert_eq!(b.kubectl("exec after -- echo back"), "back");
+}
+
+fn retire_lost_keys(host: &Host) {
+    let exposed = host.keelson("status --output json").exits(0).finding("keys-exposed");
+    assert_eq!(exposed["host"], "node1");
+    host.start_pod("client", host);
+    host.apply(
+        "{apiVersion: v1, kind: Secret, type: kubernetes.io/service-account-token, \
+         metadata: {name: lasting, annotations: {kubernetes.io/service-account.name: default}}}",
+    );
+    let tokens = || {
+        let of_pod = host.kubectl("exec client -- cat /var/run/secrets/kubernetes.io/serviceaccount/token");
+        [of_pod, host.kubectl("get secret lasting -o jsonpath={.data.token} | base64 -d")]
+    };
+    let statuses = |tokens: &[String; 2]| {
+        tokens.each_ref().map(|token| host.api_status(&format!("-H 'Authorization: Bearer {token}'"), "/api"))
+    };
+    let old = tokens();
+    assert_eq!(statuses(&old), ["200", "200"]);
+    let command = exposed["remedy"].as_str().unwrap().split('`').nth(1).unwrap();
+    host.keelson(command.trim_start_matches("keelson ")).exits(0);
+    assert_eq!([statuses(&old), statuses(&tokens())], [["401", "401"], ["200", "200"]]);
+    assert!(!host.keelson("status --output json").ok().contains("keys-exposed"));
 }
 
 fn web(replicas: u32, placement: &str) -> String {

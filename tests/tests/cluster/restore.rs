@@ -24,10 +24,7 @@ fn assert_back(host: &Host, token: &str) {
     eventually("a pod that runs", 120, || {
         host.try_kubectl("exec deployment/web -- echo here").printed("here")
     });
-    let asked = format!(
-        "curl -sk -o /dev/null -w '%{{http_code}}' -H 'Authorization: Bearer {token}' https://127.0.0.1:6443/api"
-    );
-    assert_eq!(host.sh(&asked), "200");
+    assert_eq!(host.api_status(&format!("-H 'Authorization: Bearer {token}'"), "/api"), "200");
 }
 
 fn assert_told_to_list_again(host: &Host, seen: &str) {
@@ -161,14 +158,8 @@ fn refusals(host: &Host) {
 #[ignore = "long: make test-full"]
 fn three_lost_hosts_are_restored_from_the_bucket_onto_three_others_of_which_two_are_then_lost() {
     let (mut lab, [store, a, b, c]) = Lab::start(["store9", "node1:loaded", "node2:loaded", "node3:loaded"]);
-    store.sh("mkdir -p /var/lib/minio/bucket
-        MINIO_ROOT_USER=tester MINIO_ROOT_PASSWORD=not-a-real-secret MINIO_UPDATE=off MINIO_BROWSER=off \
-          /lab/tools/minio server --address :9000 /var/lib/minio >/var/log/minio.log 2>&1 </dev/null &");
     let endpoint = format!("http://{}:9000", store.address);
-    let backup = format!(
-        "services: {{etcd: {{backup_config: {{s3backupconfig: {{endpoint: '{endpoint}', region: us-east-1, \
-         bucket_name: bucket, folder: prod, access_key: tester, secret_key: not-a-real-secret}}}}}}}}\n"
-    );
+    let backup = format!("services: {{etcd: {{{}}}}}\n", store.serve_bucket());
     a.up(&(cluster_file(&[(&a, EVERY_ROLE), (&b, "etcd"), (&c, "etcd")]) + &backup));
     let token = deploy(&a);
     let last: i64 =
@@ -240,7 +231,8 @@ fn addons_are_applied_after_restoring_fifty_thousand_objects_onto_a_throttled_di
     host.write("cluster.yml", file + addon);
     host.slow_disk(100);
     let restore = host.keelson("snapshot restore large --yes");
-    eprintln!("{}", restore.exits(0));
+    eprintln!("{}", restore.exits(0).mentions("addons-differ"));
+    host.keelson("up").exits(0);
     host.kubectl("get configmap new --namespace kube-public");
     host.kubectl("get configmap c400-125");
 }

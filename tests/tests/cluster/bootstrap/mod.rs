@@ -172,6 +172,14 @@ fn one_control_plane_with_two_workers_comes_of_killed_runs_and_is_removed_withou
 fn a_single_node_needs_no_file_and_is_not_taken_by_another_cluster() {
     let (lab, [host, other]) = Lab::start(["node1:loaded", "node2:appliance"]);
 
+    lab.check("a dry run writes no file, and names the node as Docker names its host", || {
+        let docker_run = "docker run --rm -v /var/run/docker.sock:/var/run/docker.sock -v $PWD:/cluster";
+        host.try_sh(&format!("{docker_run} keelson up --single-node --dry-run"))
+            .exits(0)
+            .mentions("node1: start");
+        assert_eq!(host.sh("ls -A"), "");
+    });
+
     lab.step("up --single-node, on a terminal, in a user's directory");
     host.sh("chown deploy . && rm ~/.ssh/id_ed25519");
     host.spawn_keelson("-t -e TERM=xterm", "up --single-node").finish().exits(0).mentions("\x1b[");

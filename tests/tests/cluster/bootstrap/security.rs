@@ -11,6 +11,7 @@ pub fn check(lab: &Lab, masters: &[&Host], worker: &Host, output_of_up: &str) {
         servers_want_their_own_certificates(admin, worker)
     });
     lab.check("a kubelet is only its own node", || a_kubelet_is_only_its_own_node(admin, worker));
+    lab.check("the kubeconfig's rights can be taken away", || the_kubeconfig_rests_on_a_binding(admin));
     lab.check("Secrets are encrypted and audited", || secrets_are_encrypted_and_audited(admin, masters));
     lab.check("the aggregation layer is configured", || {
         let settings =
@@ -21,6 +22,14 @@ pub fn check(lab: &Lab, masters: &[&Host], worker: &Host, output_of_up: &str) {
     });
     lab.check("a worker has no authority's key", || a_worker_has_no_authority_key(admin, worker));
     lab.check("no secret is shown", || no_secret_is_shown(masters, worker, output_of_up));
+}
+
+fn the_kubeconfig_rests_on_a_binding(admin: &Host) {
+    admin.kubectl("delete clusterrolebinding keelson:cluster-admins --wait=false");
+    eventually("the rights end", 10, || admin.try_kubectl("auth can-i get secrets || true").printed("no"));
+    admin.keelson("kubeconfig --output json").exits(1).finding("admins-not-bound");
+    admin.keelson("up").exits(0);
+    admin.kubectl("get secrets");
 }
 
 fn a_worker_has_no_authority_key(admin: &Host, worker: &Host) {
@@ -72,7 +81,10 @@ fn servers_want_their_own_certificates(admin: &Host, worker: &Host) {
         let curl = "curl -sk -m 10 -o /dev/null -w '%{http_code}'";
         admin.try_sh(&format!("{curl} {credentials} https://{}:{rest}", host.address)).stdout
     };
-    assert_eq!(status("", admin, "6443/api/v1/secrets"), "403");
+    for path in ["api/v1/secrets", "version"] {
+        assert_eq!(status("", admin, &format!("6443/{path}")), "401");
+    }
+    assert_eq!(status("", admin, "6443/readyz"), "200");
     assert_eq!(status(as_admin, admin, "6443/api/v1/secrets"), "200");
     assert_eq!(status("", worker, "10250/pods"), "401");
     // etcd has an authority of its own, so it ends the handshake with Kubernetes's administrator too.

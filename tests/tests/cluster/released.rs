@@ -1,0 +1,83 @@
+//! What the last release made goes on under this one.
+
+use keelson_tests::{EVERY_ROLE, Host, Lab, cluster_file, eventually};
+use serde_json::json;
+
+/// The state, etcd's data, the snapshots and `recovery.key` of a one-host cluster with the Secret `kept`, as the
+/// release of cluster state 1 left them. Its snapshot `frozen` is from before the ConfigMap `later` was made.
+const FROZEN_HOST: &[u8] = include_bytes!("host-1.tar.zst");
+
+#[track_caller]
+fn assert_secret(host: &Host) {
+    assert_eq!(host.kubectl("get secret kept -o jsonpath={.data.key} | base64 -d"), "value");
+}
+
+#[test]
+fn frozen_host_directories_come_up_with_their_data_and_snapshots() {
+    let (lab, [host]) = Lab::start(["node1:loaded"]);
+    host.feed("tar --zstd -xC /", FROZEN_HOST).ok();
+    host.up(&cluster_file(&[(&host, EVERY_ROLE)]));
+    assert_secret(&host);
+    host.kubectl("get configmap later");
+    assert_eq!(host.try_sh("cat /var/lib/keelson/state/state.json").json()["format"], 2);
+
+    lab.step("its snapshot restores");
+    host.keelson("snapshot restore frozen --yes").exits(0);
+    assert_secret(&host);
+    host.try_kubectl("get configmap later").exits(1).mentions("NotFound");
+}
+
+#[test]
+#[ignore = "long: make test-full"]
+fn a_cluster_of_the_last_release_gets_the_fixes_from_one_up() {
+    let (lab, [store, a, b, c, worker]) = Lab::start(["store9", "node1", "node2", "node3", "node4"]);
+    let nodes = cluster_file(&[(&a, EVERY_ROLE), (&b, "etcd"), (&c, "etcd"), (&worker, "worker")]);
+    a.load_released_appliance();
+    a.up(&format!("{nodes}services: {{etcd: {{{}}}}}\n", store.serve_bucket()));
+    a.kubectl("create secret generic kept --from-literal key=value");
+    a.start_pod("near", &a);
+    a.start_pod("far", &worker);
+    a.keelson("snapshot save --name released").exits(0);
+    a.sh("cp kube_config_cluster.yml released.yml");
+    let processes = || [&a, &worker].map(|host| host.sh("pgrep -fx 'sleep 1000000'"));
+    let pods = processes();
+    assert_eq!(a.api_status("", "/version"), "200");
+
+    lab.step("the dry run shows the fixes, and changes nothing");
+    a.load_appliance(None);
+    let containers = a.containers();
+    let plan = a.keelson("up --dry-run");
+    for step in
+        ["node2: replace etcd", "node1: replace kube-apiserver", "grant the", "write the cluster state"]
+    {
+        plan.exits(0).mentions(step);
+    }
+    assert_eq!(a.containers(), containers);
+
+    lab.step(&a.keelson("up").exits(0).stderr);
+    assert_eq!(a.keelson("up --dry-run --output json").json()["steps"], json!([]));
+    assert_secret(&a);
+    assert_eq!(processes(), pods);
+    a.kubectl("--kubeconfig released.yml get nodes");
+    assert!(!a.kubectl("auth whoami").contains("system:masters"));
+    assert_eq!(a.api_status("", "/version"), "401");
+    a.kubectl(&format!(
+        "exec near -- ping -c 1 -W 5 {}",
+        a.kubectl("get pod far -o jsonpath={.status.podIP}")
+    ));
+    a.kubectl("exec far -- nslookup kubernetes.default.svc.cluster.local");
+
+    lab.step("two founders that boot without their disks found nothing");
+    for host in [&b, &c] {
+        host.sh("mv /var/lib/keelson/etcd/member /var/lib/unmounted");
+        host.restart();
+        host.sh("test ! -e /var/lib/keelson/etcd/member");
+    }
+
+    lab.step("the old release's snapshot and the log that both releases wrote restore");
+    a.keelson("snapshot restore latest --at end --yes").exits(0);
+    assert_secret(&a);
+    a.keelson("snapshot restore released --yes").exits(0);
+    assert_secret(&a);
+    eventually("status is content", 60, || a.keelson("status").result());
+}

@@ -1,0 +1,66 @@
+//! An upgrade of three control planes, and both ways back.
+
+use keelson_tests::{EVERY_ROLE, Host, Lab, cluster_file, eventually};
+
+const OLD: &str = "1.33.4";
+const NEW: &str = "1.34.3";
+
+/// When the container started, in nanoseconds.
+fn started(host: &Host, component: &str) -> u128 {
+    let time = format!("docker inspect -f '{{{{.State.StartedAt}}}}' keelson-{component}");
+    host.sh(&format!("date +%s%N -d $({time})")).parse().unwrap()
+}
+
+#[track_caller]
+fn assert_runs(admin: &Host, servers: &[&Host], version: &str) {
+    for host in servers {
+        let served = admin.try_kubectl(&format!("--context local-{} get --raw /version", host.name));
+        assert_eq!(served.exits(0).json()["gitVersion"], format!("v{version}"));
+    }
+    eventually("every kubelet has that version", 30, || {
+        let versions =
+            "get nodes -o jsonpath='{range .items[*]}{.status.nodeInfo.kubeletVersion}{\"\\n\"}{end}'";
+        admin.try_kubectl(&format!("{versions} | sort -u")).printed(&format!("v{version}"))
+    });
+}
+
+#[test]
+fn an_upgrade_keeps_the_skew_rolls_back_a_bad_flag_and_is_undone_by_its_snapshot() {
+    let (lab, [a, b, c]) = Lab::start(["node1:appliance", "node2", "node3"]);
+    let servers = [&a, &b, &c];
+    a.load_appliance(Some(OLD));
+    let nodes = cluster_file(&servers.map(|host| (host, EVERY_ROLE)));
+    a.up(&nodes);
+    a.kubectl("create secret generic kept --from-literal key=value");
+    a.start_pod("idle", &c);
+    let pod_process = || c.sh("pgrep -fx 'sleep 1000000'");
+    let pod = pod_process();
+    a.load_appliance(None);
+
+    lab.step("a flag that crashes the new API server stops the upgrade at the first host");
+    b.sh("docker stop -t 1 keelson-kubelet");
+    let newer = format!("{nodes}kubernetes_version: {NEW}\n");
+    a.write(
+        "cluster.yml",
+        format!("{newer}services: {{kube-api: {{extra_args: {{no-such-flag: true}}}}}}\n"),
+    );
+    a.keelson("up --yes --output json").exits(1).finding("rolled-back");
+    assert_eq!(b.sh("docker inspect -f '{{.State.Running}}' keelson-kubelet"), "false");
+    assert_runs(&a, &servers, OLD);
+
+    lab.step("it is resumed, with no second snapshot, and the stopped kubelet starts after the API servers");
+    a.up(&newer);
+    assert_runs(&a, &servers, NEW);
+    assert!(servers.iter().all(|host| started(host, "kube-apiserver") < started(&b, "kubelet")));
+    let snapshot = a.sh("cd /var/lib/keelson/snapshots; basename -s .json before-upgrade-*.json");
+    assert_eq!(snapshot.lines().count(), 1, "{snapshot}");
+    a.kubectl("create configmap later");
+
+    lab.step("that snapshot takes all three members back");
+    a.write("cluster.yml", format!("{nodes}kubernetes_version: {OLD}\n"));
+    lab.step(&a.keelson(&format!("snapshot restore {snapshot} --yes")).exits(0).stderr);
+    assert_runs(&a, &servers, OLD);
+    assert_eq!(a.kubectl("get secret kept -o jsonpath={.data.key} | base64 -d"), "value");
+    a.try_kubectl("get configmap later").exits(1).mentions("NotFound");
+    assert_eq!(pod_process(), pod);
+}
