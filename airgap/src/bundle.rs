@@ -5,7 +5,7 @@ use std::io;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use keelson_core::{Failure, Finding};
+use keelson_core::{Code, Failure, Finding};
 use keelson_images::{Reference, SystemImages};
 
 use crate::digest::{Digest, invalid};
@@ -166,7 +166,7 @@ fn check_format(path: &Path, index: &Index) -> Result<(), Finding> {
     match index.annotations.get(key::FORMAT).map(String::as_str) {
         Some(oci::FORMAT) => Ok(()),
         Some(other) => {
-            Err(Finding::error("bundle-format", format!("{} is of an unknown format", path.display()))
+            Err(Finding::error(Code::BundleFormat, format!("{} is of an unknown format", path.display()))
                 .evidence(format!("it has format {other:?}, and this keelson reads format {}", oci::FORMAT))
                 .remedy("Use the keelson that made it, or a newer one."))
         }
@@ -187,11 +187,11 @@ fn read_manifests(path: &Path, files: &Files, index: &Index) -> Result<BTreeMap<
 
 pub(crate) fn unreadable(path: &Path, error: &io::Error) -> Finding {
     if error.kind() == io::ErrorKind::InvalidFilename {
-        return Finding::error("bundle-unsafe", format!("{} has a path that leaves it", path.display()))
+        return Finding::error(Code::BundleUnsafe, format!("{} has a path that leaves it", path.display()))
             .caused_by(error)
             .remedy("Do not unpack or load this file. Get it again from whoever made it.");
     }
-    Finding::error("bundle-unreadable", format!("cannot read {} as a bundle", path.display()))
+    Finding::error(Code::BundleUnreadable, format!("cannot read {} as a bundle", path.display()))
         .caused_by(error)
         .remedy(
             "Name an uncompressed file that `keelson bundle create` made. \
@@ -203,7 +203,7 @@ pub(crate) fn damaged(path: &Path, what: &str, error: &io::Error) -> Finding {
     if error.kind() == io::ErrorKind::InvalidFilename {
         return unreadable(path, error);
     }
-    Finding::error("bundle-damaged", format!("{what} is damaged in {}", path.display()))
+    Finding::error(Code::BundleDamaged, format!("{what} is damaged in {}", path.display()))
         .caused_by(error)
         .remedy(CARRY_AGAIN)
 }
@@ -244,6 +244,6 @@ mod tests {
     fn a_newer_format_is_refused_by_name() {
         let mut index = Index::new(Vec::new());
         index.annotations.insert(key::FORMAT.to_owned(), "2".to_owned());
-        assert_eq!(check_format(Path::new("a.tar"), &index).unwrap_err().code, "bundle-format");
+        assert_eq!(check_format(Path::new("a.tar"), &index).unwrap_err().code.as_str(), "bundle-format");
     }
 }

@@ -15,6 +15,8 @@ mod registry;
 mod signature;
 mod store;
 
+use keelson_core::{Code, Finding};
+
 pub use bundle::Bundle;
 pub use create::{Created, Recipe, Sources, create};
 pub use deliver::{
@@ -35,9 +37,9 @@ async fn blocking<T: Send + 'static>(
     tokio::task::spawn_blocking(work).await.map_err(std::io::Error::other)?
 }
 
-fn parse_name(name: &str) -> Result<keelson_images::Reference, keelson_core::Finding> {
+fn parse_name(name: &str) -> Result<keelson_images::Reference, Finding> {
     name.parse().map_err(|error: keelson_images::BadReference| {
-        keelson_core::Finding::error("image-name", format!("{name:?} is not an image name"))
+        Finding::error(Code::ImageName, format!("{name:?} is not an image name"))
             .caused_by(&error)
             .remedy("Write it as [registry/]repository[:tag][@sha256:digest].")
     })

@@ -5,7 +5,7 @@ use std::io;
 
 use bytes::Bytes;
 use futures::{StreamExt, TryStreamExt};
-use keelson_core::{Events, Finding, units};
+use keelson_core::{Code, Events, Finding, units};
 use keelson_images::Reference;
 use oci_client::RegistryOperation;
 use serde::Serialize;
@@ -62,7 +62,7 @@ fn places(images: &[Image], to: &str) -> Result<Vec<Reference>, Finding> {
         if let Some(other) = taken.insert(place.canonical(), image)
             && other.entry.digest != image.entry.digest
         {
-            return Err(Finding::error("push-name-clash", format!("two images would become {place}"))
+            return Err(Finding::error(Code::PushNameClash, format!("two images would become {place}"))
                 .evidence(format!("{}\n{}", other.name, image.name))
                 .remedy("Put them in two bundles, and push those under different paths."));
         }
@@ -106,7 +106,7 @@ async fn push_image(
             Err(fault) if fault.status() == Some(400) => {
                 pushed_as = format!("{}/{}@{}", place.registry(), place.repository(), image.manifest.digest);
                 events.warn(
-                    Finding::warning("push-index-refused", format!("{} cannot be pulled from the registry by that digest", image.name))
+                    Finding::warning(Code::PushIndexRefused, format!("{} cannot be pulled from the registry by that digest", image.name))
                         .evidence(format!("the digest is an index's, and the registry wants its other platforms than {} too", image.platform()))
                         .remedy(format!("Make the bundle with --all-platforms, or give it to the nodes with `keelson bundle load`, or use {pushed_as}.")),
                 );

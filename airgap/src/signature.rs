@@ -5,7 +5,7 @@ use std::io::Read;
 use std::path::{Path, PathBuf};
 
 use base64::Engine as _;
-use keelson_core::{Finding, Secret};
+use keelson_core::{Code, Finding, Secret};
 
 /// A key or a signature is a few lines.
 const LONGEST: u64 = 16 << 10;
@@ -23,7 +23,7 @@ impl PublicKey {
             }),
         };
         key.map(Self).map_err(|why| {
-            Finding::error("public-key-unreadable", "cannot read the public key")
+            Finding::error(Code::PublicKeyUnreadable, "cannot read the public key")
                 .evidence(why)
                 .remedy("Give the .pub file that `minisign -G` wrote, or its second line.")
         })
@@ -33,7 +33,7 @@ impl PublicKey {
         // In a directory, the index names everything else by digest.
         let signed = if bundle.is_dir() { bundle.join("index.json") } else { bundle.to_owned() };
         let signature = read_text(&signature_path(&signed)).map_err(|why| {
-            Finding::error("bundle-unsigned", format!("{} has no signature", bundle.display()))
+            Finding::error(Code::BundleUnsigned, format!("{} has no signature", bundle.display()))
                 .evidence(why)
                 .remedy("Carry the .minisig file in with the bundle, or sign it: `minisign -Sm FILE`.")
         })?;
@@ -47,7 +47,7 @@ impl PublicKey {
             minisign::verify(&self.0, &signature, File::open(&signed)?, quiet, echo, allow_legacy)
         };
         check().map_err(|error| {
-            Finding::error("bundle-signature", format!("{} is not what this key signed", bundle.display()))
+            Finding::error(Code::BundleSignature, format!("{} is not what this key signed", bundle.display()))
                 .evidence(error.to_string())
                 .remedy("Do not use it. Check that the key is the sender's, and get the bundle again.")
         })
@@ -59,7 +59,7 @@ pub struct SigningKey(minisign::SecretKey);
 impl SigningKey {
     pub fn read(path: &Path, password: Option<&Secret>) -> Result<Self, Finding> {
         read_text(path).and_then(|text| decode_secret(&text, password)).map(Self).map_err(|why| {
-            Finding::error("signing-key-unreadable", format!("cannot use {} to sign", path.display()))
+            Finding::error(Code::SigningKeyUnreadable, format!("cannot use {} to sign", path.display()))
                 .evidence(why)
                 .remedy("Give the key that `minisign -G` wrote, and its password in MINISIGN_PASSWORD.")
         })

@@ -6,7 +6,7 @@ use std::io;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use keelson_core::{Events, Finding, units};
+use keelson_core::{Code, Events, Finding, units};
 use keelson_images::{Platform, Reference};
 
 use super::local::Saved;
@@ -56,7 +56,7 @@ impl Packing {
         files.and_then(import).map_err(|error| match error.kind() {
             io::ErrorKind::InvalidFilename => crate::bundle::unreadable(&label, &error),
             io::ErrorKind::StorageFull => super::cannot_write(self.store.root(), &error),
-            _ => Finding::error("archive-unusable", format!("cannot take images from {}", label.display()))
+            _ => Finding::error(Code::ArchiveUnusable, format!("cannot take images from {}", label.display()))
                 .caused_by(&error)
                 .remedy("Give a whole archive of `docker save NAME:TAG`, or an OCI layout whose images have full names."),
         })
@@ -146,9 +146,12 @@ impl Packing {
             }
         };
         let repacked = repack().map_err(|error| {
-            Finding::error("image-unusable", format!("cannot make {} fit for `docker load`", part.image.name))
-                .caused_by(&error)
-                .remedy("Name the appliance by a tag, and check the free space under the cache.")
+            Finding::error(
+                Code::ImageUnusable,
+                format!("cannot make {} fit for `docker load`", part.image.name),
+            )
+            .caused_by(&error)
+            .remedy("Name the appliance by a tag, and check the free space under the cache.")
         })?;
         if let Some(repacked) = repacked {
             *part = repacked;

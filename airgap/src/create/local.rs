@@ -6,7 +6,7 @@ use std::io::{self, BufWriter, Read};
 
 use bollard::Docker;
 use futures::TryStreamExt;
-use keelson_core::{Events, Finding, cause_chain, units};
+use keelson_core::{Code, Events, Finding, cause_chain, units};
 use keelson_images::Reference;
 use tokio_util::io::{StreamReader, SyncIoBridge};
 
@@ -40,7 +40,7 @@ pub async fn save(
         return Ok(None);
     }
     let failed = |error: &dyn std::error::Error| {
-        Finding::error("local-engine-failed", "cannot read images from the local Docker engine")
+        Finding::error(Code::LocalEngineFailed, "cannot read images from the local Docker engine")
             .evidence(format!("{socket}: {}", cause_chain(error)))
             .remedy("Check that you may use the socket, or leave the engine out with `--from registry`.")
     };

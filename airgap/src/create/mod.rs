@@ -11,7 +11,7 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use futures::StreamExt;
-use keelson_core::{Events, Failure, Finding};
+use keelson_core::{Code, Events, Failure, Finding};
 use keelson_images::{OWN_PREFIX, Platform, Reference, SystemImages};
 use serde::Serialize;
 
@@ -174,7 +174,7 @@ fn check_all_platforms(archive: &Path, parts: &[Part]) -> Result<(), Finding> {
             .is_some_and(|(files, _)| !part.image.has_all_platforms(files))
     };
     let Some(part) = parts.iter().find(lacks_some) else { return Ok(()) };
-    Err(Finding::error("archive-unusable", format!("{} lacks platforms of an image", archive.display()))
+    Err(Finding::error(Code::ArchiveUnusable, format!("{} lacks platforms of an image", archive.display()))
         .evidence(format!("the index of {} lists manifests that the archive does not have", part.image.name))
         .remedy("Copy it with all its platforms, as `skopeo copy --all` does, or leave out --all-platforms."))
 }
@@ -189,7 +189,7 @@ async fn on_thread<T: Send + 'static>(
     work: impl FnOnce() -> Result<T, Finding> + Send + 'static,
 ) -> Result<T, Finding> {
     tokio::task::spawn_blocking(work).await.unwrap_or_else(|error| {
-        Err(Finding::error("internal", "a thread failed")
+        Err(Finding::error(Code::Internal, "a thread failed")
             .caused_by(&error)
             .remedy("Report this, with the command."))
     })
@@ -210,11 +210,14 @@ fn check_own_images(wanted: &[Reference], sources: &Sources, platform: &Platform
     match wanted.iter().filter(elsewhere).find(|name| name.to_string().starts_with(OWN_PREFIX)) {
         None => Ok(()),
         Some(name) => Err(Failure::bad_input(
-            Finding::error("wrong-architecture", format!("the system images at hand are not for {platform}"))
-                .evidence(format!("{name} is for another platform"))
-                .remedy(format!(
-                    "Give --bundle a bundle from a {platform} appliance, or use `--system-images none`."
-                )),
+            Finding::error(
+                Code::WrongArchitecture,
+                format!("the system images at hand are not for {platform}"),
+            )
+            .evidence(format!("{name} is for another platform"))
+            .remedy(format!(
+                "Give --bundle a bundle from a {platform} appliance, or use `--system-images none`."
+            )),
         )),
     }
 }
@@ -233,7 +236,7 @@ async fn fetch(
     }
     let Some(registries) = &sources.registries else {
         let absent = |name: &Reference| {
-            Finding::error("image-not-found", format!("the local engine has no {name} for {platform}"))
+            Finding::error(Code::ImageNotFound, format!("the local engine has no {name} for {platform}"))
                 .evidence("registries were not to be asked, and an engine cannot give an image by digest")
                 .remedy("Pull or build it first, or leave out `--from engine`.")
         };
@@ -305,7 +308,7 @@ fn label(
 }
 
 pub(crate) fn cannot_write(path: &Path, error: &io::Error) -> Finding {
-    Finding::error("image-file-failed", format!("cannot write {}", path.display())).caused_by(error).remedy(
+    Finding::error(Code::ImageFileFailed, format!("cannot write {}", path.display())).caused_by(error).remedy(
         "Check the disk's free space and permissions, then run the command again: it goes on from here.",
     )
 }

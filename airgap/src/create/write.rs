@@ -5,7 +5,7 @@ use std::fs::{self, File};
 use std::io::{self, BufWriter, Write};
 use std::path::Path;
 
-use keelson_core::{Events, Finding};
+use keelson_core::{Code, Events, Finding};
 
 use super::{Created, Part, Recipe, cannot_write};
 use crate::archive::{TarWriter, docker_entry};
@@ -57,12 +57,12 @@ pub(super) fn write(
         let _ = fs::remove_file(&partial);
         match error.kind() {
             io::ErrorKind::InvalidData => {
-                Finding::error("image-source-damaged", "an image is damaged in its source")
+                Finding::error(Code::ImageSourceDamaged, "an image is damaged in its source")
                     .caused_by(&error)
                     .remedy("Get the archive or the bundle that it came from again.")
             }
             io::ErrorKind::FileTooLarge if error.raw_os_error().is_none() => Finding::error(
-                "bundle-too-large",
+                Code::BundleTooLarge,
                 "the bundle would hold a document that keelson does not read",
             )
             .caused_by(&error)

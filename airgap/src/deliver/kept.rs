@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::time::Duration;
 
-use keelson_core::{Events, Finding, Pace, Progress, Wait};
+use keelson_core::{Code, Events, Finding, Pace, Progress, Wait};
 use serde::{Deserialize, Serialize};
 
 use super::{Target, read_index};
@@ -59,7 +59,7 @@ fn judge(names: &[String], stored: &[PodImage], report: &KeptReport) -> Progress
             Some(Kept::Present(present)) if present == digest => {}
             Some(Kept::Failed { digest: failed, why }) if failed == digest => {
                 return Progress::Failed(
-                    Finding::error("image-import-failed", format!("containerd did not take {name}"))
+                    Finding::error(Code::ImageImportFailed, format!("containerd did not take {name}"))
                         .component("agent")
                         .evidence(why)
                         .remedy("Check the free space under keelson's data directory, then run the command again."),

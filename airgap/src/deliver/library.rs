@@ -3,7 +3,7 @@
 use std::collections::VecDeque;
 use std::sync::Arc;
 
-use keelson_core::{Events, Finding, units};
+use keelson_core::{Code, Events, Finding, units};
 use keelson_host::Host;
 use keelson_images::{OWN_PREFIX, Platform, Reference};
 use keelson_spec::Registry;
@@ -81,7 +81,7 @@ impl Library {
         let foreign =
             |bundle: &&Bundle| !["", own.architecture.as_str()].contains(&bundle.architecture().as_str());
         self.0.bundles.iter().find(foreign).map_or(Ok(()), |bundle| {
-            Err(Finding::error("wrong-architecture", format!("the host is {own}, and the images are not"))
+            Err(Finding::error(Code::WrongArchitecture, format!("the host is {own}, and the images are not"))
                 .host(host)
                 .evidence(format!("{} is for linux/{}", bundle.path().display(), bundle.architecture()))
                 .remedy(format!(
@@ -108,7 +108,7 @@ impl Library {
             let loaded = engine::load(&docker, bundle.files(), images, reads, link, &meter.sent).await;
             loaded.map_err(|error| match image.blobs().find_map(|blob| bundle.files().check(blob).err()) {
                 Some(error) => damaged(bundle.path(), name, &error),
-                None => Finding::error("image-delivery-failed", "Docker did not take the seed image")
+                None => Finding::error(Code::ImageDeliveryFailed, "Docker did not take the seed image")
                     .host(host.name())
                     .caused_by(&error)
                     .remedy(
@@ -300,7 +300,7 @@ fn absent(names: &[String]) -> Finding {
         [name] => format!("{name} is"),
         _ => format!("{} images are", names.len()),
     };
-    Finding::error("image-absent", format!("{what} in no bundle and on no host"))
+    Finding::error(Code::ImageAbsent, format!("{what} in no bundle and on no host"))
         .evidence(names.join("\n"))
         .remedy("Run `keelson bundle create` with this cluster file where the images can be had, and give the result to --bundle.")
 }

@@ -13,7 +13,7 @@ mod wire;
 
 use std::collections::BTreeMap;
 
-use keelson_core::Finding;
+use keelson_core::{Code, Finding};
 use keelson_host::{Host, Probe};
 use keelson_images::{Reference, engine_name};
 use serde::Serialize;
@@ -128,7 +128,7 @@ async fn try_read_index(probe: &Probe, data_dir: &str) -> Result<std::io::Result
 async fn read_index(host: &Host, probe: &Probe, data_dir: &str) -> Result<Index, Finding> {
     let directory = store::directory(data_dir);
     try_read_index(probe, data_dir).await?.map_err(|error| {
-        Finding::error("image-store-unreadable", format!("cannot read the list of images in {directory}"))
+        Finding::error(Code::ImageStoreUnreadable, format!("cannot read the list of images in {directory}"))
             .host(host.name())
             .caused_by(&error)
             .remedy("If a newer keelson wrote it, use that. Otherwise delete its index.json and run the command again.")

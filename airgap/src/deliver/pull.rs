@@ -4,7 +4,7 @@ use bollard::auth::DockerCredentials;
 use bollard::errors::Error;
 use bollard::query_parameters::{CreateImageOptions, TagImageOptions};
 use futures::TryStreamExt;
-use keelson_core::{Events, Finding, cause_chain};
+use keelson_core::{Code, Events, Finding, cause_chain};
 use keelson_host::Host;
 use keelson_images::{OWN_PREFIX, Platform, Reference, engine_name};
 use keelson_spec::Registry;
@@ -76,7 +76,7 @@ impl Puller {
                 error => cause_chain(&error),
             };
             Finding::error(
-                "image-pull-failed",
+                Code::ImagePullFailed,
                 format!("{name} is in no bundle, and Docker cannot pull {from}"),
             )
             .host(target.host.name())

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::Duration;
 
-use keelson_core::{Events, Finding, Pace, Progress, Wait, units};
+use keelson_core::{Code, Events, Finding, Pace, Progress, Wait, units};
 use keelson_host::Inlet;
 use tokio::io::{AsyncBufRead, AsyncBufReadExt, AsyncWrite, AsyncWriteExt, BufReader};
 
@@ -74,7 +74,7 @@ impl Origin<'_> {
             Origin::Local { label, .. } => label.clone(),
             Origin::Peer(peer) => format!("the store of {}", peer.host.name()),
         };
-        Finding::error("image-source-damaged", format!("an image is damaged in {place}"))
+        Finding::error(Code::ImageSourceDamaged, format!("an image is damaged in {place}"))
             .evidence(evidence)
             .remedy("Get the bundle again, and run `keelson bundle load` with it: that also mends the hosts' stores.")
     }
@@ -186,7 +186,7 @@ fn of_image(parcel: &Parcel<'_>, finding: Finding) -> Finding {
 }
 
 fn failed(evidence: &str) -> Finding {
-    Finding::error("image-delivery-failed", "the host did not take its images")
+    Finding::error(Code::ImageDeliveryFailed, "the host did not take its images")
         .evidence(evidence)
         .remedy("Check the free space under keelson's and Docker's data directories, then run the command again: it goes on from here.")
 }

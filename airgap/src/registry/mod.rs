@@ -9,7 +9,7 @@ use std::sync::{Arc, Mutex, PoisonError};
 use std::time::Duration;
 
 use backon::{ExponentialBuilder, Retryable};
-use keelson_core::{Finding, Secret, cause_chain};
+use keelson_core::{Code, Finding, Secret, cause_chain};
 use keelson_images::Reference;
 use keelson_spec::Registry;
 use oci_client::client::{Certificate, CertificateEncoding, ClientConfig, ClientProtocol};
@@ -105,7 +105,7 @@ impl Registries {
 
 pub(crate) fn moved(name: &Reference, location: &str) -> Result<Reference, Finding> {
     name.moved_to(location).map_err(|error| {
-        Finding::error("registry-name", format!("{location:?} is not a registry"))
+        Finding::error(Code::RegistryName, format!("{location:?} is not a registry"))
             .caused_by(&error)
             .remedy("Write it as host[:port][/path], without https://.")
     })
@@ -197,19 +197,19 @@ impl Fault {
     pub fn finding(&self, doing: &str, at: &Reference) -> Finding {
         let registry = at.registry();
         match (self, self.status()) {
-            (_, Some(401 | 403)) => Finding::error("registry-denied", format!("cannot {doing}: {registry} refuses access"))
+            (_, Some(401 | 403)) => Finding::error(Code::RegistryDenied, format!("cannot {doing}: {registry} refuses access"))
                 .remedy(format!("Check the name, and give a login by `docker login {registry}` or in `private_registries`.")),
-            (_, Some(404)) => Finding::error("image-not-found", format!("cannot {doing}: {registry} does not have it"))
+            (_, Some(404)) => Finding::error(Code::ImageNotFound, format!("cannot {doing}: {registry} does not have it"))
                 .remedy("Check the name and the tag."),
-            (Fault::Login(_), _) => Finding::error("registry-login-unreadable", format!("cannot {doing}: the login for {registry} cannot be read"))
+            (Fault::Login(_), _) => Finding::error(Code::RegistryLoginUnreadable, format!("cannot {doing}: the login for {registry} cannot be read"))
                 .remedy("Mend Docker's config.json, or give the login in `private_registries`."),
-            (Fault::Unusable(_), _) => Finding::error("image-unusable", format!("cannot {doing}"))
+            (Fault::Unusable(_), _) => Finding::error(Code::ImageUnusable, format!("cannot {doing}"))
                 .remedy("Choose a platform that the image has with --platform, or build the image again."),
-            (Fault::Disk(_), _) => Finding::error("image-file-failed", format!("cannot {doing}: a local file failed"))
+            (Fault::Disk(_), _) => Finding::error(Code::ImageFileFailed, format!("cannot {doing}: a local file failed"))
                 .remedy("Check the disk's free space and permissions, then run the command again: it goes on from here."),
-            _ if self.is_distrust() => Finding::error("registry-untrusted", format!("cannot {doing}: the certificate of {registry} is not trusted"))
+            _ if self.is_distrust() => Finding::error(Code::RegistryUntrusted, format!("cannot {doing}: the certificate of {registry} is not trusted"))
                 .remedy("Give its authority with --registry-ca, or as `custom_ca` in `private_registries`."),
-            _ => Finding::error("registry-failed", format!("cannot {doing}: the request to {registry} failed"))
+            _ => Finding::error(Code::RegistryFailed, format!("cannot {doing}: the request to {registry} failed"))
                 .remedy("Check the route, HTTPS_PROXY, and --plain-http for a registry without TLS. Running the command again goes on from here."),
         }
         .evidence(self.evidence())

@@ -6,7 +6,7 @@ use std::sync::atomic::Ordering;
 use std::time::Duration;
 
 use futures::future::{join, join_all, try_join};
-use keelson_core::{Deadline, Events, Failure, Finding, Pace, units};
+use keelson_core::{Code, Deadline, Events, Failure, Finding, Pace, units};
 use serde_json::Value;
 use tokio::time::{Instant, sleep, timeout};
 
@@ -35,7 +35,7 @@ pub async fn list(client: &kube::Client, addons: &[Addon]) -> Result<Vec<Summary
 
 pub(crate) async fn read_records(client: &kube::Client) -> Result<Vec<Record>, Finding> {
     let secrets = Api::new(client, &Pace::default()).list(record::LIST_PATH).await.map_err(|error| {
-        Finding::error("addon-records-unread", "cannot read the addons' records from the cluster")
+        Finding::error(Code::AddonRecordsUnread, "cannot read the addons' records from the cluster")
             .caused_by(&error)
             .remedy("The API server has to answer first: see `keelson status`.")
     })?;
@@ -259,7 +259,7 @@ fn warn_of_kept(events: &Events, addon: &str, kept: &[Id]) {
     let message =
         format!("addon {addon}: kept {} that the file no longer has", counted(kept.len(), "object"));
     events.warn(
-        Finding::warning("addon-prune-needs-consent", message)
+        Finding::warning(Code::AddonPruneNeedsConsent, message)
             .component(addon)
             .evidence(kept.iter().take(20).map(Id::to_string).collect::<Vec<_>>().join("\n"))
             .remedy(

@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 use std::time::Duration;
 
-use keelson_core::Finding;
+use keelson_core::{Code, Finding};
 use serde_json::Value;
 
 use crate::json::Fields;
@@ -65,26 +65,26 @@ impl Cause {
     pub fn finding(&self, id: &Id, selinux_enforcing: &BTreeSet<String>) -> Finding {
         let message = format!("{id}: {}", self.summary);
         let finding = match self.kind {
-            Kind::Image => Finding::error("addon-image-absent", message).remedy(
+            Kind::Image => Finding::error(Code::AddonImageAbsent, message).remedy(
                 "Check the image's name. Without a registry, add it by `keelson bundle create --image` and load \
                  that bundle; the pull policy must not be Always.",
             ),
-            Kind::Unschedulable => Finding::error("addon-unschedulable", message)
+            Kind::Unschedulable => Finding::error(Code::AddonUnschedulable, message)
                 .remedy("Change the pod's selector, tolerations or requests, or the nodes' labels and taints."),
-            Kind::Refused => Finding::error("addon-pod-refused", message)
+            Kind::Refused => Finding::error(Code::AddonPodRefused, message)
                 .remedy("Change the pod template, or the policy, quota or service account that the evidence names."),
-            Kind::Setup => Finding::error("addon-pod-setup", message)
+            Kind::Setup => Finding::error(Code::AddonPodSetup, message)
                 .remedy("Provide what the evidence names. If it is the node's network, run `keelson doctor`."),
-            Kind::Crash => Finding::error("addon-crash-loop", message)
+            Kind::Crash => Finding::error(Code::AddonCrashLoop, message)
                 .remedy("Mend what the log shows, and run the command again."),
             Kind::Denied if self.node.as_ref().is_some_and(|node| selinux_enforcing.contains(node)) => {
-                Finding::error("addon-selinux-denied", format!("{message}, and SELinux is enforcing on its node"))
+                Finding::error(Code::AddonSelinuxDenied, format!("{message}, and SELinux is enforcing on its node"))
                     .remedy(
                         "Look for the denial with `ausearch -m avc -ts recent`, and label the path with \
                          `chcon -Rt container_file_t`. If there is none, check the file's owner and mode.",
                     )
             }
-            Kind::Denied => Finding::error("addon-permission-denied", message)
+            Kind::Denied => Finding::error(Code::AddonPermissionDenied, message)
                 .remedy("Make the file's owner and mode fit the pod's runAsUser or fsGroup."),
         };
         Finding { host: self.node.clone(), ..finding.evidence(&self.evidence) }
@@ -320,9 +320,9 @@ mod tests {
         let pod = pod(json!({"terminated": {"exitCode": 1}}));
         let id = Object::new(body("batch/v1", "Job", "n", "j"), None).id;
         let cause = exit(&pod).unwrap().cause("cat: can't open '/etc/config/a.yaml': Permission denied\n");
-        assert_eq!(cause.finding(&id, &["b".to_owned()].into()).code, "addon-permission-denied");
+        assert_eq!(cause.finding(&id, &["b".to_owned()].into()).code.as_str(), "addon-permission-denied");
         let finding = cause.finding(&id, &["a".to_owned()].into());
-        assert_eq!((finding.code, finding.host.as_deref()), ("addon-selinux-denied", Some("a")));
+        assert_eq!((finding.code.as_str(), finding.host.as_deref()), ("addon-selinux-denied", Some("a")));
         assert_eq!(exit(&pod).unwrap().cause("ERROR: permission denied for table users").kind, Kind::Crash);
     }
 

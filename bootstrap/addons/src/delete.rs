@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use keelson_core::{Finding, Progress};
+use keelson_core::{Code, Finding, Progress};
 use serde_json::Value;
 
 use crate::api::{ApiError, escape};
@@ -106,7 +106,7 @@ impl Scope<'_> {
             if streak.note(holder.foreign.then_some(&holder.text)) <= self.grace(FINALIZER_PATIENCE) {
                 return self.unless_abandoned(Progress::Pending(holder.text));
             }
-            let finding = Finding::error("addon-deletion-held", format!("a finalizer holds the deletion of {id}"))
+            let finding = Finding::error(Code::AddonDeletionHeld, format!("a finalizer holds the deletion of {id}"))
                 .evidence(holder.text)
                 .remedy("Let the finalizer's controller finish, or take the finalizer off, and run the command again.");
             Progress::Failed(Finding { host: holder.node, ..finding })

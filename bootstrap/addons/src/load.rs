@@ -6,7 +6,7 @@ use std::time::Duration;
 use std::{fs, io};
 
 use backon::{ExponentialBuilder, Retryable};
-use keelson_core::Finding;
+use keelson_core::{Code, Finding};
 use keelson_spec::Cluster;
 
 use crate::object::{Id, Object};
@@ -77,7 +77,7 @@ pub async fn download(url: &str) -> Result<Vec<u8>, Finding> {
     };
     let pauses = ExponentialBuilder::new().with_min_delay(Duration::from_millis(300)).with_max_times(2);
     fetch.retry(pauses).when(may_pass).await.map(Vec::from).map_err(|error| {
-        Finding::error("addon-download", format!("cannot download {}", name_of(url)))
+        Finding::error(Code::AddonDownload, format!("cannot download {}", name_of(url)))
             .caused_by(&error.without_url())
             .remedy("Check the URL. Without a network, include a file, or use a bundle made from this cluster file.")
     })
@@ -137,7 +137,7 @@ fn parse_all(files: Vec<(String, Vec<u8>)>) -> Result<Vec<Object>, Vec<Finding>>
             Ok(Ok(parsed)) => objects.extend(parsed),
             Ok(Err(faults)) => findings.extend(faults),
             Err(error) => findings.push(
-                Finding::error("addon-yaml", format!("{file}: not UTF-8 text"))
+                Finding::error(Code::AddonYaml, format!("{file}: not UTF-8 text"))
                     .line(bytes[..error.valid_up_to()].split(|byte| *byte == b'\n').count())
                     .caused_by(&error)
                     .remedy("Save the file as UTF-8. Nothing was applied."),
@@ -156,7 +156,7 @@ fn read_path(path: &Path, name: &str) -> Result<Vec<(String, Vec<u8>)>, Finding>
         Ok(()) => return Ok(files),
         Err((path, error)) => format!("{}: {error}", path.display()),
     };
-    Err(Finding::error("addon-unreadable", format!("cannot read the addon {name}")).evidence(evidence).remedy(
+    Err(Finding::error(Code::AddonUnreadable, format!("cannot read the addon {name}")).evidence(evidence).remedy(
         "Paths are relative to the cluster file. In the appliance, mount one that lies elsewhere with -v.",
     ))
 }
@@ -205,7 +205,7 @@ fn conflicts<'a>(addons: impl Iterator<Item = &'a Addon>) -> Vec<Finding> {
                 ),
             };
             let message = format!("{} is defined twice, in different ways", object.id);
-            let finding = Finding::error("addon-object-twice", message).evidence(evidence).remedy(remedy);
+            let finding = Finding::error(Code::AddonObjectTwice, message).evidence(evidence).remedy(remedy);
             findings.push(object.locate(finding));
         }
     }
@@ -232,8 +232,8 @@ mod tests {
     #[test]
     fn a_directory_gives_its_manifests_in_order_and_an_empty_one_is_refused() {
         let dir = tempfile::tempdir().unwrap();
-        assert_eq!(read_path(dir.path(), "d").unwrap_err().code, "addon-unreadable");
-        assert_eq!(read_path(&dir.path().join("absent"), "d").unwrap_err().code, "addon-unreadable");
+        assert_eq!(read_path(dir.path(), "d").unwrap_err().code.as_str(), "addon-unreadable");
+        assert_eq!(read_path(&dir.path().join("absent"), "d").unwrap_err().code.as_str(), "addon-unreadable");
         fs::create_dir(dir.path().join("sub")).unwrap();
         for file in ["b.yml", "a.yaml", "sub/c.json", "README.md", ".hidden.yaml"] {
             fs::write(dir.path().join(file), "").unwrap();
@@ -249,7 +249,7 @@ mod tests {
         assert_eq!(read_entry(url, None, Path::new("/"), &fetched).await.1.unwrap().len(), 1);
         let finding =
             read_entry(url, Some(7), Path::new("/"), &BTreeMap::new()).await.1.err().unwrap().remove(0);
-        assert_eq!((finding.code, finding.line), ("addon-download", Some(7)));
+        assert_eq!((finding.code.as_str(), finding.line), ("addon-download", Some(7)));
         assert!(!finding.to_string().contains("hunter2"));
     }
 
@@ -267,7 +267,8 @@ addons_include:
         fs::write(dir.path().join("dns.yaml"), map("coredns", "x")).unwrap();
         let cluster = keelson_spec::read(file.as_bytes(), &[]).cluster.unwrap();
         let findings = load(&cluster, dir.path(), &BTreeMap::new()).await.unwrap_err();
-        let told: Vec<_> = findings.iter().map(|finding| (finding.code, finding.line.unwrap())).collect();
+        let told: Vec<_> =
+            findings.iter().map(|finding| (finding.code.as_str(), finding.line.unwrap())).collect();
         assert_eq!(told, [("addon-removed-api", 4), ("addon-unreadable", 6), ("addon-object-twice", 1)]);
     }
 

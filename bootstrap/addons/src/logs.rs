@@ -3,7 +3,7 @@
 use std::collections::{HashMap, HashSet};
 use std::time::Duration;
 
-use keelson_core::Finding;
+use keelson_core::{Code, Finding};
 use serde_json::Value;
 use tokio::time::timeout;
 
@@ -77,7 +77,7 @@ impl Follower {
     /// A warning, if the last attempt to read failed.
     pub fn warning(&self, job: &Id) -> Option<Finding> {
         self.trouble.as_ref().map(|trouble| {
-            Finding::warning("addon-logs-unavailable", format!("the log of {job} could not be read"))
+            Finding::warning(Code::AddonLogsUnavailable, format!("the log of {job} could not be read"))
                 .evidence(trouble)
                 .remedy("Check that the control plane reaches the node's port 10250: `keelson doctor`.")
         })

@@ -1,6 +1,6 @@
 //! YAML text to objects, with every fault that can be seen without a cluster.
 
-use keelson_core::Finding;
+use keelson_core::{Code, Finding};
 use serde_json::Value;
 use serde_saphyr::Spanned;
 
@@ -12,7 +12,7 @@ use crate::removed;
 pub(crate) fn parse(text: &str, file: &str, lines_before: usize) -> Result<Vec<Object>, Vec<Finding>> {
     let origin = |line: u64| Origin { file: file.to_owned(), line: lines_before + line.max(1) as usize };
     let documents = documents(text).map_err(|error| {
-        let finding = Finding::error("addon-yaml", "not valid YAML")
+        let finding = Finding::error(Code::AddonYaml, "not valid YAML")
             .evidence(error.to_string())
             .remedy("Correct the YAML. Nothing was applied.");
         vec![origin(error.location().map_or(1, |location| location.line())).locate(finding)]
@@ -74,7 +74,7 @@ fn is_idle_hook(body: &Value) -> bool {
 fn check(object: &Object) -> Result<(), Finding> {
     match fault(object) {
         None => Ok(()),
-        Some(fault) => Err(Finding::error("addon-not-an-object", "a document is not a Kubernetes object")
+        Some(fault) => Err(Finding::error(Code::AddonNotAnObject, "a document is not a Kubernetes object")
             .evidence(fault)
             .remedy("Give every document an apiVersion, a kind and a metadata.name, and quote numbers that are text.")),
     }
@@ -129,7 +129,7 @@ mod tests {
     #[test]
     fn bad_yaml_in_a_later_document_has_its_file_and_line() {
         let finding = refused(&format!("{MAP}---\n{MAP}data:\n  password: hunter2\n   b: : c\n"));
-        assert_eq!((finding.code, finding.line), ("addon-yaml", Some(10)));
+        assert_eq!((finding.code.as_str(), finding.line), ("addon-yaml", Some(10)));
         assert!(finding.message.contains("a.yaml") && !finding.to_string().contains("hunter2"));
     }
 
@@ -139,7 +139,7 @@ mod tests {
             "{MAP}---\n# old\napiVersion: extensions/v1beta1\nkind: DaemonSet\nmetadata: {{name: a}}"
         );
         let finding = parse(&text, "cluster.yml", 10).err().unwrap().remove(0);
-        assert_eq!((finding.code, finding.line), ("addon-removed-api", Some(16)));
+        assert_eq!((finding.code.as_str(), finding.line), ("addon-removed-api", Some(16)));
         assert!(finding.remedy.contains("apps/v1") && finding.message.contains("DaemonSet kube-system/a"));
     }
 
@@ -156,7 +156,7 @@ mod tests {
             "{apiVersion: v1, kind: Secret, metadata: {name: a}, stringData: {pin: 987654}}",
         ] {
             let finding = refused(text);
-            assert_eq!(finding.code, "addon-not-an-object", "{text}");
+            assert_eq!(finding.code.as_str(), "addon-not-an-object", "{text}");
             assert!(!finding.to_string().contains("987654"));
         }
     }

@@ -8,7 +8,7 @@ use std::io::{self, Read, Write};
 
 use base64::Engine;
 use base64::engine::general_purpose::STANDARD;
-use keelson_core::Finding;
+use keelson_core::{Code, Finding};
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
@@ -101,7 +101,7 @@ impl Record {
 }
 
 fn unusable(secret: &str, error: &io::Error) -> Finding {
-    Finding::error("addon-record", format!("the addon record in Secret kube-system/{secret} is unusable"))
+    Finding::error(Code::AddonRecord, format!("the addon record in Secret kube-system/{secret} is unusable"))
         .caused_by(error)
         .remedy("Use the keelson that wrote it, or delete the Secret: the addon is then applied afresh.")
 }
@@ -129,6 +129,6 @@ mod tests {
     fn a_newer_or_damaged_record_is_refused() {
         assert!(Record::from_json(&FROZEN.replace("\"format\":1", "\"format\":2")).is_err());
         let damaged = json!({"data": {"record.json.gz": "AAAA"}});
-        assert_eq!(Record::from_secret(&damaged).unwrap_err().code, "addon-record");
+        assert_eq!(Record::from_secret(&damaged).unwrap_err().code.as_str(), "addon-record");
     }
 }

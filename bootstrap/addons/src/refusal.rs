@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use keelson_core::Finding;
+use keelson_core::{Code, Finding};
 
 use crate::api::ApiError;
 use crate::object::Id;
@@ -52,14 +52,14 @@ pub(crate) fn classify(error: &ApiError, id: &Id) -> Refusal {
 pub(crate) fn finding(error: &ApiError, id: &Id, evidence: String) -> Finding {
     let finding = match error {
         ApiError::NotServed { .. } => {
-            Finding::error("addon-unknown-kind", format!("the cluster does not know the kind of {id}"))
+            Finding::error(Code::AddonUnknownKind, format!("the cluster does not know the kind of {id}"))
                 .remedy("Check apiVersion and kind, or add the CustomResourceDefinition to an addon.")
         }
         _ if is_webhook_away(&evidence) => {
-            Finding::error("addon-webhook-away", format!("the webhook that checks {id} does not answer"))
+            Finding::error(Code::AddonWebhookAway, format!("the webhook that checks {id} does not answer"))
                 .remedy("Mend the webhook's pods, or delete its configuration if it is left over.")
         }
-        _ => Finding::error("addon-rejected", format!("the API server refuses {id}")).remedy(
+        _ => Finding::error(Code::AddonRejected, format!("the API server refuses {id}")).remedy(
             if evidence.contains("immutable") || evidence.contains("may not change") {
                 "That field cannot change. Put it back, or delete the object and run the command again."
             } else {

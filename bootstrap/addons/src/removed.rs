@@ -1,6 +1,6 @@
 //! API versions that no supported Kubernetes serves any more.
 
-use keelson_core::Finding;
+use keelson_core::{Code, Finding};
 
 use crate::object::Object;
 
@@ -48,7 +48,7 @@ pub(crate) fn check(object: &Object) -> Result<(), Finding> {
     let version = object.api_version();
     let Some((release, replacement)) = removal(version, &object.id.kind) else { return Ok(()) };
     let message = format!("{} uses {version}, which Kubernetes {release} removed", object.id);
-    Err(Finding::error("addon-removed-api", message)
+    Err(Finding::error(Code::AddonRemovedApi, message)
         .evidence(format!("apiVersion: {version}\nkind: {}", object.id.kind))
         .remedy(format!("Use {replacement} instead. Its fields may differ.")))
 }

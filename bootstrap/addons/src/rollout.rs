@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use keelson_core::{Finding, Progress};
+use keelson_core::{Code, Finding, Progress};
 use serde_json::Value;
 use tokio::sync::Mutex;
 use tokio::time::{Instant, sleep};
@@ -91,7 +91,7 @@ impl Watch<'_> {
     async fn look(&mut self) -> Result<Progress<()>, ApiError> {
         let Some((live, readiness)) = self.glance().await? else {
             let finding =
-                Finding::error("addon-object-gone", format!("{} was deleted meanwhile", self.object.id))
+                Finding::error(Code::AddonObjectGone, format!("{} was deleted meanwhile", self.object.id))
                     .evidence(format!("GET {} answers 404", self.path))
                     .remedy("Find what deletes it, and run the command again.");
             return Ok(Progress::Failed(finding));
@@ -336,7 +336,7 @@ impl Watch<'_> {
         let rejected = pods.iter().rev().find(|pod| pod.has("/status/message"));
         let rejected =
             rejected.map(|pod| Cause::new(Kind::Setup, pod, String::new(), pod.text("/status/message")));
-        let finding = Finding::error("addon-job-failed", format!("{id} has failed"))
+        let finding = Finding::error(Code::AddonJobFailed, format!("{id} has failed"))
             .remedy("Mend what the evidence shows, and run the command again: a failed Job is made anew.");
         Ok(match last.or(rejected) {
             Some(cause) if cause.kind == Kind::Denied => cause.finding(id, &run.options.selinux_enforcing),

@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use futures::TryStreamExt;
 use futures::stream::FuturesUnordered;
-use keelson_core::{Consent, Events, Finding, Pace, Progress, Wait};
+use keelson_core::{Code, Consent, Events, Finding, Pace, Progress, Wait};
 use tokio::sync::Semaphore;
 use tokio::time::Instant;
 
@@ -118,7 +118,7 @@ impl Scope<'_> {
         match progress {
             Progress::Pending(state) | Progress::Working(state) if is_over && !self.essential => {
                 Progress::Failed(
-                    Finding::warning("addon-unfinished", "not waited for, because another addon failed")
+                    Finding::warning(Code::AddonUnfinished, "not waited for, because another addon failed")
                         .evidence(format!("last seen: {state}"))
                         .remedy("The next run goes on from here."),
                 )

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeSet;
 
-use keelson_core::{Events, Finding};
+use keelson_core::{Code, Events, Finding};
 use serde_json::Value;
 
 use crate::api::{ApiError, escape};
@@ -24,11 +24,13 @@ pub async fn troubles(
 ) -> Result<Vec<Finding>, Finding> {
     let records = read_records(client).await?;
     let failed = records.iter().filter_map(|record| {
-        let finding =
-            Finding::error("addon-failed", format!("addon {} failed when it was last applied", record.name))
-                .component(&record.name)
-                .evidence(record.failure.as_ref()?)
-                .remedy("`keelson addons apply` tries again, and gives the whole cause.");
+        let finding = Finding::error(
+            Code::AddonFailed,
+            format!("addon {} failed when it was last applied", record.name),
+        )
+        .component(&record.name)
+        .evidence(record.failure.as_ref()?)
+        .remedy("`keelson addons apply` tries again, and gives the whole cause.");
         Some(finding)
     });
     let workloads =
@@ -37,7 +39,7 @@ pub async fn troubles(
     let run = Run::new(client, &options, &events);
     let workloads: Vec<_> = workloads.collect();
     let of_pods = of_pods(&run, &workloads, selinux_enforcing).await.map_err(|error| {
-        Finding::error("addon-records-unread", "cannot read the addons' pods from the cluster")
+        Finding::error(Code::AddonRecordsUnread, "cannot read the addons' pods from the cluster")
             .caused_by(&error)
             .remedy("The API server has to answer first: see `keelson status`.")
     })?;

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use keelson_core::{Finding, Progress};
+use keelson_core::{Code, Finding, Progress};
 use serde_json::Value;
 use tokio::time::sleep;
 
@@ -110,7 +110,7 @@ impl Scope<'_> {
                 (Some(clash), _) => Progress::Failed(
                     object.locate(
                         Finding::error(
-                            "addon-rejected",
+                            Code::AddonRejected,
                             format!("the API server refuses the names of {}", object.id),
                         )
                         .evidence(clash.text("/message"))

@@ -10,7 +10,7 @@ mod table;
 use std::process::ExitCode;
 
 use clap::Parser;
-use keelson_core::{Failure, Finding};
+use keelson_core::{Code, Failure, Finding};
 use tracing_subscriber::EnvFilter;
 
 use crate::commands::Command;
@@ -47,7 +47,7 @@ fn main() -> ExitCode {
 
 fn run(command: Command, session: &Session) -> Result<(), Failure> {
     let runtime = tokio::runtime::Runtime::new().map_err(|error| {
-        Finding::error("internal", "cannot start threads")
+        Finding::error(Code::Internal, "cannot start threads")
             .caused_by(&error)
             .remedy("Raise the process limit.")
     })?;

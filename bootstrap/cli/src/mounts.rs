@@ -2,13 +2,13 @@
 
 use std::path::{Path, PathBuf};
 
-use keelson_core::Finding;
+use keelson_core::{Code, Finding};
 
 /// Refuses a missing input whose directory was never mounted, naming the `-v` that is missing.
 pub fn check_input(path: &Path) -> Result<(), Finding> {
     match unmounted(path) {
         Some(path) if !path.exists() => Err(Finding::error(
-            "input-not-mounted",
+            Code::InputNotMounted,
             format!("{} is not mounted into the container", path.display()),
         )
         .evidence("it does not exist, and no volume covers it")
@@ -21,7 +21,7 @@ pub fn check_input(path: &Path) -> Result<(), Finding> {
 pub fn check_output(directory: &Path) -> Result<(), Finding> {
     unmounted(directory).map_or(Ok(()), |path| {
         Err(Finding::error(
-            "output-not-mounted",
+            Code::OutputNotMounted,
             format!("what is written to {} would vanish with the container", path.display()),
         )
         .evidence("no volume covers it")

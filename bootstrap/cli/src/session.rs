@@ -6,7 +6,7 @@ use std::process::ExitCode;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex, PoisonError};
 
-use keelson_core::{Agreement, Consent, Events, Failure, Finding};
+use keelson_core::{Agreement, Code, Consent, Events, Failure, Finding};
 use serde::Serialize;
 use serde_json::{Value, json};
 
@@ -70,7 +70,7 @@ impl Session {
         std::fs::File::open(path).and_then(|file| file.take(LONGEST_FILE).read_to_end(&mut bytes)).map_err(
             |error| {
                 Failure::bad_input(mounts::check_input(path).err().unwrap_or_else(|| {
-                    Finding::error("config-unreadable", format!("cannot read {}", path.display()))
+                    Finding::error(Code::ConfigUnreadable, format!("cannot read {}", path.display()))
                         .caused_by(&error)
                         .remedy("Name the cluster file with --config, or start one with `keelson up --single-node`.")
                 }))
@@ -109,7 +109,7 @@ impl Session {
             return Ok(());
         }
         Err(Failure::bad_input(
-            Finding::error("consent-needed", format!("this would {what}"))
+            Finding::error(Code::ConsentNeeded, format!("this would {what}"))
                 .evidence("no consent was given")
                 .remedy("If that is what you want, run the command again with --yes."),
         ))
@@ -164,7 +164,7 @@ pub fn report_usage(error: &clap::Error) -> ExitCode {
     {
         let text = error.to_string();
         let message = text.lines().next().unwrap_or_default().trim_start_matches("error: ");
-        let finding = Finding::error("usage", message).evidence(&text).remedy("See `keelson --help`.");
+        let finding = Finding::error(Code::Usage, message).evidence(&text).remedy("See `keelson --help`.");
         print_line(std::io::stdout(), &format!("{:#}", json!({ "findings": [finding] })));
     }
     ExitCode::from(2)

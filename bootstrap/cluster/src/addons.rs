@@ -5,7 +5,7 @@ use std::path::Path;
 use std::time::Duration;
 
 use keelson_addons::{Addon, Options};
-use keelson_core::{Failure, Finding};
+use keelson_core::{Code, Failure, Finding};
 use keelson_plan::Wanted;
 use tokio::time::{sleep, timeout};
 
@@ -87,7 +87,7 @@ pub async fn apply(site: &Site, addons: &[Addon], options: Options) -> Result<()
 }
 
 pub(crate) fn pending_note() -> Finding {
-    Finding::warning("addons-pending", "the cluster itself is up; its addons are not finished")
+    Finding::warning(Code::AddonsPending, "the cluster itself is up; its addons are not finished")
         .evidence("etcd, the API and the nodes' components started, and the kubeconfig is written")
         .remedy("Mend the cause above. The next `keelson up` goes on from here.")
 }

@@ -7,7 +7,7 @@ use base64::Engine;
 use base64::engine::general_purpose::STANDARD;
 use http::Method;
 use http_body_util::BodyExt;
-use keelson_core::{Finding, cause_chain, units};
+use keelson_core::{Code, Finding, cause_chain, units};
 use keelson_pki::Certificate;
 use rustls::pki_types::CertificateDer;
 use rustls::pki_types::pem::PemObject;
@@ -46,7 +46,7 @@ impl ApiError {
 
     /// `doing` completes "cannot …".
     pub fn finding(&self, doing: &str) -> Finding {
-        Finding::error("api-request-failed", format!("cannot {doing}"))
+        Finding::error(Code::ApiRequestFailed, format!("cannot {doing}"))
             .evidence(&self.text)
             .remedy("Mend what the API server names, or run `keelson doctor`; then run the command again.")
     }

@@ -7,7 +7,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use jiff::Timestamp;
-use keelson_core::{Agreement, Failure, Finding, cause_chain};
+use keelson_core::{Agreement, Code, Failure, Finding, cause_chain};
 pub use keelson_plan::Component;
 use keelson_plan::State;
 use keelson_plan::state::Identity;
@@ -93,7 +93,7 @@ fn check_key_is_ours(cluster: &Cluster) -> Result<(), Finding> {
     } else {
         return Ok(());
     };
-    Err(Finding::error("encryption-key-not-ours", "the cluster's encryption keys are your own")
+    Err(Finding::error(Code::EncryptionKeyNotOurs, "the cluster's encryption keys are your own")
         .line(cluster.lines.of(setting))
         .evidence(format!("the file sets {setting}"))
         .remedy(
@@ -131,7 +131,7 @@ async fn check_served(
         Err(_) => "it accepts connections and does not answer".to_owned(),
     };
     Err(Finding::error(
-        "certificate-not-served",
+        Code::CertificateNotServed,
         format!("port {port} does not serve {component}'s current certificate"),
     )
     .host(machine.name())
@@ -169,6 +169,6 @@ mod tests {
         };
         assert_eq!(check(""), Ok(()));
         let refusal = check("extra_args: {encryption-provider-config: /etc/keys.yaml}").unwrap_err();
-        assert_eq!((refusal.code, refusal.line), ("encryption-key-not-ours", Some(2)));
+        assert_eq!((refusal.code.as_str(), refusal.line), ("encryption-key-not-ours", Some(2)));
     }
 }

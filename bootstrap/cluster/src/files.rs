@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 
 use keelson_backup::RecoveryKey;
 use keelson_core::node::API_PORT;
-use keelson_core::{Failure, Finding, Secret};
+use keelson_core::{Code, Failure, Finding, Secret};
 use keelson_plan::access::ADMINS;
 use keelson_spec::Role;
 
@@ -51,7 +51,7 @@ pub(crate) fn write_private_bytes(path: &Path, bytes: &[u8]) -> Result<(), Findi
 }
 
 fn failed(doing: &str, path: &Path, error: &std::io::Error) -> Finding {
-    Finding::error("local-file", format!("cannot {doing} {}", path.display()))
+    Finding::error(Code::LocalFile, format!("cannot {doing} {}", path.display()))
         .caused_by(error)
         .remedy("Check the directory's permissions and free space, and that it is not mounted read-only.")
 }
@@ -96,7 +96,7 @@ impl Site {
         let binding =
             api.get(&path).await.map_err(|error| error.finding("read the administrators' binding"))?;
         binding.map(drop).ok_or_else(|| {
-            Finding::error("admins-not-bound", "a new kubeconfig would have no rights, so none was made")
+            Finding::error(Code::AdminsNotBound, "a new kubeconfig would have no rights, so none was made")
                 .evidence(format!("the cluster has no ClusterRoleBinding {ADMINS}"))
                 .remedy("Run `keelson up`, which makes it.")
         })
@@ -111,7 +111,7 @@ impl Site {
     /// Asks for a copy of the recovery key until one has been shown.
     pub(crate) fn recovery_reminder(&self) -> Option<Finding> {
         (!self.state()?.recovery.confirmed).then(|| {
-            Finding::warning("recovery-key-unconfirmed", "keep a copy of recovery.key away from these hosts")
+            Finding::warning(Code::RecoveryKeyUnconfirmed, "keep a copy of recovery.key away from these hosts")
                 .evidence("it opens this cluster's snapshots, and neither the hosts nor the snapshots hold it")
                 .remedy("Store what `keelson recovery-key export` prints, then give it to `keelson recovery-key confirm`.")
         })
@@ -121,7 +121,7 @@ impl Site {
     pub async fn confirm_recovery_key(&mut self, copy: &RecoveryKey) -> Result<(), Failure> {
         let state = self.standing()?;
         if copy.recipient() != state.recovery.recipient {
-            return Err(Finding::error("recovery-key-mismatch", "that is not this cluster's recovery key")
+            return Err(Finding::error(Code::RecoveryKeyMismatch, "that is not this cluster's recovery key")
                 .evidence(format!(
                     "it is for {}; the cluster's is for {}",
                     copy.recipient(),

@@ -1,6 +1,6 @@
 //! Takes keelson off hosts. Snapshots stay, and so do the images in Docker.
 
-use keelson_core::{Failure, Finding};
+use keelson_core::{Code, Failure, Finding};
 use keelson_plan::state::holds_state;
 use serde_json::Value;
 use tokio::io::AsyncReadExt;
@@ -27,7 +27,7 @@ pub async fn remove(site: &Site) -> Result<(), Failure> {
         .filter(|name| site.cluster.node(name).is_none())
     {
         let warning =
-            Finding::warning("host-not-cleaned", "this node is not in the file, and was left as it is");
+            Finding::warning(Code::HostNotCleaned, "this node is not in the file, and was left as it is");
         site.events.warn(
             warning
                 .host(name)
@@ -56,7 +56,7 @@ pub(crate) async fn sweep(site: &Site, machine: &Machine) {
     if let Err(cause) = sweeping.await {
         site.events.warn(
             Finding::warning(
-                "host-not-cleaned",
+                Code::HostNotCleaned,
                 "a container of an earlier command may still be on this host",
             )
             .host(machine.name())
@@ -100,7 +100,7 @@ pub(crate) async fn clean(site: &Site, machine: &Machine) -> Result<(), Finding>
     if problems.is_empty() {
         return Ok(());
     }
-    Err(Finding::error("host-not-cleaned", "some of keelson's things are still on this host")
+    Err(Finding::error(Code::HostNotCleaned, "some of keelson's things are still on this host")
         .host(machine.name())
         .evidence(problems.join("\n"))
         .remedy("Stop what holds them, and run the command again."))

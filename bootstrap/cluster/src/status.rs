@@ -1,6 +1,6 @@
 //! Health at a glance.
 
-use keelson_core::{Failure, Finding};
+use keelson_core::{Code, Failure, Finding};
 use keelson_plan::{Component, State};
 use serde::Serialize;
 use serde_json::Value;
@@ -84,8 +84,9 @@ pub async fn status(site: &Site) -> Result<Status, Failure> {
     let members = etcd.seen.members().unwrap_or_default();
     for member in members.iter().filter(|member| !member.healthy) {
         if !findings.iter().any(|finding| finding.host.as_ref() == Some(&member.name)) {
-            let finding = Finding::error("etcd-member-down", "this etcd member does not answer with quorum")
-                .host(&member.name);
+            let finding =
+                Finding::error(Code::EtcdMemberDown, "this etcd member does not answer with quorum")
+                    .host(&member.name);
             findings.push(finding.evidence(&member.peer_url).remedy("Run `keelson doctor`."));
         }
     }
@@ -141,7 +142,7 @@ fn node_finding(name: &str, object: Option<&Value>) -> Option<Finding> {
         None => "it is not registered",
     };
     Some(
-        Finding::error("node-not-ready", "this node is not Ready")
+        Finding::error(Code::NodeNotReady, "this node is not Ready")
             .host(name)
             .evidence(evidence)
             .remedy("Run `keelson doctor`."),
@@ -151,7 +152,7 @@ fn node_finding(name: &str, object: Option<&Value>) -> Option<Finding> {
 fn rotation_under_way(state: &State) -> Option<Finding> {
     let left = Some(state.rotations_left()).filter(|left| !left.is_empty())?;
     let finding =
-        Finding::warning("rotation-unfinished", "a rotation is not finished, so the old key still works");
+        Finding::warning(Code::RotationUnfinished, "a rotation is not finished, so the old key still works");
     Some(finding.evidence(left.join("\n")).remedy("Run `keelson up`, with every host reachable."))
 }
 
@@ -159,9 +160,9 @@ fn rotation_under_way(state: &State) -> Option<Finding> {
 pub(crate) fn expiry(site: &Site) -> Option<Finding> {
     let (name, first) = site.state()?.certificates().min_by_key(|(_, certificate)| certificate.not_after)?;
     let finding = match first.not_after - now() {
-        ..=0 => Finding::error("certificate-expired", format!("certificate {name} has expired")),
+        ..=0 => Finding::error(Code::CertificateExpired, format!("certificate {name} has expired")),
         left @ ..EXPIRY_NOTICE => Finding::warning(
-            "certificate-expiring",
+            Code::CertificateExpiring,
             format!("certificate {name} ends in {} days", left / 86_400),
         ),
         _ => return None,

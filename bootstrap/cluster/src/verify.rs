@@ -4,7 +4,7 @@ use std::cell::{Cell, OnceCell};
 use std::time::{Duration, Instant};
 
 use keelson_core::node::{AGENT_PORT, NetworkReport, Reach};
-use keelson_core::{Finding, Progress, Wait};
+use keelson_core::{Code, Finding, Progress, Wait};
 use keelson_plan::Component;
 use keelson_spec::Backend;
 use serde_json::Value;
@@ -91,7 +91,8 @@ async fn network(site: &Site, machine: &Machine, ready: &[&Machine], dns: bool) 
         else {
             return Progress::Done(report);
         };
-        let needs_watches = finding.code == "cluster-dns-fails" || finding.code == "service-rules-missing";
+        let needs_watches =
+            finding.code == Code::ClusterDnsFails || finding.code == Code::ServiceRulesMissing;
         let settling = if needs_watches { DNS_SETTLING } else { SETTLING };
         match failing_since.get_or_init(Instant::now).elapsed() > settling + site.pace.get().commit * 20 {
             true => Progress::Failed(finding.host(machine.name())),
@@ -119,7 +120,7 @@ pub(crate) fn judge(site: &Site, report: &NetworkReport, counts: impl Fn(&str) -
     let narrow: Vec<_> =
         peers().filter(|peer| peer.reach == Reach::SmallPacketsOnly).map(|peer| peer.node.as_str()).collect();
     let finding = if let Some(why) = &report.not_ready {
-        Finding::error("pod-network-not-ready", "the pod network is not set up on this node")
+        Finding::error(Code::PodNetworkNotReady, "the pod network is not set up on this node")
             .evidence(why)
             .remedy("See `docker logs keelson-agent` on the host.")
     } else if !failed.is_empty() {
@@ -130,21 +131,21 @@ pub(crate) fn judge(site: &Site, report: &NetworkReport, counts: impl Fn(&str) -
             _ => "host-gw needs the hosts on one link that forwards the pod range; otherwise use vxlan."
                 .to_owned(),
         };
-        Finding::error("pod-traffic-blocked", "pods here cannot reach pods on other nodes")
+        Finding::error(Code::PodTrafficBlocked, "pods here cannot reach pods on other nodes")
             .evidence(failed.join("\n"))
             .remedy(remedy)
     } else if !narrow.is_empty() {
-        Finding::error("pod-packets-too-large", "full-sized packets between pods are lost")
+        Finding::error(Code::PodPacketsTooLarge, "full-sized packets between pods are lost")
             .evidence(format!("only small ones reach {}", narrow.join(", ")))
             .remedy("A link on the way has a smaller MTU. Set `network.mtu` to that MTU less 50.")
     } else if let Some(why) = &report.services_error {
         return Some(crate::doctor::network::no_services(why));
     } else if let Some(why) = &report.dns_error {
-        Finding::error("cluster-dns-fails", "the cluster's DNS does not answer pods on this node")
+        Finding::error(Code::ClusterDnsFails, "the cluster's DNS does not answer pods on this node")
             .evidence(why)
             .remedy("If CoreDNS was deleted or edited, run `keelson addons apply --repair`. Otherwise see its pods in kube-system, and `docker logs keelson-kube-proxy`.")
     } else {
-        Finding::error("policy-not-enforced", "this node cannot enforce NetworkPolicy")
+        Finding::error(Code::PolicyNotEnforced, "this node cannot enforce NetworkPolicy")
             .evidence(report.policy_error.as_ref()?)
             .remedy("Mend what the agent names, or switch enforcement off in the file.")
     };

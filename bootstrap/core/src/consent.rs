@@ -42,6 +42,9 @@ pub enum Consent {
         source: String,
         changes: Option<ObjectCounts>,
     },
+    RestoreCorruptData {
+        location: String,
+    },
     TakeBackRestore,
     RebuildQuorum,
     DropEtcdHistory,
@@ -117,6 +120,12 @@ impl fmt::Display for Consent {
                 changes.map_or(Ok(()), |ObjectCounts { lost, reverted, returned }| {
                     write!(f, " ({lost} objects go, {reverted} revert and {returned} come back)")
                 })
+            }
+            Self::RestoreCorruptData { location } => {
+                write!(
+                    f,
+                    "restore {location}, which carries the alarm CORRUPT and may hold a corrupt member's data"
+                )
             }
             Self::TakeBackRestore => {
                 f.write_str("put the old data back first, since an earlier restore was cut off")

@@ -4,6 +4,8 @@ use std::fmt;
 
 use serde::Serialize;
 
+use crate::Code;
+
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize)]
 #[serde(rename_all = "lowercase")]
 pub enum Severity {
@@ -14,8 +16,7 @@ pub enum Severity {
 /// One cause, where it is, what shows it, and what to do about it.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize)]
 pub struct Finding {
-    /// Stable: scripts match on it. Always a literal, so that the list in the docs can be checked.
-    pub code: &'static str,
+    pub code: Code,
     pub severity: Severity,
     pub host: Option<String>,
     pub component: Option<String>,
@@ -27,7 +28,7 @@ pub struct Finding {
 }
 
 impl Finding {
-    pub fn error(code: &'static str, message: impl Into<String>) -> Self {
+    pub fn error(code: Code, message: impl Into<String>) -> Self {
         Self {
             code,
             severity: Severity::Error,
@@ -40,7 +41,7 @@ impl Finding {
         }
     }
 
-    pub fn warning(code: &'static str, message: impl Into<String>) -> Self {
+    pub fn warning(code: Code, message: impl Into<String>) -> Self {
         Self::error(code, message).into_warning()
     }
 
@@ -155,7 +156,7 @@ mod tests {
 
     #[test]
     fn json_always_has_the_promised_fields() {
-        let json = serde_json::to_value(Finding::error("internal", "it broke")).unwrap();
+        let json = serde_json::to_value(Finding::error(Code::Internal, "it broke")).unwrap();
         for field in ["code", "severity", "host", "message", "evidence", "remedy", "line"] {
             assert!(json.get(field).is_some(), "{field}");
         }
@@ -164,7 +165,7 @@ mod tests {
 
     #[test]
     fn text_names_host_line_evidence_and_remedy() {
-        let finding = Finding::warning("internal", "odd").host("a").line(3).evidence("x\ny").remedy("z");
+        let finding = Finding::warning(Code::Internal, "odd").host("a").line(3).evidence("x\ny").remedy("z");
         assert_eq!(
             finding.to_string(),
             "warning[internal]: a: line 3: odd\n  evidence: x\n    y\n  remedy: z"

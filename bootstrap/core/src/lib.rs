@@ -1,5 +1,6 @@
 //! What all crates share: findings, consent, events, secrets and waits.
 
+mod code;
 mod consent;
 mod deadline;
 mod event;
@@ -9,6 +10,7 @@ mod secret;
 pub mod units;
 mod wait;
 
+pub use code::Code;
 pub use consent::{Agreement, Consent, ObjectCounts, ObjectName};
 pub use deadline::{Deadline, Latency, Pace, deadline};
 pub use event::{Event, Events};

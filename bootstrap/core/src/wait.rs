@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use tokio::time::{Instant, sleep, timeout};
 
-use crate::{Deadline, Events, Finding, Latency, Pace, deadline, units};
+use crate::{Code, Deadline, Events, Finding, Latency, Pace, deadline, units};
 
 /// What one look showed.
 #[derive(Debug)]
@@ -106,7 +106,7 @@ impl Wait {
             self.stalled(quiet, now.latency)
         } else if clock.started.elapsed() > clock.granted.ceiling() {
             let waited = units::duration(clock.started.elapsed());
-            Finding::error("wait-ceiling", format!("still waiting for {} after {waited}", self.name))
+            Finding::error(Code::WaitCeiling, format!("still waiting for {} after {waited}", self.name))
                 .remedy("It is moving but does not finish. Run the command again to wait on.")
         } else {
             return Ok(());
@@ -118,10 +118,10 @@ impl Wait {
     fn stalled(&self, quiet: Duration, latency: Latency) -> Finding {
         let what = format!("no progress for {} while waiting for {}", units::duration(quiet), self.name);
         if latency.is_slow() {
-            Finding::error("stalled-on-slow-etcd", format!("{what}, and etcd's disk is slow"))
+            Finding::error(Code::StalledOnSlowEtcd, format!("{what}, and etcd's disk is slow"))
                 .remedy("Give etcd a faster disk, or run the command again: it goes on from here.")
         } else {
-            Finding::error("stalled", format!("stalled: {what}")).remedy(
+            Finding::error(Code::Stalled, format!("stalled: {what}")).remedy(
                 "Waiting longer would not help. Start from what was last seen, or run `keelson doctor`.",
             )
         }
@@ -153,7 +153,7 @@ mod tests {
         let start = Instant::now();
         let look = || ready(Progress::<()>::Pending("0 of 2 ready".into()));
         let finding = wait(&Pace::default()).until(look).await.unwrap_err();
-        assert_eq!((finding.code, finding.host.as_deref()), ("stalled", Some("a")));
+        assert_eq!((finding.code.as_str(), finding.host.as_deref()), ("stalled", Some("a")));
         assert!(finding.evidence.contains("0 of 2 ready") && !finding.to_string().contains("disk"));
         assert!((45..60).contains(&start.elapsed().as_secs()));
     }
@@ -175,7 +175,10 @@ mod tests {
         for (seconds, outcome) in [(1800, Ok(())), (4000, Err("wait-ceiling"))] {
             let start = Instant::now();
             let look = || ready(done_after(start, seconds, Progress::Working("running".into())));
-            assert_eq!(wait(&Pace::default()).until(look).await.map_err(|finding| finding.code), outcome);
+            assert_eq!(
+                wait(&Pace::default()).until(look).await.map_err(|finding| finding.code.as_str()),
+                outcome
+            );
         }
     }
 
@@ -183,7 +186,10 @@ mod tests {
     async fn going_round_in_circles_and_hanging_are_stalls() {
         let start = Instant::now();
         let look = || ready(Progress::<()>::Pending((start.elapsed().as_secs() % 3).to_string()));
-        assert_eq!(wait(&Pace::default()).until(look).await.unwrap_err().code, "stalled");
-        assert_eq!(wait(&Pace::default()).until(pending::<Progress<()>>).await.unwrap_err().code, "stalled");
+        assert_eq!(wait(&Pace::default()).until(look).await.unwrap_err().code.as_str(), "stalled");
+        assert_eq!(
+            wait(&Pace::default()).until(pending::<Progress<()>>).await.unwrap_err().code.as_str(),
+            "stalled"
+        );
     }
 }

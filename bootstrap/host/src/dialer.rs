@@ -5,7 +5,7 @@ use std::net::IpAddr;
 use std::path::Path;
 use std::sync::Arc;
 
-use keelson_core::{Events, Finding};
+use keelson_core::{Code, Events, Finding};
 use keelson_spec::{Bastion, Node};
 
 use crate::Host;
@@ -55,7 +55,7 @@ impl Dialer {
             Host::open(Some(&node.name), Transport::Ssh(link)).await
         };
         let connected = Box::pin(over_ssh).await.map_err(|finding| {
-            if here && !finding.code.starts_with("docker-") {
+            if here && !is_dockers(finding.code) {
                 socket_missing(&node.docker_socket)
                     .evidence(format!("{} is this host. SSH failed too: {}", node.address, finding.message))
             } else {
@@ -89,6 +89,22 @@ impl Dialer {
         };
         is_here(&addresses, node.login.port, self.0.has_bastion(), &own_addresses())
     }
+}
+
+/// Whether SSH got through, and the fault is the engine's.
+fn is_dockers(code: Code) -> bool {
+    matches!(
+        code,
+        Code::DockerSocketMissing
+            | Code::DockerPermission
+            | Code::DockerStopped
+            | Code::DockerUnresponsive
+            | Code::DockerTooOld
+            | Code::DockerNotLinux
+            | Code::DockerConnectionLost
+            | Code::DockerFailed
+            | Code::DockerRootless
+    )
 }
 
 /// Loopback with another port than 22 is a tunnel to some other machine, as Vagrant makes. Behind a

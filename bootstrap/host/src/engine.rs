@@ -2,7 +2,7 @@
 
 use bollard::models::{SystemInfo, SystemVersion};
 use jiff::{SignedDuration, Timestamp};
-use keelson_core::Finding;
+use keelson_core::{Code, Finding};
 use serde::Serialize;
 
 /// Docker 20.10.
@@ -85,12 +85,12 @@ pub(crate) fn supported_api(version: &SystemVersion) -> Result<(u32, u32), Findi
     let api = version.api_version.as_deref().unwrap_or("none");
     let parsed = api.split_once('.').and_then(|(major, minor)| major.parse().ok().zip(minor.parse().ok()));
     if let Some(os) = version.os.as_deref().filter(|os| *os != "linux") {
-        return Err(Finding::error("docker-not-linux", format!("Docker runs {os} containers"))
+        return Err(Finding::error(Code::DockerNotLinux, format!("Docker runs {os} containers"))
             .evidence(format!("the engine reports version {name} on {os}"))
             .remedy("Use a Linux host."));
     }
     parsed.filter(|api| *api >= OLDEST_API).ok_or_else(|| {
-        Finding::error("docker-too-old", format!("Docker {name} is older than 20.10"))
+        Finding::error(Code::DockerTooOld, format!("Docker {name} is older than 20.10"))
             .evidence(format!("its API version is {api}; keelson needs 1.41"))
             .remedy("Upgrade Docker on this host to 20.10 or later.")
     })
@@ -110,7 +110,7 @@ mod tests {
     fn old_engines_are_refused_by_name_and_new_ones_never() {
         for (name, api) in [("19.03.15", "1.40"), ("1.13.1", "1.26"), ("1.0.0", "1.9"), ("odd", "")] {
             let finding = supported_api(&version(name, api)).unwrap_err();
-            assert!(finding.code == "docker-too-old" && finding.message.contains(name), "{finding}");
+            assert!(finding.code == Code::DockerTooOld && finding.message.contains(name), "{finding}");
         }
         for api in ["1.41", "1.53", "1.100", "2.0"] {
             assert!(supported_api(&version("any", api)).is_ok(), "{api}");

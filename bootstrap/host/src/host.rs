@@ -9,7 +9,7 @@ use bollard::Docker;
 use bollard::errors::Error;
 use bollard::models::HostConfig;
 use jiff::Timestamp;
-use keelson_core::{Finding, cause_chain, units};
+use keelson_core::{Code, Finding, cause_chain, units};
 use tokio::net::UnixStream;
 use tokio::time::timeout;
 
@@ -162,18 +162,18 @@ fn docker_error(doing: &str, error: &Error) -> Finding {
         _ if evidence.to_lowercase().contains("no space left on device") => disk_full(doing).evidence(evidence),
         Error::RequestTimeoutError => unresponsive(doing, Duration::from_secs(REQUEST_SECONDS)),
         Error::HyperLegacyError { .. } | Error::HyperResponseError { .. } | Error::IOError { .. } => {
-            Finding::error("docker-connection-lost", format!("cannot {doing}: Docker closed the connection"))
+            Finding::error(Code::DockerConnectionLost, format!("cannot {doing}: Docker closed the connection"))
                 .evidence(evidence)
                 .remedy("See whether Docker stopped or restarted (`journalctl -u docker`), then run the command again.")
         }
-        _ => Finding::error("docker-failed", format!("cannot {doing}"))
+        _ => Finding::error(Code::DockerFailed, format!("cannot {doing}"))
             .evidence(evidence)
             .remedy("Mend what Docker names, then run the command again."),
     }
 }
 
 fn unresponsive(doing: &str, waited: Duration) -> Finding {
-    Finding::error("docker-unresponsive", format!("cannot {doing}: Docker does not answer"))
+    Finding::error(Code::DockerUnresponsive, format!("cannot {doing}: Docker does not answer"))
         .evidence(format!("it accepted the request and was silent for {}", units::duration(waited)))
         .remedy(
             "Docker is still starting, or is stuck on its disk. See `journalctl -u docker`, or restart it.",
@@ -181,27 +181,27 @@ fn unresponsive(doing: &str, waited: Duration) -> Finding {
 }
 
 pub(crate) fn disk_full(doing: &str) -> Finding {
-    Finding::error("disk-full", format!("cannot {doing}: the disk is full"))
+    Finding::error(Code::DiskFull, format!("cannot {doing}: the disk is full"))
         .remedy("Free space on the host (`df -h`, `docker system df`), then run the command again.")
 }
 
 pub(crate) fn connection_lost(doing: &str) -> Finding {
-    Finding::error("ssh-connection-lost", format!("cannot {doing}: the SSH connection was lost"))
+    Finding::error(Code::SshConnectionLost, format!("cannot {doing}: the SSH connection was lost"))
         .remedy("See whether the host restarted or left the network, then run the command again.")
 }
 
 pub(crate) fn no_permission(user: &str, socket: &str) -> Finding {
-    Finding::error("docker-permission", format!("{user} may not use Docker's socket {socket}"))
+    Finding::error(Code::DockerPermission, format!("{user} may not use Docker's socket {socket}"))
         .remedy("Add the user to the docker group on that host: `sudo usermod -aG docker USER`.")
 }
 
 pub(crate) fn stopped(socket: &str) -> Finding {
-    Finding::error("docker-stopped", format!("Docker is not running on {socket}"))
+    Finding::error(Code::DockerStopped, format!("Docker is not running on {socket}"))
         .remedy("Start it (`sudo systemctl enable --now docker`), or set the node's `docker_socket`.")
 }
 
 pub(crate) fn socket_missing(socket: &str) -> Finding {
-    Finding::error("docker-socket-missing", format!("Docker's socket {socket} is not here"))
+    Finding::error(Code::DockerSocketMissing, format!("Docker's socket {socket} is not here"))
         .evidence(format!("{socket}: no such file"))
         .remedy(format!(
             "In a container, add `-v {socket}:{socket}` to `docker run`. Otherwise start Docker."

@@ -5,7 +5,7 @@ mod keys;
 mod kubeconfig;
 
 pub use authority::{Authority, Certificate, Request, Usage, serial_of};
-use keelson_core::Finding;
+use keelson_core::{Code, Finding};
 pub use keys::{SigningKey, random_base64, random_hex, sha256_hex};
 pub use kubeconfig::kubeconfig;
 
@@ -27,7 +27,7 @@ pub enum PkiError {
 
 impl From<PkiError> for Finding {
     fn from(error: PkiError) -> Self {
-        Finding::error("certificate-not-issued", error.to_string())
+        Finding::error(Code::CertificateNotIssued, error.to_string())
             .caused_by(&error)
             .remedy("Check this host's clock, and that node names and `sans` are plain ASCII.")
     }

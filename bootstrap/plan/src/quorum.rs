@@ -1,6 +1,6 @@
 //! May a member stop or leave? Asked when planning, and again just before acting.
 
-use keelson_core::Finding;
+use keelson_core::{Code, Finding};
 
 use crate::EtcdMember;
 
@@ -35,7 +35,7 @@ fn refusal(members: &[EtcdMember], doing: &str) -> Finding {
         let health = if member.healthy { "healthy" } else { "not answering" };
         format!("{} ({}): {health}", member.name, member.peer_url)
     };
-    Finding::error("quorum-at-risk", format!("{doing} would cost etcd its quorum"))
+    Finding::error(Code::QuorumAtRisk, format!("{doing} would cost etcd its quorum"))
         .evidence(members.iter().map(describe).collect::<Vec<_>>().join("\n"))
         .remedy("Bring back the members that do not answer, or take them out of the file first.")
 }

@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use keelson_core::Finding;
+use keelson_core::{Code, Finding};
 
 use crate::Component;
 use crate::labels::Marks;
@@ -50,7 +50,7 @@ impl EtcdSeen {
     /// Refuses to let a decision rest on an etcd of which too little is known.
     pub fn check_known(&self) -> Result<(), Finding> {
         let Self::Unknown(why) = self else { return Ok(()) };
-        Err(Finding::error("etcd-state-unknown", "etcd may have quorum, but does not answer keelson")
+        Err(Finding::error(Code::EtcdStateUnknown, "etcd may have quorum, but does not answer keelson")
             .component(Component::Etcd.as_str())
             .evidence(why)
             .remedy(

@@ -1,6 +1,6 @@
 //! Which Kubernetes version runs, and which changes of it are allowed.
 
-use keelson_core::Finding;
+use keelson_core::{Code, Finding};
 use keelson_images::SystemImages;
 
 use crate::State;
@@ -43,7 +43,7 @@ pub fn choose(
 fn not_at_hand<'a>(asked: Option<&str>, known: impl Iterator<Item = &'a SystemImages>) -> Finding {
     let known: std::collections::BTreeSet<_> = known.map(|images| images.kubernetes.as_str()).collect();
     let finding = Finding::error(
-        "version-not-at-hand",
+        Code::VersionNotAtHand,
         match asked {
             Some(asked) => format!("no bundle at hand carries Kubernetes {asked}"),
             None => "there are no system images to install".to_owned(),
@@ -61,7 +61,7 @@ fn not_at_hand<'a>(asked: Option<&str>, known: impl Iterator<Item = &'a SystemIm
 
 fn check_skew(state: &State, to: &str) -> Result<(), Finding> {
     let refuse = |from: &str, why: &str, remedy: &str| {
-        Err(Finding::error("version-skew", format!("cannot go from Kubernetes {from} to {to}"))
+        Err(Finding::error(Code::VersionSkew, format!("cannot go from Kubernetes {from} to {to}"))
             .evidence(why)
             .remedy(remedy))
     };

@@ -2,7 +2,7 @@
 
 use std::collections::HashSet;
 
-use keelson_core::Finding;
+use keelson_core::{Code, Finding};
 
 use crate::cursor::At;
 use crate::yaml::Item;
@@ -71,7 +71,7 @@ impl Report {
         self.findings.push(if *count <= MAX_FINDINGS {
             finding
         } else {
-            Finding::warning("config-too-many-findings", "further findings are left out")
+            Finding::warning(Code::ConfigTooManyFindings, "further findings are left out")
                 .line(finding.line)
                 .evidence(format!("{MAX_FINDINGS} of one severity are listed"))
                 .remedy("Mend those that are listed, then validate again.")
@@ -101,7 +101,7 @@ impl Report {
 
     pub fn invalid_because(&mut self, at: &At, expected: &str, evidence: impl Into<String>) {
         self.add(
-            Finding::error("config-invalid-value", format!("`{}` must be {expected}", at.name()))
+            Finding::error(Code::ConfigInvalidValue, format!("`{}` must be {expected}", at.name()))
                 .line(at.line)
                 .evidence(evidence)
                 .remedy(format!("Write {expected} there.")),
@@ -110,7 +110,7 @@ impl Report {
 
     pub fn placeholder(&mut self, at: &At, expected: &str) {
         self.add(
-            Finding::error("config-placeholder", format!("`{}` is still a placeholder", at.name()))
+            Finding::error(Code::ConfigPlaceholder, format!("`{}` is still a placeholder", at.name()))
                 .line(at.line)
                 .evidence(format!("it is `{}`", shown(at.text().unwrap_or_default())))
                 .remedy(format!("Replace it with {expected}.")),
@@ -121,7 +121,7 @@ impl Report {
     pub fn require(&mut self, at: &At, remedy: &str) {
         if !at.is_set() {
             self.add(
-                Finding::error("config-missing-key", format!("`{}` is missing", at.name()))
+                Finding::error(Code::ConfigMissingKey, format!("`{}` is missing", at.name()))
                     .line(at.line)
                     .evidence("the key is absent or empty")
                     .remedy(remedy),
@@ -137,7 +137,7 @@ impl Report {
 
     pub fn warn_ignored(&mut self, at: &At, instead: &str) {
         self.add(
-            Finding::warning("config-key-ignored", format!("`{}` is ignored", at.name()))
+            Finding::warning(Code::ConfigKeyIgnored, format!("`{}` is ignored", at.name()))
                 .line(at.line)
                 .evidence(instead)
                 .remedy("Remove the key, or let `keelson config migrate` do so."),
@@ -152,7 +152,7 @@ impl Report {
     pub fn not_given(&mut self, at: &At, what: &str, why: &str, remedy: &str) {
         let message = format!("`{}` asks for {what}, which the cluster would not get", at.name());
         self.lost(
-            Finding::error("config-protection-lost", message).line(at.line).evidence(why).remedy(remedy),
+            Finding::error(Code::ConfigProtectionLost, message).line(at.line).evidence(why).remedy(remedy),
         );
     }
 

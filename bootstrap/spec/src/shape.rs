@@ -3,7 +3,7 @@
 
 use std::rc::Rc;
 
-use keelson_core::{Finding, units};
+use keelson_core::{Code, Finding, units};
 
 use crate::Role;
 use crate::cursor::At;
@@ -40,7 +40,7 @@ pub(crate) fn is_cluster_file(tree: &Item, report: &mut Report) -> bool {
             "Start the file with `nodes:`, and list the hosts under it.",
         ),
     };
-    let finding = Finding::error("config-not-a-cluster-file", "this is not a cluster file in RKE's format");
+    let finding = Finding::error(Code::ConfigNotAClusterFile, "this is not a cluster file in RKE's format");
     report.add(finding.line(tree.line).evidence(evidence).remedy(remedy));
     false
 }
@@ -252,7 +252,7 @@ fn roles(at: &At, report: &mut Report) -> Option<Value> {
                     usual.iter().find(|(name, _)| name.eq_ignore_ascii_case(word)).map(|(_, role)| *role);
                 let meant = meant.or_else(|| nearest(word, Role::ALL.iter().map(|role| role.as_str())));
                 report.add(
-                    Finding::error("config-invalid-value", format!("`{}` is not a role", shown_key(word)))
+                    Finding::error(Code::ConfigInvalidValue, format!("`{}` is not a role", shown_key(word)))
                         .line(entry.line)
                         .evidence("the roles are `controlplane`, `etcd` and `worker`")
                         .remedy(meant.map_or("Use those.".into(), |role| format!("Did you mean `{role}`?"))),
@@ -280,11 +280,14 @@ fn unknown(at: &At, scope: &str, name: &str, report: &mut Report) {
     let spelling = nearest(name, keys::within(scope).iter().map(|key| key.name()));
     let (finding, hint) = match (homes.first(), spelling) {
         (Some(home), _) if spelling.is_none_or(|near| strsim::damerau_levenshtein(near, name) > 2) => (
-            Finding::warning("config-misplaced-key", format!("`{shown_name}` is not a key {}", place(scope))),
+            Finding::warning(
+                Code::ConfigMisplacedKey,
+                format!("`{shown_name}` is not a key {}", place(scope)),
+            ),
             format!("It belongs {}: check for lost or extra indentation.", place(home.scope())),
         ),
         _ => (
-            Finding::warning("config-unknown-key", format!("`{shown_name}` is not a key {}", place(scope))),
+            Finding::warning(Code::ConfigUnknownKey, format!("`{shown_name}` is not a key {}", place(scope))),
             spelling.map_or(String::new(), |near| format!("Did you mean `{near}`?")),
         ),
     };

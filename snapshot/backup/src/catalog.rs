@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use futures::{FutureExt, StreamExt, stream};
 use jiff::Timestamp;
-use keelson_core::Finding;
+use keelson_core::{Code, Finding};
 
 use crate::open::HEAD;
 use crate::store::{Object, Store};
@@ -79,7 +79,7 @@ pub async fn list(store: &dyn Store) -> Result<Listing, Finding> {
             // It was pruned meanwhile.
             Ok(None) => continue,
             // Another user's or another cluster's file must not close the whole store.
-            Err(finding) if matches!(finding.code, "s3-denied" | "store-denied") => {
+            Err(finding) if matches!(finding.code, Code::S3Denied | Code::StoreDenied) => {
                 if is_snapshot {
                     let fault = "access to its record is denied".to_owned();
                     listing.unusable.push(unusable(name, modified, fault, None));
@@ -112,7 +112,7 @@ pub async fn list(store: &dyn Store) -> Result<Listing, Finding> {
         };
         listing.warnings.push(
             Finding::warning(
-                "record-unusable",
+                Code::RecordUnusable,
                 format!("{} is not counted as a snapshot", store.locate(&object)),
             )
             .evidence(&fault)
@@ -176,7 +176,7 @@ pub fn whose<'a>(
             summary.name
         )
     };
-    Err(Finding::error("cluster-ambiguous", "there are snapshots of several clusters here")
+    Err(Finding::error(Code::ClusterAmbiguous, "there are snapshots of several clusters here")
         .evidence(clusters.into_values().map(describe).collect::<Vec<_>>().join("\n"))
         .remedy("Say which is meant with --cluster-id, or name a snapshot."))
 }

@@ -8,7 +8,7 @@ use std::path::{Path, PathBuf};
 
 use aws_lc_rs::digest::{SHA256, digest};
 use bytes::Bytes;
-use keelson_core::{Events, Finding, units};
+use keelson_core::{Code, Events, Finding, units};
 
 use crate::{FileEntry, RecoveryKey};
 
@@ -124,13 +124,12 @@ impl Reader<'_> {
         }
         self.bytes += bytes.len() as u64;
         if self.bytes > MOST_BYTES || self.files.len() == MOST_FILES {
-            return Err(Finding::error("include-too-large", "the included files are too large or too many")
-                .evidence(format!(
-                    "{} passes {} or {MOST_FILES} files",
-                    path.display(),
-                    units::bytes(MOST_BYTES)
-                ))
-                .remedy("Include only keys and configuration, not data directories."));
+            return Err(Finding::error(
+                Code::IncludeTooLarge,
+                "the included files are too large or too many",
+            )
+            .evidence(format!("{} passes {} or {MOST_FILES} files", path.display(), units::bytes(MOST_BYTES)))
+            .remedy("Include only keys and configuration, not data directories."));
         }
         let mode = metadata.permissions().mode() & 0o777;
         self.files.insert(name.clone(), IncludedFile { path: name, mode, bytes: bytes.into() });
@@ -152,11 +151,11 @@ impl Reader<'_> {
 }
 
 fn left_out(path: &Path) -> Finding {
-    Finding::error("include-skipped", format!("{} is left out of the snapshot", path.display()))
+    Finding::error(Code::IncludeSkipped, format!("{} is left out of the snapshot", path.display()))
 }
 
 fn unreadable(path: &Path, error: &io::Error) -> Finding {
-    Finding::error("include-unreadable", format!("cannot read {} to include it", path.display()))
+    Finding::error(Code::IncludeUnreadable, format!("cannot read {} to include it", path.display()))
         .caused_by(error)
         .remedy("Correct the --include path, or its permissions.")
 }
@@ -182,6 +181,9 @@ mod tests {
         let paths: Vec<_> = files.iter().map(|file| file.path.clone()).collect();
         assert_eq!(paths, ["ca.key", "link"].map(|name| format!("files{}", at(name).display())));
         assert!(files.iter().all(|file| file.bytes == "secret"));
-        assert_eq!(read_included(&[at("gone")], &Events::discard()).unwrap_err().code, "include-unreadable");
+        assert_eq!(
+            read_included(&[at("gone")], &Events::discard()).unwrap_err().code.as_str(),
+            "include-unreadable"
+        );
     }
 }

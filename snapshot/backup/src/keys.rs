@@ -10,7 +10,7 @@ use std::path::Path;
 
 use age::secrecy::ExposeSecret;
 use aws_lc_rs::hmac;
-use keelson_core::{Finding, Secret};
+use keelson_core::{Code, Finding, Secret};
 use serde::{Deserialize, Serialize};
 
 /// A cluster's age identity. The hosts hold only [`Self::recipient`] and [`Self::mac_key`].
@@ -62,7 +62,7 @@ fn key_lines(text: &str) -> impl Iterator<Item = (usize, &str)> {
 }
 
 fn bad_identity(why: impl Into<String>) -> Finding {
-    Finding::error("identity-invalid", "this is not an age identity")
+    Finding::error(Code::IdentityInvalid, "this is not an age identity")
         .evidence(why)
         .remedy("Give the cluster's recovery.key, or a file from age-keygen. The key starts AGE-SECRET-KEY-.")
 }
@@ -184,9 +184,16 @@ impl Keyring {
         match self.mac_keys.iter().find(|key| key.id() == mac.key_id) {
             None => Ok(Authenticity::UnknownKey),
             Some(key) if key.signed(purpose, message, mac) => Ok(Authenticity::Authentic),
-            Some(_) => Err(Finding::error("snapshot-forged", format!("the {purpose} was altered or forged"))
-                .evidence(format!("its MAC does not match, under the recovery key with id {}", mac.key_id))
-                .remedy("Do not restore it. Use another snapshot, and find out who can write to the store.")),
+            Some(_) => {
+                Err(Finding::error(Code::SnapshotForged, format!("the {purpose} was altered or forged"))
+                    .evidence(format!(
+                        "its MAC does not match, under the recovery key with id {}",
+                        mac.key_id
+                    ))
+                    .remedy(
+                        "Do not restore it. Use another snapshot, and find out who can write to the store.",
+                    ))
+            }
         }
     }
 
@@ -200,18 +207,20 @@ impl Keyring {
         age::Decryptor::new_buffered(input).and_then(|file| file.decrypt(identities)).map_err(|error| {
             match error {
                 age::DecryptError::NoMatchingKeys if self.identities.is_empty() => {
-                    Finding::error("identity-needed", "it is encrypted, and no key was given")
+                    Finding::error(Code::IdentityNeeded, "it is encrypted, and no key was given")
                         .evidence("it is an age file")
                         .remedy(remedy)
                 }
                 age::DecryptError::NoMatchingKeys => {
-                    Finding::error("wrong-key", "wrong key: it is not encrypted to any identity given")
+                    Finding::error(Code::WrongKey, "wrong key: it is not encrypted to any identity given")
                         .evidence(format!("tried {self:?}; a damaged age header looks the same"))
                         .remedy(remedy)
                 }
-                other => Finding::error("snapshot-damaged", "its encryption header is damaged or truncated")
-                    .evidence(other.to_string())
-                    .remedy("Use another copy of it, or an earlier snapshot."),
+                other => {
+                    Finding::error(Code::SnapshotDamaged, "its encryption header is damaged or truncated")
+                        .evidence(other.to_string())
+                        .remedy("Use another copy of it, or an earlier snapshot.")
+                }
             }
         })
     }
@@ -240,7 +249,7 @@ impl Recipients {
     pub fn parse(keys: &[impl AsRef<str>]) -> Result<Self, Finding> {
         // A secret key given by mistake must not be echoed, so a bad one is named by its place.
         let invalid = |why: String| {
-            Finding::error("recipient-invalid", "cannot encrypt to these recipients")
+            Finding::error(Code::RecipientInvalid, "cannot encrypt to these recipients")
                 .evidence(why)
                 .remedy("Give age public keys of one kind (age1…), as `age-keygen -y KEYFILE` prints them.")
         };
@@ -312,7 +321,7 @@ mod tests {
     use super::*;
 
     fn code<T>(result: Result<T, Finding>) -> &'static str {
-        result.err().unwrap().code
+        result.err().unwrap().code.as_str()
     }
 
     #[test]

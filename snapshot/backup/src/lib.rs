@@ -25,7 +25,7 @@ mod tip;
 
 use std::io;
 
-use keelson_core::Finding;
+use keelson_core::{Code, Finding};
 
 pub use include::{Included, IncludedFile, STATE_FILE, read_included};
 pub use inspect::{Inspection, KeyUsage, KindUsage, NamespaceUsage, inspect};
@@ -44,7 +44,7 @@ pub(crate) async fn blocking<T: Send + 'static>(
     work: impl FnOnce() -> Result<T, Finding> + Send + 'static,
 ) -> Result<T, Finding> {
     tokio::task::spawn_blocking(work).await.unwrap_or_else(|error| {
-        Err(Finding::error("internal", "a worker thread ended early")
+        Err(Finding::error(Code::Internal, "a worker thread ended early")
             .caused_by(&error)
             .remedy("Report this."))
     })
@@ -53,7 +53,7 @@ pub(crate) async fn blocking<T: Send + 'static>(
 pub(crate) fn scratch_failed(error: &io::Error) -> Finding {
     let why =
         if error.kind() == io::ErrorKind::StorageFull { ": no space left, the disk is full" } else { "" };
-    Finding::error("scratch-failed", format!("cannot use a working copy of the database{why}"))
+    Finding::error(Code::ScratchFailed, format!("cannot use a working copy of the database{why}"))
         .caused_by(error)
         .remedy("Free some space, or point TMPDIR at a writable directory with room for twice the database.")
 }

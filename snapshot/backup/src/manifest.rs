@@ -5,7 +5,7 @@
 use std::fmt;
 
 use jiff::Timestamp;
-use keelson_core::Finding;
+use keelson_core::{Code, Finding};
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
@@ -103,7 +103,7 @@ fn versioned(json: &[u8], what: &str, newest: u32) -> Result<Value, Finding> {
     let value: Value = serde_json::from_slice(json).map_err(|error| damaged(format!("{what}: {error}")))?;
     match value.get("format").and_then(Value::as_u64) {
         Some(format) if (1..=u64::from(newest)).contains(&format) => Ok(value),
-        Some(format) => Err(Finding::error("snapshot-too-new", "it was written by a newer keelson")
+        Some(format) => Err(Finding::error(Code::SnapshotTooNew, "it was written by a newer keelson")
             .evidence(format!("{what} has format {format}, and this keelson reads up to {newest}"))
             .remedy("Use that keelson, or unpack it with age, zstd and tar, and give its snapshot.db.")),
         None => Err(damaged(format!("{what} does not give its format"))),
@@ -166,7 +166,7 @@ mod tests {
             let mut changed: Value = serde_json::from_slice(&json).unwrap();
             changed[field] = value;
             let outcome = Manifest::from_json(changed.to_string().as_bytes(), &keyring);
-            outcome.map(|(_, authenticity)| authenticity).map_err(|finding| finding.code)
+            outcome.map(|(_, authenticity)| authenticity).map_err(|finding| finding.code.as_str())
         };
         assert_eq!(read("revision", 0.into()), Ok(Authenticity::Authentic));
         assert_eq!(read("revision", 7.into()), Err("snapshot-forged"));

@@ -4,7 +4,7 @@
 
 use aws_lc_rs::digest::{SHA256, digest};
 use jiff::Timestamp;
-use keelson_core::Finding;
+use keelson_core::{Code, Finding};
 
 use crate::Origin;
 
@@ -37,6 +37,11 @@ pub(crate) fn is_generated(name: &str) -> bool {
     parts(name).is_some()
 }
 
+/// When a snapshot was made, if its name is a generated one.
+pub(crate) fn generated_at(name: &str) -> Option<Timestamp> {
+    parts(name).map(|(time, ..)| time)
+}
+
 /// When a snapshot was made, if its name is that of one of this cluster's scheduled ones.
 pub(crate) fn scheduled_at(name: &str, cluster_id: &str) -> Option<Timestamp> {
     let (time, origin, found) = parts(name)?;
@@ -59,7 +64,7 @@ pub fn check_snapshot_name(name: &str) -> Result<(), Finding> {
     } else {
         return Ok(());
     };
-    Err(Finding::error("snapshot-name-invalid", format!("{name:?} cannot name a snapshot"))
+    Err(Finding::error(Code::SnapshotNameInvalid, format!("{name:?} cannot name a snapshot"))
         .evidence(why)
         .remedy("Choose another, such as before-upgrade, or leave --name out."))
 }

@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 use std::sync::{Arc, OnceLock};
 
 use futures::{StreamExt, TryStreamExt};
-use keelson_core::{Events, Finding};
+use keelson_core::{Code, Consent, Events, Finding};
 use serde::Serialize;
 
 use crate::archive::{self, Checked, Extras, Intake, undecodable};
@@ -79,30 +79,27 @@ pub struct Verified {
     pub contents: Contents,
 }
 
-/// The risk in restoring data that carries the alarm CORRUPT. It displays as what a consent agrees to.
+/// The risk in restoring data that carries the alarm CORRUPT.
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct CorruptAlarm {
     pub location: String,
 }
 
-impl std::fmt::Display for CorruptAlarm {
-    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        write!(
-            f,
-            "restore {}, which carries the alarm CORRUPT and may hold a corrupt member's data",
-            self.location
-        )
-    }
-}
-
 impl CorruptAlarm {
+    pub fn consent(&self) -> Consent {
+        Consent::RestoreCorruptData { location: self.location.clone() }
+    }
+
     pub(crate) fn finding(&self) -> Finding {
-        Finding::error("snapshot-had-corrupt", "etcd had found a corrupt member when this snapshot was taken")
-            .evidence(format!("{} carries the alarm CORRUPT, and may be from that member", self.location))
-            .remedy(
-                "Name a snapshot from before the alarm, from `keelson snapshot list`. `latest --at end` starts \
+        Finding::error(
+            Code::SnapshotHadCorrupt,
+            "etcd had found a corrupt member when this snapshot was taken",
+        )
+        .evidence(format!("{} carries the alarm CORRUPT, and may be from that member", self.location))
+        .remedy(
+            "Name a snapshot from before the alarm, from `keelson snapshot list`. `latest --at end` starts \
                  from such a one if the change log goes on from it. This one is taken only by its name.",
-            )
+        )
     }
 }
 
@@ -200,9 +197,12 @@ fn read(
     if let Some(record) = &snapshot.record
         && !manifest.as_ref().is_some_and(|manifest| record.describes(&manifest.summary))
     {
-        return Err(Finding::error("snapshot-mismatch", "it is not the snapshot that its record describes")
-            .evidence(format!("{}.json and the archive's manifest differ", record.summary.name))
-            .remedy("To use the archive all the same, give its path or URL in place of the name."));
+        return Err(Finding::error(
+            Code::SnapshotMismatch,
+            "it is not the snapshot that its record describes",
+        )
+        .evidence(format!("{}.json and the archive's manifest differ", record.summary.name))
+        .remedy("To use the archive all the same, give its path or URL in place of the name."));
     }
     let location = snapshot.location();
     let verified = Verified { location, form, encrypted, manifest, authenticity, files, database, contents };
@@ -243,7 +243,7 @@ fn recognise<'a>(mut input: Box<dyn BufRead + 'a>) -> Result<(Form, Box<dyn BufR
 }
 
 fn not_a_snapshot(why: &str) -> Finding {
-    Finding::error("not-a-snapshot", format!("not a snapshot: {why}"))
+    Finding::error(Code::NotASnapshot, format!("not a snapshot: {why}"))
         .evidence("it does not start like a zstd, age, zip or bbolt file")
         .remedy("Give an archive of keelson's, a file from `etcdctl snapshot save`, or a zip of RKE, k3s or RKE2.")
 }

@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use futures::{FutureExt, StreamExt, stream};
 use jiff::Timestamp;
-use keelson_core::Finding;
+use keelson_core::{Code, Finding};
 use serde::Serialize;
 
 use crate::catalog::Listing;
@@ -144,7 +144,7 @@ impl Pruning {
         match store.list("").await?.iter().find(|object| deleted.contains(&object.name)) {
             None => Ok(()),
             Some(left) => {
-                Err(Finding::error("prune-ineffective", "a deleted snapshot is still in the store")
+                Err(Finding::error(Code::PruneIneffective, "a deleted snapshot is still in the store")
                     .evidence(store.locate(&left.name))
                     .remedy("Check the bucket's policy and object lock. Until then the store grows."))
             }
@@ -293,7 +293,7 @@ mod tests {
         ] {
             let listing = Listing { records, unlisted, ..Listing::default() };
             let pruning = Pruning::of(store, &listing, "ours", &"last=1".parse().unwrap()).await.unwrap();
-            assert_eq!(pruning.apply(store).await.map_err(|finding| finding.code), outcome);
+            assert_eq!(pruning.apply(store).await.map_err(|finding| finding.code.as_str()), outcome);
             assert_eq!(store.list("").await.unwrap().len(), 4);
             assert_eq!(changes::segments(store).await.unwrap().len(), 2);
         }

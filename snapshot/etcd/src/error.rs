@@ -1,7 +1,7 @@
 //! Why a call to etcd failed, in terms that decide what to do next.
 
-use keelson_core::{Failure, Finding, cause_chain};
-use tonic::Code;
+use keelson_core::{Code, Failure, Finding, cause_chain};
+use tonic::Code as GrpcCode;
 
 /// Ordered by how much each says about a cluster: of several members' errors, the greatest is reported.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
@@ -51,7 +51,7 @@ impl Cause {
     }
 
     /// etcd gives many errors the same gRPC code, so its fixed texts tell them apart.
-    fn of(code: Code, text: &str) -> Self {
+    fn of(code: GrpcCode, text: &str) -> Self {
         let has = |parts: &[&str]| parts.iter().any(|part| text.contains(part));
         if has(&["etcdserver:", "mvcc:", "auth:"]) {
             if has(&["no leader", "leader changed", "request timed out"]) {
@@ -81,9 +81,11 @@ impl Cause {
             Cause::Tls
         } else {
             match code {
-                Code::Unauthenticated | Code::PermissionDenied => Cause::Auth,
-                Code::DeadlineExceeded => Cause::Silent,
-                Code::Unavailable | Code::Unknown | Code::Cancelled | Code::Internal => Cause::Unreachable,
+                GrpcCode::Unauthenticated | GrpcCode::PermissionDenied => Cause::Auth,
+                GrpcCode::DeadlineExceeded => Cause::Silent,
+                GrpcCode::Unavailable | GrpcCode::Unknown | GrpcCode::Cancelled | GrpcCode::Internal => {
+                    Cause::Unreachable
+                }
                 _ => Cause::Rejected,
             }
         }
@@ -102,15 +104,15 @@ impl Error {
                 Some(source) => (status.code(), cause_chain(source)),
                 None => (status.code(), status.message().to_owned()),
             },
-            etcd_client::Error::TransportError(error) => (Code::Unavailable, cause_chain(error)),
-            other => (Code::Unknown, other.to_string()),
+            etcd_client::Error::TransportError(error) => (GrpcCode::Unavailable, cause_chain(error)),
+            other => (GrpcCode::Unknown, other.to_string()),
         };
         Self::new(endpoint, Cause::of(code, &detail), detail)
     }
 
     pub(crate) fn from_http(endpoint: &str, error: &reqwest::Error) -> Self {
         let detail = cause_chain(error);
-        Self::new(endpoint, Cause::of(Code::Unavailable, &detail), detail)
+        Self::new(endpoint, Cause::of(GrpcCode::Unavailable, &detail), detail)
     }
 
     pub(crate) fn settings(endpoint: &str, error: &dyn std::error::Error) -> Self {
@@ -140,27 +142,27 @@ impl From<Error> for Finding {
     fn from(error: Error) -> Self {
         let message = format!("etcd at {} {}", error.endpoint, error.cause.phrase());
         let finding = match error.cause {
-            Cause::Refused => Finding::error("etcd-refused", message)
+            Cause::Refused => Finding::error(Code::EtcdRefused, message)
                 .remedy("Check that etcd runs, and listens on this address and port."),
-            Cause::Unreachable => Finding::error("etcd-unreachable", message)
+            Cause::Unreachable => Finding::error(Code::EtcdUnreachable, message)
                 .remedy("Check the address and firewalls. An etcd that serves TLS needs https:// and --cacert."),
-            Cause::Silent => Finding::error("etcd-silent", message)
+            Cause::Silent => Finding::error(Code::EtcdSilent, message)
                 .remedy("Read the member's log: it may be starting without its peers, or stuck on its disk."),
-            Cause::NotReady => Finding::error("etcd-not-ready", message)
+            Cause::NotReady => Finding::error(Code::EtcdNotReady, message)
                 .remedy("Run the command again once `keelson etcd status` shows every member healthy."),
             Cause::Rejected | Cause::Compacted => {
-                Finding::error("etcd-rejected", message).remedy("See etcd's reason above, and the member's log.")
+                Finding::error(Code::EtcdRejected, message).remedy("See etcd's reason above, and the member's log.")
             }
-            Cause::NoSpace => Finding::error("etcd-no-space", message).remedy("Run `keelson etcd recover`."),
-            Cause::NoQuorum => Finding::error("etcd-no-quorum", message)
+            Cause::NoSpace => Finding::error(Code::EtcdNoSpace, message).remedy("Run `keelson etcd recover`."),
+            Cause::NoQuorum => Finding::error(Code::EtcdNoQuorum, message)
                 .remedy("Bring back a majority of the members. If they are gone for good, run `keelson etcd recover`."),
-            Cause::Tls => Finding::error("etcd-tls", message).remedy(
+            Cause::Tls => Finding::error(Code::EtcdTls, message).remedy(
                 "Give etcd's own authority as --cacert and a client certificate from it as --cert and --key, \
                  and use an address that the server's certificate names.",
             ),
-            Cause::Auth => Finding::error("etcd-auth", message)
+            Cause::Auth => Finding::error(Code::EtcdAuth, message)
                 .remedy("Give --user NAME:PASSWORD, or a client certificate, of a user with the root role."),
-            Cause::Settings => Finding::error("etcd-settings", message)
+            Cause::Settings => Finding::error(Code::EtcdSettings, message)
                 .remedy("Correct --endpoints, --cacert, --cert and --key, or their ETCDCTL_* variables."),
         };
         finding.component("etcd").evidence(error.detail)

@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 
 use etcd_client::{Compare, CompareOp, Txn, TxnOp};
 use futures::future::join_all;
-use keelson_core::{Finding, Latency, units};
+use keelson_core::{Code, Finding, Latency, units};
 
 use crate::histogram::Histogram;
 use crate::{Cause, Error, Member};
@@ -46,7 +46,7 @@ impl Reading {
         let [wal, backend] =
             [self.wal_fsync, self.backend_commit].map(|part| units::duration(part.unwrap_or_default().p99));
         (!self.within_guidance()?).then(|| {
-            Finding::warning("etcd-disk-slow", format!("the disk of etcd at {} is slow", self.endpoint))
+            Finding::warning(Code::EtcdDiskSlow, format!("the disk of etcd at {} is slow", self.endpoint))
                 .evidence(format!("at p99, WAL fsync takes {wal} and backend commit {backend}"))
                 .remedy("Give etcd an SSD of its own. It wants under 10 ms and 25 ms.")
         })

@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use futures::future::join_all;
-use keelson_core::{Finding, units};
+use keelson_core::{Code, Finding, units};
 
 use crate::{Alarm, AlarmKind, Cause, Connection, Error, Member, Peer, Status};
 
@@ -127,7 +127,7 @@ impl Survey {
                 let [size, used, quota] = [status.db_size, status.db_in_use, quota].map(units::bytes);
                 findings.push(
                     Finding::warning(
-                        "etcd-near-quota",
+                        Code::EtcdNearQuota,
                         format!("{} is near its quota", self.name_of(status.member_id)),
                     )
                     .evidence(format!("{size} of {quota}, with {used} in use"))
@@ -145,7 +145,7 @@ impl Survey {
             .answering()
             .map(|(report, status)| format!("{}: cluster {:x}", report.endpoint, status.cluster_id));
         (ids.len() > 1).then(|| {
-            Finding::error("etcd-mixed-clusters", "the endpoints belong to different etcd clusters")
+            Finding::error(Code::EtcdMixedClusters, "the endpoints belong to different etcd clusters")
                 .evidence(lines.collect::<Vec<_>>().join("\n"))
                 .remedy("Name the members of one cluster.")
         })
@@ -164,7 +164,7 @@ impl Survey {
         let lines: Vec<_> =
             group.iter().map(|(endpoint, hash)| format!("{endpoint}: hash {hash:08x}")).collect();
         Some(
-            Finding::error("etcd-diverged", "members hold different data at the same revision")
+            Finding::error(Code::EtcdDiverged, "members hold different data at the same revision")
                 .evidence(lines.join("\n"))
                 .remedy("Remove the member that differs from the majority and add it again, or restore a snapshot."),
         )
@@ -174,11 +174,11 @@ impl Survey {
         let name = self.name_of(alarm.member_id);
         match alarm.kind {
             AlarmKind::NoSpace => {
-                Finding::error("etcd-no-space", "etcd has reached its quota and refuses writes")
+                Finding::error(Code::EtcdNoSpace, "etcd has reached its quota and refuses writes")
                     .evidence(format!("alarm NOSPACE, raised by {name}"))
                     .remedy("Run `keelson etcd recover`.")
             }
-            AlarmKind::Corrupt => Finding::error("etcd-corrupt", "etcd has found a corrupt member")
+            AlarmKind::Corrupt => Finding::error(Code::EtcdCorrupt, "etcd has found a corrupt member")
                 .evidence(format!("alarm CORRUPT, raised for {name}"))
                 .remedy("Remove that member and add it again, or restore a snapshot."),
         }
@@ -196,7 +196,7 @@ mod tests {
             ..MemberReport::default()
         };
         let survey = Survey { members: members.iter().map(report).collect(), ..Survey::default() };
-        survey.findings().iter().map(|finding| finding.code).collect()
+        survey.findings().iter().map(|finding| finding.code.as_str()).collect()
     }
 
     #[test]

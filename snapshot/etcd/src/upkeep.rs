@@ -1,6 +1,6 @@
 //! Giving space back: defragmenting, and clearing a full quota.
 
-use keelson_core::{Events, Failure, Finding, Pace, Progress, Wait, units};
+use keelson_core::{Code, Events, Failure, Finding, Pace, Progress, Wait, units};
 use serde::Serialize;
 
 use crate::{AlarmKind, Connection, Member, Status, Survey, survey};
@@ -83,7 +83,7 @@ pub async fn clear_quota(connection: &Connection, events: &Events) -> Result<Vec
     for member in &done {
         if let Some(quota) = quota_of(&member.endpoint).filter(|quota| member.bytes_after >= *quota) {
             let [size, quota] = [member.bytes_after, quota].map(units::bytes);
-            return Err(Finding::error("etcd-still-full", "the live data alone fills etcd's quota")
+            return Err(Finding::error(Code::EtcdStillFull, "the live data alone fills etcd's quota")
                 .evidence(format!("{} holds {size} without any history, and its quota is {quota}", member.name))
                 .remedy(
                     "Raise quota-backend-bytes, or delete keys (`keelson snapshot inspect` shows what is large). \
@@ -104,7 +104,7 @@ async fn healthy(connection: &Connection) -> Result<Survey, Failure> {
     connection.validate()?;
     let seen = survey(connection).await;
     let mut faults = seen.findings();
-    faults.retain(|finding| finding.is_error() && finding.code != "etcd-no-space");
+    faults.retain(|finding| finding.is_error() && finding.code != Code::EtcdNoSpace);
     if faults.is_empty() { Ok(seen) } else { Err(faults.into()) }
 }
 

@@ -4,7 +4,6 @@
 
 mod bundle;
 mod config;
-mod findings;
 mod restore;
 mod snapshot;
 mod usage;

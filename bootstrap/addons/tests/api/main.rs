@@ -64,7 +64,7 @@ impl Server {
         let sink = warnings.clone();
         let events = Events::new(move |event| {
             if let Event::Warning(finding) = event {
-                sink.lock().expect("no panic").push(finding.code);
+                sink.lock().expect("no panic").push(finding.code.as_str());
             }
         });
         apply(&self.client, addons, &options, &events).await?;
@@ -155,7 +155,7 @@ async fn a_refused_object_fails_at_once_and_the_next_run_goes_on(server: &Server
     let started = Instant::now();
     let finding = server.apply_agreed(&bad, Options::default()).await.expect_err("a typo").findings.remove(0);
     assert!(started.elapsed() < Duration::from_secs(5));
-    assert_eq!(finding.code, "addon-rejected");
+    assert_eq!(finding.code.as_str(), "addon-rejected");
     assert!(
         finding.message.contains("ConfigMap shop/typo") && finding.evidence.contains(".dta"),
         "{finding}"
@@ -209,7 +209,7 @@ async fn a_held_deletion_names_the_finalizer(server: &Server) {
         (Instant::now(), Options { floor: Duration::from_secs(5000), ..Options::default() });
     let finding = server.apply(&[base(vec![])], patient).await.expect_err("held").findings.remove(0);
     assert!(started.elapsed() < Duration::from_secs(15));
-    assert_eq!(finding.code, "addon-deletion-held");
+    assert_eq!(finding.code.as_str(), "addon-deletion-held");
     assert!(finding.evidence.contains("shop.example/hold"), "{finding}");
 
     // Wanted again while it is still going, it must not go with the old one.

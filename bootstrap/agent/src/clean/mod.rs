@@ -8,7 +8,7 @@ use std::fs;
 use std::path::{Component, Path, PathBuf};
 
 use keelson_core::node::{CNI_BIN_DIR, CNI_CONFIG_DIR, KUBELET_DIR, RUN_DIR};
-use keelson_core::{Failure, Finding};
+use keelson_core::{Code, Failure, Finding};
 
 use self::tree::Eraser;
 use crate::error::{Doing, Error, Result};
@@ -49,7 +49,7 @@ fn check_paths(data_dir: &Path, keep: &[PathBuf]) -> Result<(), Finding> {
     match wrong_data_dir.or(keep.iter().map(PathBuf::as_path).find(|path| !plain(path))) {
         None => Ok(()),
         Some(path) => {
-            Err(Finding::error("node-clean-refused", "nothing was removed, since a path looks wrong")
+            Err(Finding::error(Code::NodeCleanRefused, "nothing was removed, since a path looks wrong")
                 .evidence(path.display().to_string())
                 .remedy("Give absolute paths without `..`. The data directory's name is always `keelson`."))
         }
@@ -125,7 +125,7 @@ fn all_done(outcomes: Vec<Result<()>>) -> Result<(), Failure> {
 }
 
 fn incomplete(error: &Error) -> Finding {
-    Finding::error("node-clean-incomplete", "something of the cluster's is still on the host")
+    Finding::error(Code::NodeCleanIncomplete, "something of the cluster's is still on the host")
         .caused_by(error)
         .remedy("Free what the evidence names, or reboot the host, and run `keelson remove` again.")
 }

@@ -13,7 +13,7 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use keelson_core::node::{CONTAINERD_SOCKET, FILES_VARIABLE, RUN_DIR, files_link};
-use keelson_core::{Events, Finding, Pace, Progress, Wait};
+use keelson_core::{Code, Events, Finding, Pace, Progress, Wait};
 use nix::sched::{CloneFlags, setns};
 
 use self::runtime::{Image, Runtime};
@@ -59,7 +59,7 @@ pub fn run(data_dir: &Path, program: Program, args: &[OsString]) -> Result<Infal
 }
 
 pub(crate) fn not_started(component: &str, error: &Error) -> Finding {
-    Finding::error("node-start-failed", format!("the host could not be prepared for {component}"))
+    Finding::error(Code::NodeStartFailed, format!("the host could not be prepared for {component}"))
         .component(component)
         .caused_by(error)
         .remedy("Mend what the evidence names, often a full or read-only disk. Docker then tries again by itself.")
@@ -76,7 +76,7 @@ pub(crate) fn enter_host() -> Result<(), Finding> {
         setns(&host, CloneFlags::CLONE_NEWNS).doing("enter the host's mount namespace")
     };
     enter().map_err(|error| {
-        Finding::error("node-not-on-host", "this command cannot reach the host's file system")
+        Finding::error(Code::NodeNotOnHost, "this command cannot reach the host's file system")
             .caused_by(&error)
             .remedy(
                 "`keelson up` and `keelson remove` run it, in a container with --privileged and --pid=host.",

@@ -20,7 +20,7 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::thread;
 use std::time::Duration;
 
-use keelson_core::Finding;
+use keelson_core::{Code, Finding};
 use keelson_host::protocol::{self, Envelope, Fault, Hello, Reply, Request};
 use nix::sched::{CloneFlags, setns, unshare};
 use serde::Serialize;
@@ -39,7 +39,7 @@ pub fn serve() -> Result<(), Finding> {
         serve_on(input, output, Path::new(LOCK_FILE), protocol::SILENCE)
     });
     serving.join().unwrap_or_else(|_| Err(io::Error::other("it panicked"))).map_err(|error| {
-        Finding::error("probe-failed", "the probe cannot work in the host's file system")
+        Finding::error(Code::ProbeFailed, "the probe cannot work in the host's file system")
             .caused_by(&error)
             .remedy("It needs a privileged container in the host's PID namespace, and a Docker that runs as root.")
     })
@@ -81,7 +81,7 @@ pub fn dial(port: u16) -> Result<(), Finding> {
         pump(&mut from_port, &mut output)
     };
     relay().map_err(|error| {
-        Finding::error("tunnel-failed", format!("cannot relay to 127.0.0.1:{port}"))
+        Finding::error(Code::TunnelFailed, format!("cannot relay to 127.0.0.1:{port}"))
             .caused_by(&error)
             .remedy("Check that the component which serves this port is running.")
     })

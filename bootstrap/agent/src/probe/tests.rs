@@ -54,7 +54,7 @@ async fn files_are_private_and_come_back_as_written() {
     }
     assert_eq!(probe.exists(&moved).await, Ok(false));
     let finding = probe.read("relative").await.unwrap_err();
-    assert_eq!((finding.code, finding.host.as_deref()), ("host-operation-failed", Some("one")));
+    assert_eq!((finding.code.as_str(), finding.host.as_deref()), ("host-operation-failed", Some("one")));
 }
 
 #[tokio::test]
@@ -85,7 +85,7 @@ async fn the_lock_names_its_holder_and_ends_with_it() {
     assert_eq!(second.lock("second").await, Ok(Lock::Held));
     second.close().await;
     assert!(!directory.path().join("lock").exists());
-    assert_eq!(second.facts().await.unwrap_err().code, "probe-ended");
+    assert_eq!(second.facts().await.unwrap_err().code.as_str(), "probe-ended");
 
     // Its patience is shorter than the heartbeat's period, so to it the client has been cut off.
     let cut_off = probe_with(&directory, Duration::from_millis(700)).await;

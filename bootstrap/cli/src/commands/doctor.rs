@@ -4,7 +4,7 @@ use std::path::{Path, PathBuf};
 
 use keelson_cluster::Access;
 use keelson_cluster::doctor::{self, Examination};
-use keelson_core::{Failure, Finding};
+use keelson_core::{Code, Failure, Finding};
 use serde_json::json;
 
 use super::site;
@@ -53,7 +53,7 @@ fn check_report_path(path: &Path) -> Result<(), Finding> {
         true if !doctor::is_report(path) => "something that is not a report is there already".to_owned(),
         _ => return Ok(()),
     };
-    Err(Finding::error("report-path", format!("cannot write the report to {}", path.display()))
+    Err(Finding::error(Code::ReportPath, format!("cannot write the report to {}", path.display()))
         .evidence(evidence)
         .remedy("Name a new file in a directory that exists, such as report.tar.gz."))
 }

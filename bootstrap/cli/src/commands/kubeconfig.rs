@@ -4,7 +4,7 @@ use std::ffi::OsString;
 use std::os::unix::process::CommandExt;
 
 use keelson_cluster::{Access, files};
-use keelson_core::{Failure, Finding};
+use keelson_core::{Code, Failure, Finding};
 use serde_json::{Value, json};
 
 use super::site;
@@ -57,7 +57,7 @@ pub async fn kubectl(args: &KubectlArgs, session: &Session) -> Result<(), Failur
     // The API is reached directly, as by every other command.
     kubectl.env("KUBECONFIG", path).env_remove("HTTPS_PROXY").env_remove("https_proxy");
     let error = kubectl.args(&args.args).exec();
-    Err(Finding::error("kubectl-missing", "cannot run kubectl")
+    Err(Finding::error(Code::KubectlMissing, "cannot run kubectl")
         .caused_by(&error)
         .remedy("Put kubectl on PATH, or use the keelson image.")
         .into())

@@ -3,7 +3,7 @@ use std::path::PathBuf;
 
 use keelson_backup::RecoveryKey;
 use keelson_cluster::{Access, files};
-use keelson_core::{Failure, Finding};
+use keelson_core::{Code, Failure, Finding};
 use serde_json::json;
 
 use super::site;
@@ -40,7 +40,7 @@ fn export(session: &Session) -> Result<(), Failure> {
     let path = files::recovery_key_path(session.config_path());
     mounts::check_input(&path).map_err(Failure::bad_input)?;
     let key = files::read_recovery_key(session.config_path())?.ok_or_else(|| {
-        Finding::error("recovery-key-missing", format!("there is no {}", path.display()))
+        Finding::error(Code::RecoveryKeyMissing, format!("there is no {}", path.display()))
             .evidence("the hosts never hold the key")
             .remedy("Run this in the directory of the cluster's first `up`, or use your copy.")
     })?;
@@ -60,7 +60,7 @@ fn read_copy(file: Option<PathBuf>) -> Result<RecoveryKey, Finding> {
         None => std::io::stdin().take(1 << 16).read_to_string(&mut text),
     };
     read.map_err(|error| {
-        Finding::error("recovery-key-missing", "cannot read the copy")
+        Finding::error(Code::RecoveryKeyMissing, "cannot read the copy")
             .caused_by(&error)
             .remedy("Name its file, or pipe it in with `docker run -i`.")
     })?;

@@ -2,7 +2,7 @@ use std::path::PathBuf;
 
 use keelson_airgap::{Bundle, PublicKey};
 use keelson_cluster::{Access, Site, files, up};
-use keelson_core::{Failure, Finding, Secret};
+use keelson_core::{Code, Failure, Finding, Secret};
 use keelson_host::Host;
 use serde_json::json;
 
@@ -104,7 +104,7 @@ async fn single_node_file(session: &Session) -> Result<Option<String>, Failure> 
         return match site::read_cluster(session)?.1.nodes.len() {
             1 => Ok(None),
             count => Err(Failure::bad_input(
-                Finding::error("usage", format!("--single-node would overwrite {}", path.display()))
+                Finding::error(Code::Usage, format!("--single-node would overwrite {}", path.display()))
                     .evidence(format!("it lists {count} nodes"))
                     .remedy("Leave out --single-node, or use another directory."),
             )),

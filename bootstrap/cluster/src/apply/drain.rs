@@ -3,7 +3,7 @@
 use std::time::Instant;
 
 use http::Method;
-use keelson_core::{Finding, Progress, units};
+use keelson_core::{Code, Finding, Progress, units};
 use keelson_spec::Drain;
 use serde_json::{Value, json};
 
@@ -24,12 +24,12 @@ impl Run<'_> {
             match evicted {
                 Ok(Left::None) => Progress::Done(()),
                 Ok(Left::Protected(pods)) => Progress::Failed(
-                    Finding::error("drain-refused", "draining this node would lose pods or their data")
+                    Finding::error(Code::DrainRefused, "draining this node would lose pods or their data")
                         .evidence(pods.join("\n"))
                         .remedy("Move those pods, or allow it with `force` or `delete_local_data` in `upgrade_strategy.node_drain_input`."),
                 ),
                 Ok(Left::Leaving(pods)) if started.elapsed() > options.timeout => Progress::Failed(
-                    Finding::error("drain-blocked", format!("pods are still on this node after {}", units::duration(options.timeout)))
+                    Finding::error(Code::DrainBlocked, format!("pods are still on this node after {}", units::duration(options.timeout)))
                         .evidence(pods.join("\n"))
                         .remedy("Make room for them elsewhere, loosen their disruption budget, or raise `node_drain_input.timeout`."),
                 ),

@@ -1,6 +1,6 @@
 //! Founds etcd, and changes its members.
 
-use keelson_core::{Finding, Progress};
+use keelson_core::{Code, Finding, Progress};
 use keelson_etcd::Member;
 use keelson_plan::{Component, ETCD_LOG, EtcdMember, EtcdSeen, peer_url, quorum};
 use keelson_spec::Role;
@@ -164,7 +164,7 @@ impl Run<'_> {
         let Some(local) = self.site.etcd_on(node) else { return Ok(()) };
         let id = local.status().await.ok().map(|status| status.member_id);
         members.iter().find(|member| Some(member.id) == id).map_or(Ok(()), |member| {
-Err(Finding::error("etcd-address-changed", "this host is an etcd member under another address")
+Err(Finding::error(Code::EtcdAddressChanged, "this host is an etcd member under another address")
 .host(node)
 .evidence(format!("{} is at {}", member.name, member.peer_url))
 .remedy("Put its address back. To move it, take its etcd role away, run `up`, and give it back with the new address."))

@@ -11,7 +11,7 @@ mod secrets;
 use futures::StreamExt;
 use futures::stream::FuturesUnordered;
 use keelson_addons::{Addon, Gate, Options};
-use keelson_core::{Events, Failure, Finding, Progress, Wait};
+use keelson_core::{Code, Events, Failure, Finding, Progress, Wait};
 use keelson_plan::{Component, Container, Plan, State, Step, Task, Wanted, access};
 pub(crate) use secrets::{reissue_token_secrets, rewrite_secrets};
 
@@ -170,7 +170,7 @@ impl<'a> Run<'a> {
 
     fn container(&self, node: &str, component: Component) -> Result<&Container, Finding> {
         self.wanted.nodes.get(node).and_then(|wanted| wanted.containers.get(&component)).ok_or_else(|| {
-            Finding::error("internal", format!("the plan names a {component} that is not wanted"))
+            Finding::error(Code::Internal, format!("the plan names a {component} that is not wanted"))
                 .host(node)
                 .remedy("Run the command again.")
         })

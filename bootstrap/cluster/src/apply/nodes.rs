@@ -1,7 +1,7 @@
 //! The Node objects.
 
 use http::Method;
-use keelson_core::Finding;
+use keelson_core::{Code, Finding};
 use keelson_plan::labels::{CORDONED, OWNED};
 use keelson_plan::{Component, WantedNode};
 use keelson_spec::Taint;
@@ -90,7 +90,7 @@ impl Run<'_> {
 }
 
 fn not_admitted(evidence: &str) -> Finding {
-    Finding::error("kubelet-cannot-register", "the API server refuses to register this node")
+    Finding::error(Code::KubeletCannotRegister, "the API server refuses to register this node")
         .component(Component::Kubelet.as_str())
         .evidence(evidence)
         .remedy("Change the admission policy or webhook that it names, or the node's labels and taints.")

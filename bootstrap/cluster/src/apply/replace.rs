@@ -1,6 +1,6 @@
 //! Replaces what works, keeping the way back open until the successors are seen to work too.
 
-use keelson_core::{Failure, Finding};
+use keelson_core::{Code, Failure, Finding};
 use keelson_plan::{Component, Container, peer_url, quorum};
 
 use super::Run;
@@ -79,7 +79,7 @@ impl Run<'_> {
         };
         match put_back().await {
             Ok(()) => Finding::warning(
-                "rolled-back",
+                Code::RolledBack,
                 "this host runs what it ran before, and the roll stopped here",
             )
             .evidence(if restored.is_empty() {
@@ -89,7 +89,7 @@ impl Run<'_> {
             })
             .remedy("Mend the cause above, and run `keelson up` again."),
             Err(cause) => {
-                Finding::error("rollback-failed", "the previous containers did not come back either")
+                Finding::error(Code::RollbackFailed, "the previous containers did not come back either")
                     .evidence(format!("{}\n{}", cause.message, cause.evidence))
                     .remedy("The other hosts were not touched. Run `keelson doctor`.")
             }
@@ -113,7 +113,8 @@ impl Run<'_> {
     async fn check_not_a_member(&self, node: &str) -> Result<(), Finding> {
         let url = self.wanted.nodes.get(node).map(|wanted| peer_url(wanted.address));
         if self.members(node).await?.iter().any(|member| Some(&member.peer_url) == url.as_ref()) {
-            let finding = Finding::error("internal", "this host is still an etcd member, so its data stays");
+            let finding =
+                Finding::error(Code::Internal, "this host is still an etcd member, so its data stays");
             return Err(finding.host(node).remedy("Run the command again."));
         }
         Ok(())

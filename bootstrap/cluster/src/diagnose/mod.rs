@@ -5,8 +5,8 @@ mod log;
 use std::net::SocketAddrV4;
 use std::time::Duration;
 
-use keelson_core::Finding;
 use keelson_core::node::API_PORT;
+use keelson_core::{Code, Finding};
 use keelson_host::protocol::{Outcome, Target};
 use keelson_plan::{Component, Container, ETCD_LOG, EtcdSeen};
 use keelson_spec::Role;
@@ -30,7 +30,7 @@ pub async fn crash(
 ) -> Result<Option<Finding>, Finding> {
     let name = component.container_name();
     let Some(life) = machine.life(&name).await? else {
-        let finding = Finding::error("component-missing", format!("{component} has no container"));
+        let finding = Finding::error(Code::ComponentMissing, format!("{component} has no container"));
         return Ok(Some(
             finding
                 .host(machine.name())
@@ -64,10 +64,10 @@ pub async fn crash(
         format!("exited with code {}", life.exit_code)
     };
     let finding = match blamed {
-        Some(key) => Finding::error("component-crashed", format!("{component} {how}, because of {key}"))
+        Some(key) => Finding::error(Code::ComponentCrashed, format!("{component} {how}, because of {key}"))
             .line(site.cluster.lines.of(&key))
             .remedy("Correct that setting, and run `keelson up` again."),
-        None => Finding::error("component-crashed", format!("{component} {how}")).remedy(format!(
+        None => Finding::error(Code::ComponentCrashed, format!("{component} {how}")).remedy(format!(
             "Mend what it names, and run `keelson up`. `docker logs {name}` on the host has more."
         )),
     };
@@ -75,7 +75,7 @@ pub async fn crash(
 }
 
 fn data_missing(machine: &Machine) -> Finding {
-    Finding::error("etcd-data-missing", "etcd's data is gone from this host, so it was not started")
+    Finding::error(Code::EtcdDataMissing, "etcd's data is gone from this host, so it was not started")
         .host(machine.name())
         .component(Component::Etcd.as_str())
         .evidence(format!("{} has no log of etcd's", machine.path(ETCD_LOG)))
@@ -102,7 +102,7 @@ pub async fn why_no_quorum(site: &Site) -> Finding {
             member.status().await.map_or_else(|error| error.detail, |_| "it has no leader".into())
         ));
     }
-    Finding::error("etcd-quorum-lost", "etcd has no quorum, and so the API cannot work")
+    Finding::error(Code::EtcdQuorumLost, "etcd has no quorum, and so the API cannot work")
         .component(Component::Etcd.as_str())
         .evidence(seen.join("\n"))
         .remedy("Bring back most of the etcd hosts and run `keelson up`. If they are lost, run `keelson etcd recover`.")
@@ -130,7 +130,7 @@ pub async fn why_no_api(site: &Site, reason: &str) -> Finding {
             return finding;
         }
     }
-    Finding::error("api-not-ready", "etcd works, and no API server is ready")
+    Finding::error(Code::ApiNotReady, "etcd works, and no API server is ready")
         .component(Component::ApiServer.as_str())
         .evidence(reason)
         .remedy("Run `keelson up`, which also renews expired certificates; or see `docker logs keelson-kube-apiserver`.")
@@ -152,7 +152,7 @@ pub async fn blocked(
         // A slow disk delays a peer's first listening, which refuses and does not drop.
         Component::Etcd if age > START_UP => {
             let evidence = all_closed(machine, &others(Role::Etcd, 2380), false).await?;
-            Finding::error("etcd-peers-unreachable", "this etcd member cannot reach any other")
+            Finding::error(Code::EtcdPeersUnreachable, "this etcd member cannot reach any other")
                 .evidence(evidence)
                 .remedy("Bring the other etcd hosts back, or open TCP 2380 between them.")
         }
@@ -166,7 +166,7 @@ pub async fn blocked(
             let evidence =
                 closed.or(refused.filter(|_| !site.pace.get().is_slow() && age > START_UP + START_UP / 2))?;
             let blamed = log::blamed_key(&site.cluster, Component::Kubelet, &evidence);
-            Finding::error("kubelet-cannot-register", "the kubelet cannot register with the API server")
+            Finding::error(Code::KubeletCannotRegister, "the kubelet cannot register with the API server")
                 .line(blamed.and_then(|key| site.cluster.lines.of(&key)))
                 .evidence(evidence)
                 .remedy("Open TCP 6443 from this host to the control plane, or mend what the kubelet names.")
@@ -179,7 +179,7 @@ pub async fn blocked(
 async fn etcd_out_of_reach(site: &Site, machine: &Machine, servers: &str) -> Option<Finding> {
     let targets: Option<Vec<_>> =
         servers.split(',').map(|url| url.rsplit('/').next()?.parse().ok()).collect();
-    let finding = Finding::error("api-cannot-reach-etcd", "the API server cannot reach etcd")
+    let finding = Finding::error(Code::ApiCannotReachEtcd, "the API server cannot reach etcd")
         .evidence(all_closed(machine, &targets?, true).await?)
         .line(site.cluster.lines.of("services.kube-api.extra_args.etcd-servers"))
         .remedy("Open TCP 2379 from the control plane to the etcd hosts, and check any `etcd-servers` in the file.");
@@ -215,17 +215,17 @@ pub fn node_trouble(node: &Value) -> Option<Finding> {
             .map(|it| format!("{kind}: {}", text(&it["message"])))
     };
     let finding = if let Some(evidence) = pressure("DiskPressure") {
-        Finding::error("node-disk-pressure", "this node is short of disk, so it takes no pods and evicts its own")
+        Finding::error(Code::NodeDiskPressure, "this node is short of disk, so it takes no pods and evicts its own")
             .evidence(evidence)
             .remedy("Free space under /var/lib/kubelet and /var/lib/keelson. The condition clears five minutes later.")
     } else if let Some(evidence) = pressure("MemoryPressure").or_else(|| pressure("PIDPressure")) {
-        Finding::error("node-pressure", "this node is short of memory or process ids")
+        Finding::error(Code::NodePressure, "this node is short of memory or process ids")
             .evidence(evidence)
             .remedy("Lighten its load.")
     } else if crate::api::is_ready(node)
         && !crate::api::items(&node["status"]["addresses"]).any(|it| it["type"] == "InternalIP")
     {
-        Finding::error("node-has-no-address", "this node registered with no address, so logs and exec cannot reach it")
+        Finding::error(Code::NodeHasNoAddress, "this node registered with no address, so logs and exec cannot reach it")
             .evidence("its status lists no InternalIP")
             .remedy("Check the kubelet's `node-ip` and `cloud-provider`: with `external`, a cloud controller must give the address.")
     } else {

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use jiff::{SignedDuration, Timestamp};
-use keelson_core::{Finding, units};
+use keelson_core::{Code, Finding, units};
 use keelson_plan::Component;
 use keelson_spec::Role;
 
@@ -31,14 +31,14 @@ pub(super) async fn containers(site: &Site) -> Look {
     // A host that `up` has not reached lacks them all, which is one fact.
     let mut missing = BTreeMap::<_, Vec<_>>::new();
     found.retain(|(component, finding)| {
-        finding.code != "component-missing" || {
+        finding.code != Code::ComponentMissing || {
             let of_host = missing.entry(finding.host.clone()).or_default();
             of_host.push(*component);
             of_host.len() == 1
         }
     });
     let findings = found.into_iter().map(|(_, finding)| match missing.get(&finding.host) {
-        Some(all) if finding.code == "component-missing" && all.len() > 1 => {
+        Some(all) if finding.code == Code::ComponentMissing && all.len() > 1 => {
             Finding { message: format!("{} have no container", some_of(all)), ..finding }
         }
         _ => finding,
@@ -61,7 +61,7 @@ async fn restarting(machine: &Machine, component: Component) -> Option<Finding> 
     let started: Timestamp = found.state?.started_at?.parse().ok()?;
     let age = Timestamp::now().duration_since(started) + machine.host.engine().clock_offset;
     (age < RECENTLY).then(|| {
-        Finding::warning("component-restarting", format!("{component} keeps restarting"))
+        Finding::warning(Code::ComponentRestarting, format!("{component} keeps restarting"))
             .host(machine.name())
             .evidence(format!("{restarts} restarts, the last {} ago", units::duration(age.unsigned_abs())))
             .remedy(format!(
@@ -89,7 +89,7 @@ pub(super) async fn etcd(site: &Site) -> Look {
         };
         findings.push(
             Finding::warning(
-                "etcd-member-stray",
+                Code::EtcdMemberStray,
                 format!("etcd's member {} does not belong as it is", survey.name_of(peer.id)),
             )
             .component(Component::Etcd.as_str())

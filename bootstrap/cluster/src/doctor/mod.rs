@@ -11,7 +11,7 @@ mod workloads;
 use std::collections::BTreeSet;
 use std::time::Duration;
 
-use keelson_core::{Finding, units};
+use keelson_core::{Code, Finding, units};
 pub use report::{is_report, write_report};
 use serde::Serialize;
 
@@ -68,7 +68,7 @@ impl Look {
 async fn in_time(what: &str, look: impl Future<Output = Look>) -> Look {
     tokio::time::timeout(PATIENCE, look).await.unwrap_or_else(|_| {
         Look::failed(
-            Finding::error("check-unanswered", format!("no answer came from {what}"))
+            Finding::error(Code::CheckUnanswered, format!("no answer came from {what}"))
                 .evidence(format!("the request was taken, and nothing followed in {}", units::duration(PATIENCE)))
                 .remedy("Mend the findings above first. If there are none, see the hosts' load, and `keelson etcd latency`."),
         )

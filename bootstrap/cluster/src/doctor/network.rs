@@ -3,8 +3,8 @@
 use std::cmp::Reverse;
 use std::collections::{BTreeMap, BTreeSet};
 
-use keelson_core::Finding;
 use keelson_core::node::{NetworkReport, Reach};
+use keelson_core::{Code, Finding};
 use keelson_plan::Component;
 use keelson_plan::state::holds_state;
 
@@ -92,7 +92,7 @@ pub(crate) async fn missing_rules(site: &Site, machine: &Machine) -> Option<Find
 }
 
 pub(crate) fn no_services(why: &str) -> Finding {
-    Finding::error("service-rules-missing", "Services and the cluster's DNS do not work on this node")
+    Finding::error(Code::ServiceRulesMissing, "Services and the cluster's DNS do not work on this node")
         .component(Component::Proxy.as_str())
         .evidence(why)
         .remedy(
@@ -102,7 +102,7 @@ pub(crate) fn no_services(why: &str) -> Finding {
 }
 
 fn silent_agent(machine: &Machine, why: &str) -> Finding {
-    Finding::error("agent-silent", "the agent runs, and gives no report on the pod network")
+    Finding::error(Code::AgentSilent, "the agent runs, and gives no report on the pod network")
         .host(machine.name())
         .component(Component::Agent.as_str())
         .evidence(why)

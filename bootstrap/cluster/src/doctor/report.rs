@@ -4,7 +4,7 @@ use std::path::Path;
 
 use flate2::Compression;
 use flate2::write::GzEncoder;
-use keelson_core::Finding;
+use keelson_core::{Code, Finding};
 use keelson_plan::{Component, State};
 use serde_json::{Value, json};
 use tokio::time::timeout;
@@ -47,7 +47,7 @@ pub async fn write_report(site: &Site, examination: &Examination, path: &Path) -
         tokio::join!(hosts, timeout(PATIENCE, of_etcd(site)), timeout(PATIENCE, of_api(site)));
     entries.extend(hosts.into_iter().chain([etcd, api]).flatten().flatten());
     let archive = pack(&entries, &Scrubber::new(secrets)).map_err(|error| {
-        Finding::error("internal", "cannot pack the report")
+        Finding::error(Code::Internal, "cannot pack the report")
             .caused_by(&error)
             .remedy("Run `keelson doctor` without --report.")
     })?;

@@ -1,7 +1,7 @@
 //! Whether pods still have the name servers that their hosts have.
 
-use keelson_core::Finding;
 use keelson_core::node::files_link;
+use keelson_core::{Code, Finding};
 use keelson_host::Facts;
 use keelson_plan::Resolver;
 
@@ -61,8 +61,10 @@ fn judge(facts: &Facts, for_new_pods: &[String], of_dns: Option<&[String]>) -> O
         Resolver::Only(servers) => servers,
     };
     let list = |servers: &[String]| if servers.is_empty() { "none".to_owned() } else { some_of(servers) };
-    let finding =
-        Finding::error("resolver-changed", "the host's name servers have changed since its node was set up");
+    let finding = Finding::error(
+        Code::ResolverChanged,
+        "the host's name servers have changed since its node was set up",
+    );
     let evidence =
         |who, servers| format!("the host has {}; {who} {}", list(&facts.nameservers), list(servers));
     let restart_dns = "`keelson kubectl -n kube-system rollout restart deployment coredns`";

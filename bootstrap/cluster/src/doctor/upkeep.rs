@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use keelson_core::{Finding, units};
+use keelson_core::{Code, Finding, units};
 use keelson_plan::{Component, State};
 use keelson_spec::Role;
 
@@ -49,7 +49,7 @@ async fn sidecar(machine: &Machine) -> Result<Option<i64>, Finding> {
         Ok((_, complaints)) => complaints,
         Err(why) => format!("the sidecar does not answer: {why}"),
     };
-    Err(Finding::error("backup-failing", "snapshots fail here, or are overdue")
+    Err(Finding::error(Code::BackupFailing, "snapshots fail here, or are overdue")
         .host(machine.name())
         .component(Component::Snapshots.as_str())
         .evidence(evidence)

@@ -1,6 +1,6 @@
 //! What only the API can tell: its servers, the Nodes and the addons.
 
-use keelson_core::Finding;
+use keelson_core::{Code, Finding};
 use keelson_plan::Component;
 use serde_json::Value;
 
@@ -32,14 +32,17 @@ async fn servers(site: &Site) -> Look {
         );
     }
     let total = asking.len();
-    let unready: Vec<_> =
-        each(asking).await.into_iter().filter_map(|(name, ready)| Some((name, ready.err()?))).collect();
+    let unready: Vec<_> = each(asking)
+        .await
+        .into_iter()
+        .filter_map(|(name, ready)| Some((name, ready.err()?.reason)))
+        .collect();
     if unready.len() == total {
         let reason = unready.first().map_or("no control-plane host answered", |(_, reason)| reason);
         return Look::failed(diagnose::why_no_api(site, reason).await);
     }
     let finding = |(name, reason): (&str, String)| {
-        Finding::error("api-not-ready", "this API server is not ready, though another is")
+        Finding::error(Code::ApiNotReady, "this API server is not ready, though another is")
             .host(name)
             .component(Component::ApiServer.as_str())
             .evidence(reason)
@@ -67,12 +70,17 @@ async fn node(machine: &Machine, node: Option<&Value>) -> Option<Finding> {
     let finding = match node.map(|node| (node, diagnose::node_trouble(node))) {
         Some((_, Some(trouble))) => return Some(trouble),
         Some((node, None)) if api::is_ready(node) => return None,
-        Some((node, None)) => Finding::error("node-not-ready", "this node is not Ready")
+        Some((node, None)) => Finding::error(Code::NodeNotReady, "this node is not Ready")
             .evidence(condition(node, "Ready").map_or("it has no status", |ready| text(&ready["message"])))
             .remedy("Mend what the kubelet names. `docker logs keelson-kubelet` on the host has more."),
-        None => Finding::error("kubelet-cannot-register", "the kubelet runs, and its Node is not registered")
-            .evidence(format!("the API has no Node {}", machine.name()))
-            .remedy("Mend what the kubelet names. If the Node was deleted, `docker restart keelson-kubelet` there."),
+        None => Finding::error(
+            Code::KubeletCannotRegister,
+            "the kubelet runs, and its Node is not registered",
+        )
+        .evidence(format!("the API has no Node {}", machine.name()))
+        .remedy(
+            "Mend what the kubelet names. If the Node was deleted, `docker restart keelson-kubelet` there.",
+        ),
     };
     Some(diagnose::with_log(finding.host(machine.name()), machine, Component::Kubelet).await)
 }

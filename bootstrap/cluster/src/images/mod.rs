@@ -7,7 +7,7 @@ mod record;
 
 use bollard::query_parameters::ListImagesOptions;
 use keelson_airgap::{Bundle, Library, Target, Wanted as Names};
-use keelson_core::{Events, Finding};
+use keelson_core::{Code, Events, Finding};
 use keelson_host::Host;
 use keelson_images::{Role, SystemImages};
 use keelson_plan::{Wanted, WantedNode};
@@ -64,10 +64,13 @@ impl Images {
         let listed = host.docker().list_images(None::<ListImagesOptions>).await;
         let images = listed.map_err(|error| host.error("list images", &error))?;
         choose_seed(images.into_iter().flat_map(|image| image.repo_tags)).ok_or_else(|| {
-            Finding::error("no-bundle", "this binary carries no images, and the host has none of keelson's")
-                .host(host.name())
-                .evidence("Docker lists no localhost/keelson/seed image")
-                .remedy("Run the keelson image instead, or give --bundle FILE.")
+            Finding::error(
+                Code::NoBundle,
+                "this binary carries no images, and the host has none of keelson's",
+            )
+            .host(host.name())
+            .evidence("Docker lists no localhost/keelson/seed image")
+            .remedy("Run the keelson image instead, or give --bundle FILE.")
         })
     }
 

@@ -1,7 +1,7 @@
 //! What a run makes sure of when its hosts may be unable to pull anything.
 
 use keelson_addons::Addon;
-use keelson_core::{Failure, Finding};
+use keelson_core::{Code, Failure, Finding};
 use keelson_images::same_image;
 use keelson_spec::Role;
 
@@ -16,7 +16,7 @@ pub(crate) async fn check(site: &Site, addons: &[Addon]) -> Result<(), Failure> 
     let lost = record.supply(site).await?.lost;
     if !lost.is_empty() {
         site.events.warn(
-            Finding::warning("image-lost", "no host has these application images as they were loaded")
+            Finding::warning(Code::ImageLost, "no host has these application images as they were loaded")
                 .evidence(lost.join("\n"))
                 .remedy("Run `keelson bundle load` with their bundle, or with --prune and a bundle of those still needed."),
         );
@@ -42,7 +42,7 @@ pub(crate) async fn check(site: &Site, addons: &[Addon]) -> Result<(), Failure> 
     match site.images.library.check_available(&names, &record.digests, &targets(site)).await {
         Ok(()) => {}
         // A host with no default route may still reach a registry on its own network.
-        Err(absent) if !has_bundle || site.cluster.waived_checks.contains(absent.code) => {
+        Err(absent) if !has_bundle || site.cluster.waived_checks.contains(absent.code.as_str()) => {
             site.events.warn(absent)
         }
         Err(absent) => errors.push(absent),
@@ -55,7 +55,7 @@ pub(super) fn wrong_architectures(site: &Site) -> Vec<Finding> {
     let check =
         |it: &Machine| site.images.library.check_architecture(it.name(), &it.host.engine().arch).err();
     let took_no_seed =
-        site.missing_hosts().into_iter().filter(|finding| finding.code == "wrong-architecture");
+        site.missing_hosts().into_iter().filter(|finding| finding.code == Code::WrongArchitecture);
     members(site).filter_map(check).chain(took_no_seed).collect()
 }
 

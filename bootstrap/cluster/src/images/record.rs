@@ -175,6 +175,8 @@ fn settled(recorded: Option<&Digests>, needed: Digests) -> Digests {
 
 #[cfg(test)]
 mod tests {
+    use keelson_core::Code;
+
     use super::*;
 
     fn map(pairs: &[(&str, &str)]) -> Digests {
@@ -191,7 +193,7 @@ mod tests {
     }
 
     fn unreadable(holds_state: bool) -> HostStore {
-        HostStore { holds_state, listing: Err(Finding::error("image-store-unreadable", "damaged")) }
+        HostStore { holds_state, listing: Err(Finding::error(Code::ImageStoreUnreadable, "damaged")) }
     }
 
     #[test]

@@ -3,7 +3,7 @@
 use std::cell::RefCell;
 
 use futures::future::join_all;
-use keelson_core::{Finding, Progress, Wait};
+use keelson_core::{Code, Finding, Progress, Wait};
 use keelson_etcd::{Cause, Error, Member, Peer, Status};
 use keelson_plan::{EtcdMember, EtcdSeen};
 
@@ -128,7 +128,7 @@ fn split(answers: &[(&str, Answer)]) -> Finding {
     let describe = |(node, status): (&str, &Status)| {
         format!("{node}: cluster {:x}, revision {}", status.cluster_id, status.revision)
     };
-    Finding::error("etcd-split", "the etcd hosts do not hold one and the same cluster")
+    Finding::error(Code::EtcdSplit, "the etcd hosts do not hold one and the same cluster")
         .evidence(healthy(answers).map(describe).collect::<Vec<_>>().join("\n"))
         .remedy(
             "On the host whose data is wrong, remove keelson-etcd and move its etcd/member away; \

@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 
 use ipnet::Ipv4Net;
-use keelson_core::Finding;
+use keelson_core::{Code, Finding};
 use keelson_spec::{Backend, Cluster};
 
 use super::some_of;
@@ -41,7 +41,7 @@ fn on_interface(cluster: &Cluster, survey: &Survey) -> Option<Finding> {
     let index = || cluster.nodes.iter().position(|node| node.name == survey.node.name);
     survey.facts.interface_with(survey.address).is_none().then(|| {
         Finding::error(
-            "address-not-on-host",
+            Code::AddressNotOnHost,
             format!("{} is on none of this host's interfaces", survey.address),
         )
         .evidence(listing(survey))
@@ -53,7 +53,7 @@ fn on_interface(cluster: &Cluster, survey: &Survey) -> Option<Finding> {
 fn named_interface(cluster: &Cluster, survey: &Survey) -> Option<Finding> {
     let name = cluster.network.built_in.as_ref()?.interface.as_ref()?;
     survey.facts.interfaces.iter().all(|link| link.name != *name).then(|| {
-        Finding::error("interface-missing", format!("the pod network's interface {name} is absent or has no address"))
+        Finding::error(Code::InterfaceMissing, format!("the pod network's interface {name} is absent or has no address"))
             .evidence(listing(survey))
             .remedy("Name an interface that every host has, or none: keelson then takes the one with the node's address.")
     })
@@ -85,7 +85,7 @@ fn overlap(cluster: &Cluster, survey: &Survey, name: &str, range: Ipv4Net, key: 
         return None;
     }
     let finding = Finding::error(
-        "range-overlap",
+        Code::RangeOverlap,
         format!("the {name} range {range} overlaps a network of this host"),
     )
     .evidence(some_of(clashes))
@@ -111,7 +111,7 @@ pub fn direct_routes(cluster: &Cluster, surveys: &[Survey]) -> Vec<Finding> {
     };
     let finding = |survey: &Survey| {
         Finding::error(
-            "host-gw-not-adjacent",
+            Code::HostGwNotAdjacent,
             format!("`host-gw` needs {} on this host's own subnet", first.node.name),
         )
         .host(&survey.node.name)

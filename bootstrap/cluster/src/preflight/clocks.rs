@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use keelson_core::{Finding, units};
+use keelson_core::{Code, Finding, units};
 
 use super::survey::Survey;
 
@@ -35,7 +35,7 @@ fn skew(whose: &str, (offset, doubt): Reading, agreed: Reading) -> Option<Findin
     let at_least = span(apart.abs() - doubt);
     let how =
         format!("{} {}", units::duration(span(apart.abs())), if apart > 0 { "ahead" } else { "behind" });
-    let finding = Finding::error("clock-skew", format!("{whose} clock is {how}"))
+    let finding = Finding::error(Code::ClockSkew, format!("{whose} clock is {how}"))
         .evidence(format!("compared with the middle one of all clocks, give or take {}", units::duration(span(doubt))))
         .remedy("Synchronise the clocks (chrony, systemd-timesyncd). New certificates and tokens are otherwise \"not yet valid\".");
     (at_least > NOTICEABLE).then(|| if at_least > HARMFUL { finding } else { finding.into_warning() })

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use keelson_core::node::KUBELET_DIR;
-use keelson_core::{Finding, units};
+use keelson_core::{Code, Finding, units};
 use keelson_host::{Disk, FsyncLatency};
 use keelson_spec::Cluster;
 
@@ -45,7 +45,7 @@ fn unusable(path: &str, disk: &Disk) -> Option<Finding> {
     let option =
         if disk.read_only { "ro" } else { (disk.no_exec && path != KUBELET_DIR).then_some("noexec")? };
     Some(
-        Finding::error("disk-unusable", format!("{path} is on a file system that is mounted `{option}`"))
+        Finding::error(Code::DiskUnusable, format!("{path} is on a file system that is mounted `{option}`"))
             .evidence(format!("see `findmnt -T {path}`; a disk with errors is remounted read-only"))
             .remedy("Mount it `rw,exec`, or put keelson's data elsewhere with `prefix_path`."),
     )
@@ -62,7 +62,7 @@ fn pressure(thresholds: &str, signal: &str, path: &str, disk: &Disk) -> Option<F
         let least = amount(limit, total).filter(|least| total > 0 && free < *least)?;
         Some(
             Finding::error(
-                "disk-pressure",
+                Code::DiskPressure,
                 format!("the disk of {path} is so full that the kubelet evicts every pod"),
             )
             .evidence(format!(
@@ -97,7 +97,7 @@ fn amount(limit: &str, total: u64) -> Option<u64> {
 
 fn small(path: &str, disk: &Disk) -> Option<Finding> {
     (disk.free < INSTALLATION).then(|| {
-        Finding::warning("disk-small", format!("the disk of {path} has little room for a node"))
+        Finding::warning(Code::DiskSmall, format!("the disk of {path} has little room for a node"))
             .evidence(format!(
                 "{} are free; a new node takes up to {}",
                 units::bytes(disk.free),
@@ -110,7 +110,7 @@ fn small(path: &str, disk: &Disk) -> Option<Finding> {
 fn slow(data_dir: &str, latency: FsyncLatency) -> Option<Finding> {
     let (mean, worst) = (units::duration(latency.mean), units::duration(latency.worst));
     (latency.mean > SLOW_FSYNC).then(|| {
-        Finding::warning("etcd-disk-slow", format!("etcd's disk is slow: a synced write takes {mean}"))
+        Finding::warning(Code::EtcdDiskSlow, format!("etcd's disk is slow: a synced write takes {mean}"))
             .component("etcd")
             .evidence(format!(
                 "the mean of {} in {data_dir}/etcd, the worst being {worst}; etcd wants under {}",

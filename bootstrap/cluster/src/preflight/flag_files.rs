@@ -2,8 +2,8 @@
 
 use std::path::Path;
 
-use keelson_core::Finding;
 use keelson_core::node::RUN_DIR;
+use keelson_core::{Code, Finding};
 use keelson_plan::{Component, FILES_MOUNT};
 use keelson_spec::{Cluster, Extras, Node, Role};
 
@@ -98,7 +98,7 @@ pub fn check(cluster: &Cluster, survey: &Survey) -> Vec<Finding> {
             .find_map(|key| cluster.lines.of(&format!("{service}.{key}.{flag}")));
         Some(
             Finding::error(
-                "flag-file-missing",
+                Code::FlagFileMissing,
                 format!("{component}'s --{flag} names {path}, which it would not find"),
             )
             .component(component.as_str())

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::collections::btree_map::Entry;
 
-use keelson_core::Finding;
+use keelson_core::{Code, Finding};
 use keelson_spec::Cluster;
 
 use super::some_of;
@@ -32,7 +32,7 @@ pub fn duplicates(surveys: &[Survey]) -> Vec<Finding> {
         Some((&survey.engine.id, addresses.collect::<Vec<_>>()))
     });
     let same_host = twice.iter().map(|(survey, other)| {
-        Finding::error("duplicate-host", format!("this is the same host as {}", other.node.name))
+        Finding::error(Code::DuplicateHost, format!("this is the same host as {}", other.node.name))
             .host(&survey.node.name)
             .evidence(format!("both have the Docker engine {} and the same addresses", survey.engine.id))
             .remedy("List the host once, with all its roles.")
@@ -42,7 +42,7 @@ pub fn duplicates(surveys: &[Survey]) -> Vec<Finding> {
     let ids = repeats(surveys, |survey| Some(&survey.facts.machine_id).filter(|id| !id.is_empty()));
     let same_id = ids.into_iter().filter(is_distinct).map(|(survey, other)| {
         Finding::warning(
-            "duplicate-machine-id",
+            Code::DuplicateMachineId,
             format!("this host has the machine id of {}", other.node.name),
         )
         .host(&survey.node.name)
@@ -55,7 +55,7 @@ pub fn duplicates(surveys: &[Survey]) -> Vec<Finding> {
     let names =
         repeats(surveys, |survey| Some(&survey.facts.hostname).filter(|name| !name.starts_with("localhost")));
     let same_name = names.into_iter().filter(is_distinct).map(|(survey, other)| {
-        Finding::warning("duplicate-hostname", format!("this host has the host name of {}", other.node.name))
+        Finding::warning(Code::DuplicateHostname, format!("this host has the host name of {}", other.node.name))
             .host(&survey.node.name)
             .evidence(format!("both call themselves {}", survey.facts.hostname))
             .remedy("Rename one (`hostnamectl set-hostname`). Storage drivers and log shippers take them for one host.")
@@ -77,7 +77,7 @@ pub fn names(_: &Cluster, survey: &Survey) -> Vec<Finding> {
         .filter(|lookup| !lookup.name.eq_ignore_ascii_case(&survey.node.address));
     let astray = lookups.find(|lookup| !lookup.addresses.is_empty() && !lookup.addresses.iter().any(is_own));
     let finding = astray.map(|lookup| {
-        Finding::warning("name-resolves-elsewhere", format!("this host's name {} leads to another address", lookup.name))
+        Finding::warning(Code::NameResolvesElsewhere, format!("this host's name {} leads to another address", lookup.name))
             .evidence(format!("on {} it resolves to {}; the node is {}", lookup.on, some_of(&lookup.addresses), survey.address))
             .remedy("Correct /etc/hosts or DNS. keelson goes by addresses, but metrics-server and others go by this name.")
     });

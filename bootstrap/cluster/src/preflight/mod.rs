@@ -93,7 +93,10 @@ fn judge(cluster: &Cluster, surveys: &[Survey], tried: &[paths::Tried]) -> Vec<F
 }
 
 fn waive(cluster: &Cluster, findings: Vec<Finding>) -> Vec<Finding> {
-    let waive = |finding: Finding| match (cluster.waived_checks.contains(finding.code), finding.is_error()) {
+    let waive = |finding: Finding| match (
+        cluster.waived_checks.contains(finding.code.as_str()),
+        finding.is_error(),
+    ) {
         (false, _) => Some(finding),
         (true, true) => {
             Some(Finding { message: format!("{} (waived)", finding.message), ..finding.into_warning() })

@@ -1,7 +1,7 @@
 //! The ports that a host's roles need, and whether they are free.
 
-use keelson_core::Finding;
 use keelson_core::node::{AGENT_PORT, API_PORT};
+use keelson_core::{Code, Finding};
 use keelson_host::protocol::Port;
 use keelson_plan::Component;
 use keelson_spec::{Backend, Cluster, Role};
@@ -59,7 +59,7 @@ pub fn taken(cluster: &Cluster, survey: &Survey) -> Vec<(Port, Component)> {
 
 pub fn in_use(cluster: &Cluster, survey: &Survey) -> Vec<Finding> {
     let finding = |(port, component): (Port, Component)| {
-        Finding::error("port-in-use", format!("{port}, which {component} needs, is in use"))
+        Finding::error(Code::PortInUse, format!("{port}, which {component} needs, is in use"))
             .component(component.as_str())
             .evidence(match (survey.measured.port_owners.get(&port), port) {
                 (Some(owner), _) => format!("{owner} listens on it"),

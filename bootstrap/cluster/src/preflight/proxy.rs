@@ -3,7 +3,7 @@
 use std::net::Ipv4Addr;
 
 use ipnet::Ipv4Net;
-use keelson_core::Finding;
+use keelson_core::{Code, Finding};
 use keelson_spec::{Cluster, Role};
 
 use super::some_of;
@@ -30,7 +30,7 @@ pub fn captures_cluster(
     servers.retain(|server| !is_exempt(server, &exempt));
     (!servers.is_empty()).then(|| {
         Finding::warning(
-            "proxy-captures-cluster",
+            Code::ProxyCapturesCluster,
             "HTTPS_PROXY is set here, and kubectl would send the cluster's traffic to it",
         )
         .evidence(format!("NO_PROXY does not cover {}", some_of(&servers)))

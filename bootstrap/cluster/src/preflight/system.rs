@@ -1,7 +1,7 @@
 //! What a node needs of its kernel, engine, memory and resolver.
 
 use keelson_core::node::CNI_CONFIG_DIR;
-use keelson_core::{Finding, units};
+use keelson_core::{Code, Finding, units};
 use keelson_plan::Resolver;
 use keelson_spec::{Cluster, Role};
 
@@ -34,7 +34,7 @@ pub fn check(cluster: &Cluster, survey: &Survey) -> Vec<Finding> {
 fn rootless(_: &Cluster, survey: &Survey) -> Option<Finding> {
     survey.engine.rootless.then(|| {
         Finding::error(
-            "docker-rootless",
+            Code::DockerRootless,
             "Docker runs rootless, and a node needs the host's network and mounts",
         )
         .evidence("`docker info` lists `rootless` among its security options")
@@ -46,7 +46,7 @@ fn cgroup_driver(cluster: &Cluster, survey: &Survey) -> Option<Finding> {
     let forced = cluster.kubelet.extras.args.get("cgroup-driver")?;
     (forced == "systemd" && !survey.facts.systemd).then(|| {
         Finding::error(
-            "cgroup-driver",
+            Code::CgroupDriver,
             "the kubelet is told to use the systemd cgroup driver, and systemd is not running",
         )
         .component("kubelet")
@@ -63,7 +63,7 @@ fn cgroup_controllers(_: &Cluster, survey: &Survey) -> Option<Finding> {
     let missing: Vec<_> =
         ["cpu", "cpuset", "memory", "pids"].into_iter().filter(|name| !present.contains(*name)).collect();
     (!missing.is_empty()).then(|| {
-        Finding::error("cgroup-controller-missing", format!("the kubelet needs the cgroup controllers {}", some_of(missing)))
+        Finding::error(Code::CgroupControllerMissing, format!("the kubelet needs the cgroup controllers {}", some_of(missing)))
             .evidence(format!("cgroup v{} has: {}", survey.engine.cgroup_version, Vec::from_iter(present.clone()).join(" ")))
             .remedy("Enable them on the kernel's command line (`cgroup_enable=memory`), or delegate them to this container.")
     })
@@ -72,7 +72,7 @@ fn cgroup_controllers(_: &Cluster, survey: &Survey) -> Option<Finding> {
 fn kernel_modules(_: &Cluster, survey: &Survey) -> Option<Finding> {
     let (missing, kernel) = (&survey.measured.missing_modules, &survey.engine.kernel);
     (!missing.is_empty()).then(|| {
-        Finding::error("kernel-module-missing", format!("the kernel lacks {}", some_of(missing)))
+        Finding::error(Code::KernelModuleMissing, format!("the kernel lacks {}", some_of(missing)))
             .evidence(format!("neither loaded, nor built in, nor in /lib/modules/{kernel}"))
             .remedy(
                 "Install the rest of this kernel's modules (`linux-modules-extra`, `kernel-modules-extra`).",
@@ -83,7 +83,7 @@ fn kernel_modules(_: &Cluster, survey: &Survey) -> Option<Finding> {
 fn swap(cluster: &Cluster, survey: &Survey) -> Option<Finding> {
     let flag = cluster.kubelet.extras.args.get("fail-swap-on");
     (survey.facts.swap > 0 && flag.map_or(cluster.kubelet.fail_swap_on, |value| value == "true")).then(|| {
-        Finding::error("swap-on", "swap is on, and the kubelet is told to refuse that")
+        Finding::error(Code::SwapOn, "swap is on, and the kubelet is told to refuse that")
             .component("kubelet")
             .evidence(format!("/proc/swaps lists {}", units::bytes(survey.facts.swap)))
             .remedy("Run `swapoff -a` and take it out of /etc/fstab, or set `services.kubelet.fail_swap_on: false`.")
@@ -94,7 +94,7 @@ fn swap(cluster: &Cluster, survey: &Survey) -> Option<Finding> {
 fn memory(_: &Cluster, survey: &Survey) -> Option<Finding> {
     let least = if survey.node.has(Role::ControlPlane) { CONTROL_PLANE_MEMORY } else { WORKER_MEMORY };
     (1..least).contains(&survey.engine.memory).then(|| {
-        Finding::error("memory-low", "this host has too little memory for its roles")
+        Finding::error(Code::MemoryLow, "this host has too little memory for its roles")
             .evidence(format!(
                 "it has {}, and needs {}",
                 units::bytes(survey.engine.memory),
@@ -112,7 +112,7 @@ fn selinux(_: &Cluster, survey: &Survey) -> Option<Finding> {
         (false, false) => return None,
     };
     survey.is_fresh().then(|| {
-        Finding::warning("selinux-enabled", "SELinux is on: keelson's containers run without labels here")
+        Finding::warning(Code::SelinuxEnabled, "SELinux is on: keelson's containers run without labels here")
             .evidence(evidence)
             .remedy("Leave it on. If a pod is denied its own volume, `ausearch -m avc -ts recent` shows whether SELinux did it.")
     })
@@ -126,7 +126,7 @@ fn resolver(cluster: &Cluster, survey: &Survey) -> Option<Finding> {
     (has_way_out && !has_upstream && !facts.nameservers.is_empty() && cluster.dns.upstreams.is_empty()).then(
         || {
             Finding::warning(
-                "resolver-loopback",
+                Code::ResolverLoopback,
                 "this host's only name server is on its loopback, which pods cannot reach",
             )
             .evidence(format!("/etc/resolv.conf names {}", some_of(&facts.nameservers)))
@@ -141,7 +141,7 @@ fn other_cni(cluster: &Cluster, survey: &Survey) -> Option<Finding> {
     let is_read = |name: &&String| [".conf", ".conflist", ".json"].iter().any(|end| name.ends_with(end));
     let first = survey.measured.cni_files.iter().filter(is_read).min()?;
     (first.as_str() < "10-keelson.conflist" && !first.contains("multus")).then(|| {
-        let finding = Finding::error("cni-config-foreign", "another pod network's configuration would be used, not keelson's")
+        let finding = Finding::error(Code::CniConfigForeign, "another pod network's configuration would be used, not keelson's")
             .evidence(format!("{CNI_CONFIG_DIR}/{first} sorts before 10-keelson.conflist"))
             .remedy("Remove it if an earlier installation left it. If an addon brings the network, set `network.plugin: none`.");
         if survey.is_fresh() { finding } else { finding.into_warning() }

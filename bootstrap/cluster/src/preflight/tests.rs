@@ -83,7 +83,8 @@ impl World {
 }
 
 fn brief(findings: &[Finding]) -> Vec<String> {
-    let brief = |f: &Finding| format!("{:?} {} {}", f.severity, f.code, f.host.as_deref().unwrap_or("-"));
+    let brief =
+        |f: &Finding| format!("{:?} {} {}", f.severity, f.code.as_str(), f.host.as_deref().unwrap_or("-"));
     findings.iter().map(brief).collect()
 }
 
@@ -239,7 +240,7 @@ fn settings_that_a_host_cannot_meet_are_traced_to_their_line() {
     world.hosts[0].facts.swap = 1 << 30;
     world.hosts[0].measured.missing_files.insert("/srv/k8s/ca.crt".into());
     let lines: Vec<_> =
-        world.findings().iter().map(|finding| (finding.code, finding.line.unwrap())).collect();
+        world.findings().iter().map(|finding| (finding.code.as_str(), finding.line.unwrap())).collect();
     assert_eq!(
         lines,
         [("cgroup-driver", 7), ("swap-on", 5), ("flag-file-missing", 11), ("flag-file-missing", 12)]

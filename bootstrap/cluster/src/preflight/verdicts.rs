@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use keelson_core::{Finding, units};
+use keelson_core::{Code, Finding, units};
 use keelson_host::protocol::{Outcome, Port};
 use keelson_plan::state::holds_state;
 use keelson_spec::Cluster;
@@ -126,13 +126,13 @@ fn closed(kind: Fault, hosts: &[Survey], failed: &[&Tried]) -> Finding {
     );
     let finding = match kind {
         Fault::Dropped => {
-            Finding::error("port-dropped", format!("{what} {verb} dropped {ends}")).remedy(allow)
+            Finding::error(Code::PortDropped, format!("{what} {verb} dropped {ends}")).remedy(allow)
         }
-        Fault::Refused => Finding::error("port-refused", format!("{what} {verb} rejected {ends}"))
+        Fault::Refused => Finding::error(Code::PortRefused, format!("{what} {verb} rejected {ends}"))
             .remedy(format!("{allow} If no rule rejects it, another machine has that address.")),
-        _ => Finding::error("port-unreachable", format!("{what} cannot be reached {ends}")).remedy(format!(
-            "Check `internal_address` and the routes. firewalld rejects in the same words. {allow}"
-        )),
+        _ => Finding::error(Code::PortUnreachable, format!("{what} cannot be reached {ends}")).remedy(
+            format!("Check `internal_address` and the routes. firewalld rejects in the same words. {allow}"),
+        ),
     };
     finding.evidence(evidence(hosts, failed))
 }
@@ -155,7 +155,7 @@ fn narrow(cluster: &Cluster, hosts: &[Survey], failed: &[&Tried]) -> Option<Find
         return None;
     }
     let message = format!("the path {} carries packets of only {mtu} bytes", between(hosts, failed));
-    let finding = Finding::error("path-mtu", message).evidence(evidence(hosts, failed)).remedy(format!(
+    let finding = Finding::error(Code::PathMtu, message).evidence(evidence(hosts, failed)).remedy(format!(
         "Give every host's link the path's MTU (`ip link set DEVICE mtu {mtu}`), or mend the path. \
          `network.mtu: {for_pods}` spares the pods alone."
     ));

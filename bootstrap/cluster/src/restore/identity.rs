@@ -1,7 +1,7 @@
 //! Whether a snapshot may go onto these hosts, and the state that the cluster then has. Pure.
 
 use keelson_backup::{Authenticity, Verified};
-use keelson_core::{Failure, Finding};
+use keelson_core::{Code, Failure, Finding};
 use keelson_images::SystemImages;
 use keelson_plan::State;
 use keelson_plan::state::{EncryptionKey, KeyRotation};
@@ -43,7 +43,7 @@ pub(super) fn check(claims: &Claims, ours: Option<&State>, allow: Allow) -> Resu
 fn refusals(claims: &Claims, ours: Option<&str>, allow: Allow) -> Vec<Finding> {
     let other = ours.zip(claims.cluster_id).filter(|(ours, theirs)| ours != theirs && !allow.other_cluster);
     let other = other.map(|(ours, theirs)| {
-        Finding::error("snapshot-of-other-cluster", "the snapshot is of another cluster than these hosts hold")
+        Finding::error(Code::SnapshotOfOtherCluster, "the snapshot is of another cluster than these hosts hold")
             .evidence(format!("it is of {theirs} ({}), and the hosts hold {ours}", claims.cluster_name.unwrap_or("no name")))
             .remedy("To replace this cluster's data, authorities and keys with that one's, add --allow-other-cluster.")
     });
@@ -55,7 +55,7 @@ fn refusals(claims: &Claims, ours: Option<&str>, allow: Allow) -> Vec<Finding> {
         }
     };
     let unverified = why.filter(|_| !allow.unverified).map(|why| {
-        Finding::error("snapshot-unauthenticated", "nothing proves who wrote this snapshot")
+        Finding::error(Code::SnapshotUnauthenticated, "nothing proves who wrote this snapshot")
             .evidence(why)
             .remedy("Give its cluster's recovery key with --identity. If you trust the file, add --allow-unverified.")
     });
@@ -72,7 +72,7 @@ pub(super) fn merge(
     let mut next = match (ours, theirs) {
         (None, None) => {
             return Err(Finding::error(
-                "snapshot-without-state",
+                Code::SnapshotWithoutState,
                 "the snapshot holds no cluster state, nor do the hosts",
             )
             .evidence("it was not taken from a keelson cluster, so it lacks authorities and keys")
@@ -149,7 +149,7 @@ fn images_for(
     at_hand: &[SystemImages],
 ) -> Result<SystemImages, Finding> {
     let refuse = |evidence: String, remedy: String| {
-        Finding::error("snapshot-needs-version", format!("this snapshot needs Kubernetes {needed}"))
+        Finding::error(Code::SnapshotNeedsVersion, format!("this snapshot needs Kubernetes {needed}"))
             .evidence(evidence)
             .remedy(remedy)
     };
@@ -177,7 +177,7 @@ mod tests {
         let codes = |authenticity, cluster_id, ours, other_cluster, unverified| {
             let claims = Claims { authenticity, cluster_id, cluster_name: None };
             let found = refusals(&claims, ours, Allow { other_cluster, unverified });
-            found.iter().map(|finding| finding.code).collect::<Vec<_>>().join(" ")
+            found.iter().map(|finding| finding.code.as_str()).collect::<Vec<_>>().join(" ")
         };
         use Authenticity::*;
         assert_eq!(codes(Authentic, Some("a"), Some("a"), false, false), "");

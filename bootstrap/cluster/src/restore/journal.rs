@@ -5,7 +5,7 @@
 //! from before has the keys to that data, so it is kept apart, under the same name in `state/`.
 
 use jiff::Timestamp;
-use keelson_core::{Failure, Finding};
+use keelson_core::{Code, Failure, Finding};
 use keelson_plan::State;
 use keelson_spec::Role;
 use serde::{Deserialize, Serialize};
@@ -71,10 +71,13 @@ impl Journal {
         let read = async |machine: &Machine| {
             let Some(bytes) = machine.probe.read(&machine.path(MARKER)).await? else { return Ok(None) };
             Self::parse(&bytes).map(Some).ok_or_else(|| {
-                Finding::error("restore-unfinished", "a restore was cut off, and its record cannot be read")
-                    .host(machine.name())
-                    .evidence(machine.path(MARKER))
-                    .remedy("Finish it with the release of keelson that began it.")
+                Finding::error(
+                    Code::RestoreUnfinished,
+                    "a restore was cut off, and its record cannot be read",
+                )
+                .host(machine.name())
+                .evidence(machine.path(MARKER))
+                .remedy("Finish it with the release of keelson that began it.")
             })
         };
         // A restore may have been cut off before the state named its new members.

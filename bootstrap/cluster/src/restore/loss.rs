@@ -7,7 +7,7 @@ use etcd_client::GetOptions;
 use futures::future::join_all;
 use keelson_backup::kubernetes::classify;
 use keelson_backup::restore::Fetched;
-use keelson_core::{Finding, ObjectCounts};
+use keelson_core::{Code, Finding, ObjectCounts};
 use keelson_etcd::Member;
 use serde::Serialize;
 
@@ -71,7 +71,7 @@ pub(super) async fn nodes_in(fetched: Fetched) -> Result<(Fetched, Vec<String>),
 }
 
 fn thread_ended(error: tokio::task::JoinError) -> Finding {
-    Finding::error("internal", "a worker thread ended early").caused_by(&error).remedy("Report this.")
+    Finding::error(Code::Internal, "a worker thread ended early").caused_by(&error).remedy("Report this.")
 }
 
 /// When each key last changed.

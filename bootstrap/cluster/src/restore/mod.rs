@@ -9,14 +9,12 @@ mod salvage;
 mod stage;
 mod swap;
 
-use std::collections::BTreeSet;
-
 use jiff::Timestamp;
 use keelson_backup::restore::{
     BUMP, Fetched, Provenance, Shape, Source, fetch, private_directory, require_etcdutl,
 };
 use keelson_backup::{MacKey, Verified};
-use keelson_core::{Agreement, Consent, Failure, Finding, Secret, units};
+use keelson_core::{Agreement, Code, Consent, Failure, Finding, Secret, units};
 use keelson_plan::state::holds_state;
 use keelson_plan::{State, Wanted};
 use keelson_spec::Role;
@@ -87,12 +85,16 @@ pub async fn restore(
         &site.cluster,
         &site.images.system_images(site.state().map(|state| &state.images)),
     )?;
-    let mut highest = unfinished.map_or(0, |journal| journal.revision);
-    for cluster_id in
-        site.state().into_iter().chain(&theirs).map(|state| &state.cluster_id).collect::<BTreeSet<_>>()
-    {
-        highest = highest.max(source.highest_revision(cluster_id).await);
+    let known = source.known(&fetched.snapshot).await?;
+    // Standing members' own stores have seen every revision that the bucket has.
+    if site.state().is_none() && !known.failures.is_empty() {
+        let refusal =
+            Finding::error(Code::BumpUnknown, "a store that may know of later revisions cannot be listed")
+                .evidence("the restored etcd could start below a revision that its clients have seen")
+                .remedy("Mend that store, or name the stores that count with --from.");
+        return Err([vec![refusal], known.failures].concat().into());
     }
+    let highest = known.highest.max(unfinished.map_or(0, |journal| journal.revision));
     let now = Timestamp::now();
     let retries = salvage::cut_off_after_swap(site, now).await?;
     let kept = journal::kept_name(if retries.is_some() { RETRIED } else { BEFORE }, now);
@@ -114,7 +116,7 @@ async fn replace(site: &mut Site, replacement: Replacement, terms: Terms<'_>) ->
     let Replacement { fetched, next, highest, kept, retries } = replacement;
     require_etcdutl()?;
     let live = loss::most_advanced(site).await;
-    let provenance = fetched.provenance();
+    let (provenance, corrupt_alarm) = (fetched.provenance(), fetched.snapshot.corrupt_alarm());
     let highest = highest.max(provenance.revision).max(live.as_ref().map_or(0, |(_, revision)| *revision));
     let (fetched, changes) = loss::compare(fetched, live.map(|(member, _)| member)).await?;
     let (fetched, mut stray_nodes) = loss::nodes_in(fetched).await?;
@@ -124,13 +126,10 @@ async fn replace(site: &mut Site, replacement: Replacement, terms: Terms<'_>) ->
 
     let before = site.state().cloned();
     let mut consents = adopt(site, next).await?;
-    consents.extend(
-        stray_nodes
-            .into_iter()
-            .map(|node| Consent::DeleteNode { node })
-            .filter(|stray| !consents.iter().any(|consent| consent.covers(stray)))
-            .collect::<Vec<_>>(),
-    );
+    let removed = consents.clone();
+    let strays = stray_nodes.into_iter().map(|node| Consent::DeleteNode { node });
+    consents.extend(strays.filter(|stray| !removed.iter().any(|consent| consent.covers(stray))));
+    consents.extend(corrupt_alarm.map(|alarm| alarm.consent()));
     if !terms.dry_run {
         // What a killed restore staged would count against the room.
         stage::clear(site).await?;
@@ -238,9 +237,12 @@ async fn warn_of_other_addons(site: &Site) {
         Err(failure) => format!("they could not be compared: {failure}"),
     };
     site.events.warn(
-        Finding::warning("addons-differ", "the addons are as the restored data has them, not as in the file")
-            .evidence(evidence)
-            .remedy("Take out of the file what this restore was to undo, and then run `keelson up`."),
+        Finding::warning(
+            Code::AddonsDiffer,
+            "the addons are as the restored data has them, not as in the file",
+        )
+        .evidence(evidence)
+        .remedy("Take out of the file what this restore was to undo, and then run `keelson up`."),
     );
 }
 
@@ -251,10 +253,12 @@ async fn converge(site: &mut Site, agreement: &Agreement<'_>) -> Result<(), Fail
         warn_of_other_addons(site).await;
         return Ok(());
     };
-    let addons = findings.extract_if(.., |finding| finding.code == "addons-pending").count() > 0;
+    let addons = findings.extract_if(.., |finding| finding.code == Code::AddonsPending).count() > 0;
     let note = match addons {
-        true => Finding::warning("restored-addons-pending", "data restored, addons pending"),
-        false => Finding::warning("restored-not-converged", "data restored, but the cluster is not fully up"),
+        true => Finding::warning(Code::RestoredAddonsPending, "data restored, addons pending"),
+        false => {
+            Finding::warning(Code::RestoredNotConverged, "data restored, but the cluster is not fully up")
+        }
     };
     findings.push(note.evidence("every member serves the restored data").remedy(
         "Mend the cause above and run this command again, or `keelson up`, which also applies the file's addons. \
@@ -269,7 +273,7 @@ fn members(site: &Site) -> Result<Vec<&Machine>, Failure> {
     all_ok(found.collect()).map_err(|Failure { mut findings, .. }| {
         findings.push(
             Finding::error(
-                "restore-needs-members",
+                Code::RestoreNeedsMembers,
                 "every etcd host of the file must take part, so nothing was changed",
             )
             .evidence("a member that is left out would come back with the old data")

@@ -6,7 +6,7 @@ use std::path::Path;
 
 use jiff::{SignedDuration, Timestamp};
 use keelson_backup::restore::{Fetched, private_directory};
-use keelson_core::{Consent, Failure, Finding};
+use keelson_core::{Code, Consent, Failure, Finding};
 use keelson_plan::{Component, State};
 use keelson_spec::Role;
 use tokio::io::AsyncWriteExt;
@@ -93,7 +93,7 @@ fn is_undone(last: Option<&str>, kept: &[String], listed: &[String]) -> bool {
 }
 
 fn nothing_kept(why: &str) -> Finding {
-    Finding::error("nothing-to-undo", "there is no restore to undo")
+    Finding::error(Code::NothingToUndo, "there is no restore to undo")
         .evidence(why)
         .remedy("Restore a snapshot instead.")
 }
@@ -216,7 +216,7 @@ async fn replace_from_survivor(
     let scratch = private_directory()?;
     on_each(site.machines.values(), async |machine| swap::halt(machine, &[Component::Etcd], 2).await).await?;
     let fetched = best_copy(site, "etcd", scratch.path()).await?.ok_or_else(|| {
-        Finding::error("etcd-no-survivor", "no host that answered has usable etcd data")
+        Finding::error(Code::EtcdNoSurvivor, "no host that answered has usable etcd data")
             .evidence(format!(
                 "looked on the cluster's etcd hosts for {}/etcd/member/snap/db",
                 site.cluster.data_dir()

@@ -3,7 +3,7 @@
 use std::path::Path;
 
 use keelson_backup::restore::{MemberFiles, Membership, Prepared};
-use keelson_core::{Failure, Finding, units};
+use keelson_core::{Code, Failure, Finding, units};
 use keelson_plan::state::holds_state;
 use keelson_plan::{Wanted, peer_url};
 use keelson_spec::Role;
@@ -23,7 +23,7 @@ pub(super) async fn check_room(site: &Site, size: u64) -> Result<(), Failure> {
     let quota = set.filter(|quota| *quota > 0).unwrap_or(DEFAULT_QUOTA);
     if size >= quota {
         return Err(Finding::error(
-            "restore-over-quota",
+            Code::RestoreOverQuota,
             "the data does not fit in etcd's quota, so nothing was changed",
         )
         .evidence(format!(
@@ -40,14 +40,13 @@ pub(super) async fn check_room(site: &Site, size: u64) -> Result<(), Failure> {
         if free >= needed {
             return Ok(());
         }
-        Err(Finding::error("restore-no-space", "too little free disk space for the new data beside the old")
-            .host(machine.name())
-            .evidence(format!(
-                "{directory} has {} free, and needs {}",
-                units::bytes(free),
-                units::bytes(needed)
-            ))
-            .remedy("Free some space there. Nothing was changed."))
+        Err(Finding::error(
+            Code::RestoreNoSpace,
+            "too little free disk space for the new data beside the old",
+        )
+        .host(machine.name())
+        .evidence(format!("{directory} has {} free, and needs {}", units::bytes(free), units::bytes(needed)))
+        .remedy("Free some space there. Nothing was changed."))
     };
     on_each(members(site)?, check).await.map(drop)
 }
@@ -106,7 +105,7 @@ async fn send(machine: &Machine, from: &Path, to: &str) -> Result<(), Finding> {
 }
 
 pub(super) fn local(error: std::io::Error) -> Finding {
-    Finding::error("scratch-failed", "cannot use a working copy of the database")
+    Finding::error(Code::ScratchFailed, "cannot use a working copy of the database")
         .caused_by(&error)
         .remedy("Free some space, or point TMPDIR at a writable directory with room for twice the database.")
 }

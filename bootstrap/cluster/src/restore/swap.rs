@@ -6,7 +6,7 @@
 use std::time::{Duration, Instant};
 
 use bollard::query_parameters::StopContainerOptions;
-use keelson_core::{Consent, Failure, Finding, Progress, Wait, units};
+use keelson_core::{Code, Consent, Failure, Finding, Progress, Wait, units};
 use keelson_etcd::survey;
 use keelson_plan::{Component, State, Wanted, version};
 
@@ -48,9 +48,12 @@ pub(super) async fn swap(
     if let Err(Failure { mut findings, .. }) = Box::pin(forward).await {
         match take_back(site, journal).await {
             Ok(()) => findings.push(
-                Finding::warning("restore-taken-back", "the restore failed, and the hosts are as they were")
-                    .evidence("the old data is in place again, and what ran before has been started")
-                    .remedy("Mend the cause above, and run the restore again."),
+                Finding::warning(
+                    Code::RestoreTakenBack,
+                    "the restore failed, and the hosts are as they were",
+                )
+                .evidence("the old data is in place again, and what ran before has been started")
+                .remedy("Mend the cause above, and run the restore again."),
             ),
             Err(failure) => findings.extend(failure.findings.into_iter().chain([unfinished(journal)])),
         }
@@ -84,7 +87,7 @@ pub(super) async fn swap(
 }
 
 fn unfinished(journal: &Journal) -> Finding {
-    Finding::error("restore-unfinished", "a restore was cut off, and etcd's data may be half swapped")
+    Finding::error(Code::RestoreUnfinished, "a restore was cut off, and etcd's data may be half swapped")
         .evidence(format!(
             "its members are {}, and the old data is kept in etcd/{}",
             journal.members.join(", "),

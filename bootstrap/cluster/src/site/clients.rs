@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 
 use futures::future::select_ok;
 use keelson_core::node::API_PORT;
-use keelson_core::{Finding, Progress, Wait};
+use keelson_core::{Code, Finding, Progress, Wait};
 use keelson_etcd::{Connection, Member, Meter, Survey, Tls};
 use keelson_host::Forward;
 use keelson_plan::state::Issuer;
@@ -157,7 +157,7 @@ impl Site {
     /// Waits if nothing is seen to be broken: on a slow disk, a server's own check of etcd fails now and then.
     pub async fn kube_client(&self) -> Result<kube::Client, Finding> {
         let api = match self.api().await {
-            Err(finding) if finding.code == "api-not-ready" => {
+            Err(finding) if finding.code == Code::ApiNotReady => {
                 let look = async || self.ready_api().await.map_or_else(Progress::Pending, Progress::Done);
                 let waited =
                     self.measuring(Wait::new("the API", &self.pace, &self.events).until(&look)).await;

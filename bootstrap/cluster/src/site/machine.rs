@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 use std::net::{IpAddr, Ipv4Addr};
 
-use keelson_core::Finding;
+use keelson_core::{Code, Finding};
 use keelson_host::{Facts, Host, Probe};
 use keelson_plan::state::holds_state;
 use keelson_plan::{CgroupDriver, HostTraits, Resolver};
@@ -84,7 +84,7 @@ impl Machine {
         let own = candidates.iter().find(|address| self.facts.interface_with(**address).is_some());
         let chosen = own.or(candidates.first()).copied();
         chosen.or_else(|| only_loopback.then(|| primary_address(&self.facts)).flatten()).ok_or_else(|| {
-            Finding::error("address-unknown", format!("{named} gives no IPv4 address for cluster traffic"))
+            Finding::error(Code::AddressUnknown, format!("{named} gives no IPv4 address for cluster traffic"))
                 .host(self.name())
                 .evidence("neither the host nor this machine resolves it to one outside 127.0.0.0/8")
                 .remedy("Set the node's `internal_address`.")

@@ -11,7 +11,7 @@ use std::net::Ipv4Addr;
 use std::path::PathBuf;
 use std::sync::{Mutex, PoisonError};
 
-use keelson_core::{Events, Failure, Finding, Pace};
+use keelson_core::{Code, Events, Failure, Finding, Pace};
 use keelson_host::{Dialer, Host, Probe};
 use keelson_plan::state::RecordedNode;
 use keelson_plan::{Component, State};
@@ -129,7 +129,7 @@ impl Site {
             let has = |address: &Ipv4Addr| machine.facts.interface_with(*address).is_some();
             if !has(&recorded.cluster_address) || staying.iter().any(has) {
                 let finding = Finding::warning(
-                    "host-not-cleaned",
+                    Code::HostNotCleaned,
                     format!("{} now leads to another node's host", recorded.address),
                 );
                 self.leave_out(name, finding.host(name).evidence("it is left as it is").remedy("Nothing."));
@@ -251,7 +251,7 @@ impl Site {
     /// The state of a cluster that must exist.
     pub fn standing(&self) -> Result<&State, Failure> {
         self.state().ok_or_else(|| match self.missing_hosts() {
-            findings if findings.is_empty() => Finding::error("no-cluster", "these hosts hold no cluster")
+            findings if findings.is_empty() => Finding::error(Code::NoCluster, "these hosts hold no cluster")
                 .evidence(format!("none has {}/state", self.cluster.data_dir()))
                 .remedy("Make it with `keelson up`, or restore it with `keelson snapshot restore`.")
                 .into(),
@@ -284,7 +284,7 @@ impl Site {
     pub fn machine(&self, name: &str) -> Result<&Machine, Finding> {
         self.machines.get(name).ok_or_else(|| {
             let unknown =
-                || Finding::error("internal", "no such host").host(name).remedy("Run the command again.");
+                || Finding::error(Code::Internal, "no such host").host(name).remedy("Run the command again.");
             self.unreachable.get(name).cloned().unwrap_or_else(unknown)
         })
     }

@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use keelson_core::{Finding, Secret};
+use keelson_core::{Code, Finding, Secret};
 use keelson_plan::state::{StateCopy, believe};
 use keelson_plan::{Component, State};
 
@@ -43,7 +43,7 @@ impl Holding {
     /// The cleaner of a removal that was cut off goes on without the lock, and would erase what a new run writes.
     pub fn being_erased(&self) -> Option<Finding> {
         let cleaner = self.containers.iter().find(|it| it.running && it.purpose() == Some(CLEANER))?;
-        let finding = Finding::error("cluster-locked", "a removal is still erasing this host")
+        let finding = Finding::error(Code::ClusterLocked, "a removal is still erasing this host")
             .host(&self.node)
             .evidence(format!("{} is running", cleaner.name))
             .remedy("Wait until that container has ended, or run `keelson remove` again.");
@@ -76,7 +76,8 @@ impl Holding {
             }
             _ => return None,
         };
-        let finding = Finding::error("foreign-installation", format!("this host runs {installer}, or did"));
+        let finding =
+            Finding::error(Code::ForeignInstallation, format!("this host runs {installer}, or did"));
         let remedy =
             format!("Take it out of the file; or, if that cluster is not needed, clear it with {clear}.");
         Some(finding.host(&self.node).evidence(evidence).remedy(remedy))
@@ -154,7 +155,7 @@ pub fn judge(holdings: &[Holding], claim: &Claim) -> Result<Option<State>, Vec<F
     let blocks = |holding: &&Holding| match (&ours, &holding.unreadable) {
         (_, None) => false,
         (None, Some(_)) => true,
-        (Some(ours), Some(why)) => why.code == "state-too-new" && ours.is_holder(&holding.node),
+        (Some(ours), Some(why)) => why.code == Code::StateTooNew && ours.is_holder(&holding.node),
     };
     let unreadable = Vec::from_iter(holdings.iter().filter(blocks).filter_map(|it| it.unreadable.clone()));
     if !unreadable.is_empty() {
@@ -180,7 +181,7 @@ fn other_cluster(holding: &Holding, id: &str) -> Finding {
         }
         None => format!("it runs containers of cluster {id}, whose state is not on the hosts that answered"),
     };
-    Finding::error("foreign-cluster", "this host belongs to another keelson cluster").host(&holding.node).evidence(evidence).remedy(
+    Finding::error(Code::ForeignCluster, "this host belongs to another keelson cluster").host(&holding.node).evidence(evidence).remedy(
         "If it is this cluster, check `cluster_name` and `prefix_path`, and put its recovery.key beside the file. \
          Otherwise take the host out of the file, or clear it with `keelson remove` and a file that lists it alone.",
     )

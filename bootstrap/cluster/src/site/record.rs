@@ -1,6 +1,6 @@
 //! The hosts are the record: reading, locking and writing the state on them.
 
-use keelson_core::{Events, Failure, Finding};
+use keelson_core::{Code, Events, Failure, Finding};
 use keelson_host::{Host, Lock, Probe};
 use keelson_plan::State;
 use keelson_plan::state::holds_state;
@@ -57,7 +57,7 @@ impl Site {
         let holder = format!("`keelson {command}` on {}, started {:.0}", here.trim(), jiff::Timestamp::now());
         for machine in self.machines.values().filter(|machine| holds_state(&machine.node.roles)) {
             if let Lock::Busy { holder } = machine.probe.lock(&holder).await? {
-                return Err(Finding::error("cluster-locked", "another run is changing this cluster")
+                return Err(Finding::error(Code::ClusterLocked, "another run is changing this cluster")
                     .host(machine.name())
                     .evidence(format!("the lock is held by {holder}"))
                     .remedy("Wait for that run, or end it: its lock goes with its connection."));
@@ -100,7 +100,7 @@ impl Site {
             match found {
                 Ok(holding) if holding.cluster_id().is_some_and(|id| id != state.cluster_id) => {
                     let finding =
-                        Finding::warning("host-not-cleaned", "this host now belongs to another cluster");
+                        Finding::warning(Code::HostNotCleaned, "this host now belongs to another cluster");
                     self.leave_out(
                         &name,
                         finding.host(&name).evidence("it is left as it is").remedy("Nothing."),
@@ -151,7 +151,7 @@ impl Site {
             return Ok(());
         }
         let finding = Finding::error(
-            "too-few-hosts",
+            Code::TooFewHosts,
             "too few etcd and control-plane hosts answered, so nothing was changed",
         )
         .evidence(evidence)
@@ -207,7 +207,7 @@ async fn write(machines: Vec<&Machine>, state: &State) -> Result<(), Failure> {
 pub async fn local_state(socket: &str, events: &Events) -> Result<State, Finding> {
     let host = Host::local(socket).await?;
     let absent = || {
-        Finding::error("no-cluster", "this host holds no cluster state")
+        Finding::error(Code::NoCluster, "this host holds no cluster state")
             .host(host.name())
             .evidence("it runs neither keelson's etcd nor its API server")
             .remedy("Run this on an etcd or control-plane host, or name a snapshot.")

@@ -4,7 +4,7 @@ use std::io;
 
 use futures::{FutureExt, StreamExt, stream};
 use keelson_backup::store::{Body, Creation, Existing, Object, Reply, SENDING, Store, check_name};
-use keelson_core::Finding;
+use keelson_core::{Code, Finding};
 use keelson_host::Probe;
 
 /// Few round trips, and still a short wait for the probe's other callers.
@@ -82,7 +82,7 @@ impl HostStore {
 
     async fn send(&self, path: &str, mut body: Body) -> Result<(), Finding> {
         let failed = |why: String| {
-            Finding::error("store-unwritable", format!("cannot write to {}", self.location()))
+            Finding::error(Code::StoreUnwritable, format!("cannot write to {}", self.location()))
                 .host(&self.host)
                 .evidence(why)
                 .remedy("Run the command again.")

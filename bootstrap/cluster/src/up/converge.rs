@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use keelson_addons::{Addon, Change, Options};
-use keelson_core::{Agreement, Consent, Failure, Finding};
+use keelson_core::{Agreement, Code, Consent, Failure, Finding};
 use keelson_plan::state::{KeyRotation, TokenKeyRotation};
 use keelson_plan::{Plan, Step, Wanted, plan};
 
@@ -140,7 +140,7 @@ async fn advance(site: &mut Site) -> Result<bool, Failure> {
         |name: &&String| !next.nodes.contains_key(*name) && !site.machines.contains_key(*name);
     for name in state.nodes.keys().filter(is_gone_unseen) {
         site.events.warn(
-            Finding::warning("host-not-cleaned", "this node was removed without reaching its host")
+            Finding::warning(Code::HostNotCleaned, "this node was removed without reaching its host")
                 .host(name)
                 .evidence(site.unreachable.get(name).map_or("", |why| &why.message))
                 .remedy("If it comes back, clear it with `keelson remove` and a file that lists it alone."),
@@ -153,7 +153,7 @@ async fn advance(site: &mut Site) -> Result<bool, Failure> {
 
 fn does_not_hold(plan: &Plan) -> Finding {
     let steps: Vec<_> = plan.steps().map(Step::to_string).collect();
-    Finding::error("change-does-not-hold", "the same steps succeeded twice and are needed again")
+    Finding::error(Code::ChangeDoesNotHold, "the same steps succeeded twice and are needed again")
         .evidence(steps.join("\n"))
         .remedy(
             "Something else undoes them, or a component fails soon after it starts. Run `keelson doctor`.",

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use keelson_backup::RecoveryKey;
-use keelson_core::{Consent, Failure, Finding, Secret, units};
+use keelson_core::{Code, Consent, Failure, Finding, Secret, units};
 use keelson_plan::state::{Inputs, Recovery};
 use keelson_plan::{State, Tuning, version};
 use keelson_spec::Role;
@@ -31,7 +31,8 @@ pub(crate) async fn follow_file(site: &mut Site, keep: Keep) -> Result<Vec<Conse
     let images =
         images.map_err(|finding| Failure::bad_input(finding.line(cluster.lines.of("kubernetes_version"))))?;
     let applied_file = keelson_spec::without_credentials(&site.file).ok_or_else(|| {
-        Finding::error("internal", "the cluster file was read, and cannot be recorded").remedy("Report this.")
+        Finding::error(Code::Internal, "the cluster file was read, and cannot be recorded")
+            .remedy("Report this.")
     })?;
     let inputs = Inputs {
         cluster,
@@ -63,7 +64,7 @@ pub(crate) async fn follow_file(site: &mut Site, keep: Keep) -> Result<Vec<Conse
 async fn check_no_orphaned_data(site: &Site) -> Result<(), Finding> {
     for machine in site.machines.values().filter(|machine| machine.node.has(Role::Etcd)) {
         if machine.has_etcd_data().await? {
-            return Err(Finding::error("etcd-data-without-state", "this host has etcd data, and no host its cluster's state")
+            return Err(Finding::error(Code::EtcdDataWithoutState, "this host has etcd data, and no host its cluster's state")
                 .host(machine.name())
                 .evidence(format!("found {}", machine.path("etcd/member")))
                 .remedy("Restore that cluster with `keelson snapshot restore`. For a new one, move the directory away."));

@@ -3,7 +3,7 @@
 mod converge;
 mod follow;
 
-use keelson_core::{Agreement, Consent, Failure, Finding};
+use keelson_core::{Agreement, Code, Consent, Failure, Finding};
 use keelson_plan::state::holds_state;
 use keelson_plan::{Plan, State};
 use keelson_spec::Role;
@@ -104,7 +104,7 @@ async fn check_no_restore(site: &Site) -> Result<(), Finding> {
         let marker = machine.path("restore.json");
         if machine.probe.exists(&marker).await? {
             return Err(Finding::error(
-                "restore-unfinished",
+                Code::RestoreUnfinished,
                 "a restore was cut off, and etcd's data may be half swapped",
             )
             .host(machine.name())
@@ -122,7 +122,7 @@ async fn prove(site: &Site, user_addons: UserAddons<'_>) -> Vec<Finding> {
         Ok(false) => {
             site.events.warn(
                 Finding::warning(
-                    "no-pod-network",
+                    Code::NoPodNetwork,
                     "the nodes stay NotReady until a network plugin is installed",
                 )
                 .evidence("`network.plugin` is none, and no addon brings one")

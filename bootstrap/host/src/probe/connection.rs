@@ -7,7 +7,7 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
-use keelson_core::{Finding, units};
+use keelson_core::{Code, Finding, units};
 use serde::de::DeserializeOwned;
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
 use tokio::sync::{mpsc, oneshot};
@@ -47,7 +47,7 @@ impl Connection {
         let (frames, queue) = mpsc::channel(QUEUED_FRAMES);
         tokio::spawn(send(queue, requests));
         let hello = greeting(&mut replies).await.map_err(|why| {
-            Finding::error("probe-failed", "keelson's probe container does not start")
+            Finding::error(Code::ProbeFailed, "keelson's probe container does not start")
                 .host(name)
                 .evidence(format!("{}\n{why}", locked(&stderr).trim()).trim())
                 .remedy(
@@ -89,7 +89,7 @@ impl Connection {
         body: &[u8],
     ) -> Result<(T, Vec<u8>), Finding> {
         let failed = |evidence: String| {
-            Finding::error("host-operation-failed", format!("cannot {doing}"))
+            Finding::error(Code::HostOperationFailed, format!("cannot {doing}"))
                 .host(&self.name)
                 .evidence(evidence)
                 .remedy(
@@ -118,7 +118,7 @@ impl Connection {
         let finding = if self.host.as_ref().is_some_and(Host::is_disconnected) {
             connection_lost(doing).evidence("the host closed the connection, or stopped answering keepalives")
         } else {
-            Finding::error("probe-ended", format!("cannot {doing}: keelson's probe container has ended"))
+            Finding::error(Code::ProbeEnded, format!("cannot {doing}: keelson's probe container has ended"))
                 .evidence(format!("its output closed\n{}", locked(&self.stderr)).trim())
                 .remedy("See whether the host or its Docker restarted, then run the command again.")
         };

@@ -5,7 +5,7 @@ use std::net::{Ipv4Addr, SocketAddr};
 use std::sync::Arc;
 use std::time::Duration;
 
-use keelson_core::Finding;
+use keelson_core::{Code, Finding};
 use tokio::net::{TcpListener, TcpStream};
 use tokio::task::{AbortHandle, JoinSet};
 
@@ -33,7 +33,7 @@ impl Forward {
 
     pub(super) async fn tunnel(host: &Host, container: &str, port: u16) -> Result<Self, Finding> {
         let failed = |error: io::Error| {
-            Finding::error("tunnel-failed", format!("cannot open a local port for the host's port {port}"))
+            Finding::error(Code::TunnelFailed, format!("cannot open a local port for the host's port {port}"))
                 .host(host.name())
                 .caused_by(&error)
                 .remedy("keelson needs a loopback interface and free file descriptors (`ulimit -n`) where it runs.")

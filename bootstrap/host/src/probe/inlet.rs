@@ -3,7 +3,7 @@
 use std::io;
 use std::net::Ipv4Addr;
 
-use keelson_core::Finding;
+use keelson_core::{Code, Finding};
 use tokio::io::{AsyncRead, AsyncWrite, AsyncWriteExt};
 use tokio::net::TcpStream;
 
@@ -65,7 +65,7 @@ impl Probe {
     }
 
     fn no_way_in(&self) -> Finding {
-        Finding::error("tunnel-failed", "cannot reach the probe's port for images on 127.0.0.1")
+        Finding::error(Code::TunnelFailed, "cannot reach the probe's port for images on 127.0.0.1")
             .host(self.connection.name())
             .remedy(
                 "See whether the host's Docker restarted, and that its firewall accepts all traffic on `lo`.",

@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
-use keelson_core::{Events, Finding, cause_chain, units};
+use keelson_core::{Code, Events, Finding, cause_chain, units};
 use keelson_spec::{Bastion, Login};
 use russh::client::{self, AuthResult, Config, Handle};
 use russh::keys::{HashAlg, PrivateKeyWithHashAlg, PublicKeyOrCertificate};
@@ -108,7 +108,7 @@ impl Client {
 
     async fn log_in(&self, hop: &Hop, via: Option<(&Session, &Hop)>) -> Result<Session, Finding> {
         let user = hop.login.user.as_deref().ok_or_else(|| {
-            Finding::error("ssh-no-user", format!("{hop} needs SSH, and has no `user`"))
+            Finding::error(Code::SshNoUser, format!("{hop} needs SSH, and has no `user`"))
                 .evidence(format!("{} is on no interface here", hop.address))
                 .remedy("Set `user`. If this is the host that keelson runs on, start its container with `--net=host`.")
         })?;
@@ -140,7 +140,7 @@ impl Client {
         }
         evidence
             .extend(identities.unusable.iter().map(|f| format!("not tried: {} ({})", f.message, f.evidence)));
-        Err(Finding::error("ssh-login-refused", format!("{hop} accepts no key for the user {user}"))
+        Err(Finding::error(Code::SshLoginRefused, format!("{hop} accepts no key for the user {user}"))
             .evidence(evidence.join("\n"))
             .remedy(format!(
                 "Correct `user` or `ssh_key_path`, or add the public key to ~{user}/.ssh/authorized_keys there. \
@@ -234,7 +234,7 @@ impl Client {
                 }
             }
         }
-        Err(Finding::error("ssh-handshake", format!("{hop} does not complete an SSH handshake"))
+        Err(Finding::error(Code::SshHandshake, format!("{hop} does not complete an SSH handshake"))
             .evidence(evidence)
             .remedy(
                 "Check that `port` is sshd's, and read its log: `MaxStartups`, `PerSourcePenalties` and fail2ban \

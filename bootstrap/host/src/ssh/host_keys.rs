@@ -6,7 +6,7 @@ use std::path::PathBuf;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Mutex, OnceLock};
 
-use keelson_core::{Events, Finding};
+use keelson_core::{Code, Events, Finding};
 use russh::Preferred;
 use russh::keys::ssh_key::certificate::CertType;
 use russh::keys::{Algorithm, Certificate, HashAlg, PublicKey, PublicKeyOrCertificate};
@@ -169,7 +169,7 @@ fn vouches(known: &[Known], hop: &Hop, offered: &PublicKeyOrCertificate) -> Resu
     if let Some((revoked, place)) =
         keys(known, Kind::Revoked).find(|(revoked, _)| same(revoked, &key) || signed_by(revoked))
     {
-        return Err(Finding::error("ssh-host-key-revoked", format!("the host key of {hop} is revoked"))
+        return Err(Finding::error(Code::SshHostKeyRevoked, format!("the host key of {hop} is revoked"))
             .evidence(format!("{place} revokes {}", describe(revoked)))
             .remedy("Give the host a new key. If it should have one already, this is not that host."));
     }
@@ -196,7 +196,7 @@ fn vouches(known: &[Known], hop: &Hop, offered: &PublicKeyOrCertificate) -> Resu
     }
     if let Some((authority, place)) = keys(known, Kind::Authority).next() {
         return Err(Finding::error(
-            "ssh-host-certificate",
+            Code::SshHostCertificate,
             format!("{hop} shows no certificate from its authority"),
         )
         .evidence(format!(
@@ -226,13 +226,13 @@ fn check_certificate(certificate: &Certificate, authority: &PublicKey, hop: &Hop
     } else {
         return Ok(());
     };
-    Err(Finding::error("ssh-host-certificate", format!("the host certificate of {hop} is not valid"))
+    Err(Finding::error(Code::SshHostCertificate, format!("the host certificate of {hop} is not valid"))
         .evidence(fault)
         .remedy(format!("Sign the host's key again, with {address} among its principals.")))
 }
 
 fn unreadable(hop: &Hop, key: &PublicKey, entry: &Known) -> Finding {
-    Finding::error("ssh-known-hosts", format!("the host key of {hop} cannot be checked"))
+    Finding::error(Code::SshKnownHosts, format!("the host key of {hop} cannot be checked"))
         .evidence(format!("it shows {}\n{} may be about it, and cannot be read", describe(key), entry.place))
         .remedy(
             "Mend or remove that line. An entry is one unbroken line: the names, the key's type, the key.",
@@ -240,7 +240,7 @@ fn unreadable(hop: &Hop, key: &PublicKey, entry: &Known) -> Finding {
 }
 
 fn changed(hop: &Hop, new: &PublicKey, old: &str, source: &str) -> Finding {
-    Finding::error("ssh-host-key-changed", format!("the host key of {hop} has changed"))
+    Finding::error(Code::SshHostKeyChanged, format!("the host key of {hop} has changed"))
         .evidence(format!("it shows {}\n{source} has {old}", describe(new)))
         .remedy(format!(
             "Another machine may be answering there. If the host was reinstalled, {}",

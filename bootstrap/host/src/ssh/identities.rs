@@ -3,7 +3,7 @@
 use std::path::Path;
 use std::sync::Arc;
 
-use keelson_core::{Finding, Secret};
+use keelson_core::{Code, Finding, Secret};
 use keelson_spec::{Credential, Login};
 use russh::keys::agent::AgentIdentity;
 use russh::keys::agent::client::AgentClient;
@@ -64,7 +64,7 @@ pub(super) async fn agent(environment: &Environment) -> Result<AgentClient<UnixS
 }
 
 fn no_agent(evidence: String) -> Finding {
-    Finding::error("ssh-agent", "the SSH agent offers no key").evidence(evidence).remedy(
+    Finding::error(Code::SshAgent, "the SSH agent offers no key").evidence(evidence).remedy(
         "Load the key with `ssh-add`. In a container, pass the agent on: \
          `-v \"$SSH_AUTH_SOCK\":/agent -e SSH_AUTH_SOCK=/agent`, as the script from `keelson wrapper` does.",
     )
@@ -154,7 +154,7 @@ fn read(environment: &Environment, credential: &Credential, key: &str) -> Result
         Credential::Inline(text) => Ok((format!("`{key}` in the cluster file"), text.clone())),
         Credential::Path(path) => match std::fs::read(environment.expand(path)) {
             Ok(bytes) => Ok((path.clone(), Secret::new(String::from_utf8_lossy(&bytes)))),
-            Err(error) => Err(Finding::error("ssh-key-unreadable", format!("cannot read {path}"))
+            Err(error) => Err(Finding::error(Code::SshKeyUnreadable, format!("cannot read {path}"))
                 .evidence(format!("{}: {error}", environment.expand(path).display()))
                 .remedy(format!("Correct `{key}_path`. {MOUNT_HINT}"))),
         },
@@ -164,7 +164,7 @@ fn read(environment: &Environment, credential: &Credential, key: &str) -> Result
 fn load_certificate(environment: &Environment, credential: &Credential) -> Result<Certificate, Finding> {
     let (source, text) = read(environment, credential, "ssh_cert")?;
     Certificate::from_openssh(text.expose().trim()).map_err(|error| {
-        Finding::error("ssh-key-invalid", format!("{source} is not an SSH certificate"))
+        Finding::error(Code::SshKeyInvalid, format!("{source} is not an SSH certificate"))
             .caused_by(&error)
             .remedy("Name the `-cert.pub` file that `ssh-keygen -s` wrote.")
     })
@@ -204,7 +204,7 @@ fn load_key(
     }
     match (usable.is_empty(), encrypted) {
         (false, _) => Ok(usable),
-        (true, true) => Err(Finding::error("ssh-key-encrypted", format!("{source} needs its passphrase"))
+        (true, true) => Err(Finding::error(Code::SshKeyEncrypted, format!("{source} needs its passphrase"))
             .evidence(match environment.passphrase {
                 Some(_) => "KEELSON_SSH_PASSPHRASE does not open it, and no agent holds it",
                 None => "KEELSON_SSH_PASSPHRASE is not set, and no agent holds it",
@@ -213,7 +213,7 @@ fn load_key(
                 "Load it with `ssh-add` (the script from `keelson wrapper` passes the agent into the container), \
                  or set KEELSON_SSH_PASSPHRASE.",
             )),
-        (true, false) => Err(Finding::error("ssh-key-invalid", format!("{source} is not a usable private key"))
+        (true, false) => Err(Finding::error(Code::SshKeyInvalid, format!("{source} is not a usable private key"))
             .evidence(if text.contains("PRIVATE KEY") { error } else { "it has no PRIVATE KEY block".into() })
             .remedy("Name the private key, not its `.pub`: RSA, ECDSA or Ed25519, in OpenSSH or PEM format.")),
     }
@@ -226,7 +226,7 @@ fn public_key_beside(environment: &Environment, key: &Credential) -> Option<Publ
 }
 
 pub(super) fn no_key() -> Finding {
-    Finding::error("ssh-no-key", "there is no SSH key to log in with")
+    Finding::error(Code::SshNoKey, "there is no SSH key to log in with")
         .evidence(format!(
             "the cluster file names none, no agent holds one, and none of {} exists",
             USUAL_KEYS.join(", ")

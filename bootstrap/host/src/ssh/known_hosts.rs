@@ -6,7 +6,7 @@ use std::path::Path;
 use aws_lc_rs::hmac;
 use base64::Engine;
 use base64::prelude::BASE64_STANDARD;
-use keelson_core::Finding;
+use keelson_core::{Code, Finding};
 use russh::keys::{Certificate, PublicKey};
 
 /// How the Base64 of every key starts.
@@ -60,7 +60,9 @@ impl KnownHosts {
             ErrorKind::NotFound | ErrorKind::NotADirectory => return Ok(Self::decode(name, &[])),
             _ => "Make the file readable: without it, host keys cannot be checked.",
         };
-        Err(Finding::error("ssh-known-hosts", format!("cannot read {name}")).caused_by(&error).remedy(remedy))
+        Err(Finding::error(Code::SshKnownHosts, format!("cannot read {name}"))
+            .caused_by(&error)
+            .remedy(remedy))
     }
 
     /// All that counts in the file is ASCII, which UTF-16 and UTF-32 only pad with zeros. Dropping those also

@@ -4,7 +4,7 @@ use std::io;
 use std::sync::Arc;
 use std::time::Duration;
 
-use keelson_core::Finding;
+use keelson_core::{Code, Finding};
 use russh::client::Msg;
 use russh::{Channel, ChannelMsg, ChannelOpenFailure};
 use tokio::time::timeout;
@@ -183,7 +183,7 @@ impl Trial {
             _ if says("connection refused") || says("is the docker daemon running") => {
                 stopped(socket).evidence(said)
             }
-            _ => Finding::error("ssh-docker-forbidden", format!("SSH to {hop} works, but does not lead to Docker"))
+            _ => Finding::error(Code::SshDockerForbidden, format!("SSH to {hop} works, but does not lead to Docker"))
                 .evidence(format!("sshd does not forward to {socket}, and `docker system dial-stdio` gave: {said}"))
                 .remedy(
                     "Check that Docker runs. Then set `AllowStreamLocalForwarding yes` and `AllowTcpForwarding local` \

@@ -5,7 +5,7 @@ use std::net::IpAddr;
 use std::time::Duration;
 
 use futures::future::select_ok;
-use keelson_core::{Finding, units};
+use keelson_core::{Code, Finding, units};
 use russh::ChannelOpenFailure;
 use tokio::net::TcpStream;
 use tokio::time::{sleep, timeout};
@@ -27,7 +27,7 @@ pub(crate) async fn resolve(name: &str) -> io::Result<Vec<IpAddr>> {
 
 pub(super) async fn directly(hop: &Hop) -> Result<Stream, Finding> {
     let unresolved = |evidence: String| {
-        Finding::error("ssh-dns", format!("the name of {hop} does not resolve"))
+        Finding::error(Code::SshDns, format!("the name of {hop} does not resolve"))
             .evidence(evidence)
             .remedy("Correct `address`, or use the IP address. In a container, `--net=host` gives the host's resolver.")
     };
@@ -50,11 +50,11 @@ pub(super) async fn directly(hop: &Hop) -> Result<Stream, Finding> {
             Ok(Box::new(stream))
         }
         Ok(Err(error)) if error.kind() == ErrorKind::ConnectionRefused => {
-            Err(Finding::error("ssh-refused", format!("{hop} refuses the connection"))
+            Err(Finding::error(Code::SshRefused, format!("{hop} refuses the connection"))
                 .caused_by(&error)
                 .remedy("Start sshd there or correct `port`. A firewall that rejects looks the same."))
         }
-        Ok(Err(error)) => Err(Finding::error("ssh-unreachable", format!("there is no way to {hop}"))
+        Ok(Err(error)) => Err(Finding::error(Code::SshUnreachable, format!("there is no way to {hop}"))
             .caused_by(&error)
             .remedy("Check that the host is on, that `address` is right, and that a route leads there.")),
         Err(_) => Err(dropped(hop, "here")),
@@ -67,13 +67,13 @@ pub(super) async fn through(bastion: &Session, via: &Hop, hop: &Hop) -> Result<S
     match timeout(CONNECT, opening).await {
         Ok(Ok(channel)) => Ok(Box::new(channel.into_stream())),
         Ok(Err(russh::Error::ChannelOpenFailure(ChannelOpenFailure::AdministrativelyProhibited))) => {
-            Err(Finding::error("ssh-bastion-forbids", format!("{via} does not forward to {hop}"))
+            Err(Finding::error(Code::SshBastionForbids, format!("{via} does not forward to {hop}"))
                 .evidence("it answered: administratively prohibited")
                 .remedy(
                     "Allow it there: `AllowTcpForwarding local`, `PermitOpen`, and no `restrict` on the key.",
                 ))
         }
-        Ok(Err(error)) => Err(Finding::error("ssh-unreachable", format!("{via} cannot connect to {hop}"))
+        Ok(Err(error)) => Err(Finding::error(Code::SshUnreachable, format!("{via} cannot connect to {hop}"))
             .caused_by(&error)
             .remedy(
                 "On the bastion, check that the name resolves and that the host's sshd answers on that port.",
@@ -83,7 +83,10 @@ pub(super) async fn through(bastion: &Session, via: &Hop, hop: &Hop) -> Result<S
 }
 
 fn dropped(hop: &Hop, from: &str) -> Finding {
-    Finding::error("ssh-dropped", format!("{hop} does not answer: the host is off, or packets are dropped"))
-        .evidence(format!("neither accepted nor refused in {}, from {from}", units::duration(CONNECT)))
-        .remedy("Check that the host is on, and open the port in its firewall and any in between.")
+    Finding::error(
+        Code::SshDropped,
+        format!("{hop} does not answer: the host is off, or packets are dropped"),
+    )
+    .evidence(format!("neither accepted nor refused in {}, from {from}", units::duration(CONNECT)))
+    .remedy("Check that the host is on, and open the port in its firewall and any in between.")
 }

@@ -20,7 +20,7 @@ async fn an_unknown_key_is_shown_once_and_a_changed_one_refused_until_known_host
     rig.key("former", "-t ed25519");
     rig.recorded.insert(format!("127.0.0.1:{port}"), rig.read("former.pub"));
     rig.fails(&node, "ssh-host-key-changed").await;
-    assert_eq!(dialer.review_host_keys(&rig.recorded)[0].code, "ssh-host-key-changed");
+    assert_eq!(dialer.review_host_keys(&rig.recorded)[0].code.as_str(), "ssh-host-key-changed");
 
     rig.sh(&format!("ssh-keyscan -H -p {port} 127.0.0.1 >.ssh/known_hosts"));
     let dialer = rig.dialer();

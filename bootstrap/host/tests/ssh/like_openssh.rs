@@ -52,7 +52,7 @@ async fn compare(rig: &mut Rig, node: &Node, cases: &[(&str, Option<&str>)]) {
         write_files(rig, node, script);
         assert_eq!(ssh_accepts(rig, node), refusal.is_none(), "ssh: {script}");
         let finding = rig.dialer().connect(node).await.err();
-        assert_eq!(finding.as_ref().map(|finding| finding.code), refusal, "{script}: {finding:?}");
+        assert_eq!(finding.as_ref().map(|finding| finding.code.as_str()), refusal, "{script}: {finding:?}");
     }
 }
 

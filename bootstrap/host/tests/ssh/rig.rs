@@ -178,7 +178,12 @@ impl Rig {
 
     pub async fn fails(&self, node: &Node, code: &str) -> Finding {
         let finding = self.dialer().connect(node).await.expect_err(code);
-        assert_eq!((finding.code, finding.host.as_deref()), (code, Some("one")), "{finding}\n{}", self.log());
+        assert_eq!(
+            (finding.code.as_str(), finding.host.as_deref()),
+            (code, Some("one")),
+            "{finding}\n{}",
+            self.log()
+        );
         assert!(!finding.evidence.is_empty() && !finding.remedy.is_empty(), "{finding}");
         finding
     }

@@ -13,7 +13,7 @@ mod snapshots;
 
 use std::net::Ipv4Addr;
 
-use keelson_core::{Finding, Secret};
+use keelson_core::{Code, Finding, Secret};
 use keelson_images::Role as Image;
 use keelson_pki::Certificate;
 use keelson_spec::{Cluster, Node, Role};
@@ -86,7 +86,7 @@ impl Setting<'_> {
 
     fn leaf(&self, identity: Identity) -> Result<&Certificate, Finding> {
         self.state.leaf(&self.node.name, identity).ok_or_else(|| {
-            Finding::error("internal", format!("the state has no {} certificate", identity.name()))
+            Finding::error(Code::Internal, format!("the state has no {} certificate", identity.name()))
                 .host(&self.node.name)
                 .remedy("Run `keelson up`, which issues it.")
         })
@@ -111,7 +111,7 @@ impl Setting<'_> {
 
 pub(crate) fn image(cluster: &Cluster, state: &State, role: Image) -> Result<String, Finding> {
     cluster.system_images.get(role.as_str()).or(state.images.names.get(&role)).cloned().ok_or_else(|| {
-        Finding::error("system-image-unknown", format!("the bundle has no {} image", role.as_str()))
+        Finding::error(Code::SystemImageUnknown, format!("the bundle has no {} image", role.as_str()))
             .evidence(format!("it is for Kubernetes {}", state.images.kubernetes))
             .remedy("Use a bundle that `keelson bundle create` made, or name the image in `system_images`.")
     })

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeSet;
 
-use keelson_core::Finding;
+use keelson_core::{Code, Finding};
 
 use super::State;
 
@@ -63,7 +63,7 @@ fn conflict(witnesses: &[&StateCopy]) -> Finding {
         let changed: String = changed.collect();
         format!("{}: generation {}, held by {holders}{changed}", copy.node, copy.state.generation)
     };
-    Finding::error("state-conflict", "the hosts disagree on which of them hold the cluster state")
+    Finding::error(Code::StateConflict, "the hosts disagree on which of them hold the cluster state")
         .evidence(witnesses.iter().map(describe).collect::<Vec<_>>().join("\n"))
         .remedy(
             "One of these copies is stale or forged. Take its host out of the file, or move state/state.json \

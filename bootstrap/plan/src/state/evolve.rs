@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::net::Ipv4Addr;
 
-use keelson_core::{Consent, Finding, Secret};
+use keelson_core::{Code, Consent, Finding, Secret};
 use keelson_images::SystemImages;
 use keelson_pki::{PkiError, SigningKey, random_hex};
 use keelson_spec::Cluster;
@@ -118,7 +118,7 @@ impl State {
             };
             if let Some(range) = [self.pod_range, self.service_range].iter().find(|it| it.contains(address)) {
                 let message = format!("the node address {address} lies in a range of the cluster");
-                return Err(Finding::error("config-node-in-range", message)
+                return Err(Finding::error(Code::ConfigNodeInRange, message)
                     .host(&node.name)
                     .line(inputs.cluster.lines.of(&format!("nodes.{index}.address")))
                     .evidence(format!("traffic to {range} is routed to pods or Services"))
@@ -134,7 +134,7 @@ impl State {
     fn check_change(&self, inputs: &Inputs) -> Result<(), Finding> {
         let cluster = inputs.cluster;
         let fixed = |what: &str, path: &str, was: String| {
-            Err(Finding::error("setting-is-fixed", format!("{what} of a standing cluster cannot change"))
+            Err(Finding::error(Code::SettingIsFixed, format!("{what} of a standing cluster cannot change"))
                 .evidence(format!("the cluster has {was}"))
                 .remedy("Put it back, or `keelson remove` the cluster and make it again.")
                 .line(cluster.lines.of(path)))
@@ -163,11 +163,16 @@ impl State {
         for (index, node) in cluster.nodes.iter().enumerate() {
             let recorded = inputs.addresses.get(&node.name).and_then(|address| names.get(address));
             if let Some(old) = recorded.filter(|old| ***old != node.name) {
-                return Err(Finding::error("node-renamed", format!("this host is in the cluster as {old}"))
-                    .host(&node.name)
-                    .evidence(format!("{old} and {} have the same address", node.name))
-                    .remedy(format!("Set `hostname_override: {old}`; or take it out of the file, run `up`, and add it again."))
-                    .line(cluster.lines.of(&format!("nodes.{index}.address"))));
+                return Err(Finding::error(
+                    Code::NodeRenamed,
+                    format!("this host is in the cluster as {old}"),
+                )
+                .host(&node.name)
+                .evidence(format!("{old} and {} have the same address", node.name))
+                .remedy(format!(
+                    "Set `hostname_override: {old}`; or take it out of the file, run `up`, and add it again."
+                ))
+                .line(cluster.lines.of(&format!("nodes.{index}.address"))));
             }
         }
         Ok(())

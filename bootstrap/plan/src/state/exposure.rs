@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 use std::net::Ipv4Addr;
 
-use keelson_core::Finding;
+use keelson_core::{Code, Finding};
 use keelson_spec::Cluster;
 use serde::{Deserialize, Serialize};
 
@@ -86,13 +86,16 @@ impl State {
             let kinds: BTreeSet<_> = exposed.map(|key| key.kind).collect();
             let list = |text: fn(KeyKind) -> &'static str| Vec::from_iter(kinds.iter().copied().map(text));
             (!kinds.is_empty()).then(|| {
-                Finding::warning("keys-exposed", "this host was not cleaned, and holds keys that are in use")
-                    .host(name)
-                    .evidence(format!("{} has {}", former.address, list(KeyKind::description).join(", ")))
-                    .remedy(format!(
-                        "Run `keelson cert rotate {}`. If snapshots go to a bucket, also change its credentials.",
-                        list(KeyKind::rotation_flag).join(" ")
-                    ))
+                Finding::warning(
+                    Code::KeysExposed,
+                    "this host was not cleaned, and holds keys that are in use",
+                )
+                .host(name)
+                .evidence(format!("{} has {}", former.address, list(KeyKind::description).join(", ")))
+                .remedy(format!(
+                    "Run `keelson cert rotate {}`. If snapshots go to a bucket, also change its credentials.",
+                    list(KeyKind::rotation_flag).join(" ")
+                ))
             })
         };
         self.former_holders.iter().filter_map(warning).collect()

@@ -18,7 +18,7 @@ pub use certificates::{Identity, Issuer, Leaf, Trust};
 pub use evolve::{Inputs, Recovery};
 pub use exposure::{FormerHolder, KeyKind};
 use ipnet::Ipv4Net;
-use keelson_core::{Finding, Secret};
+use keelson_core::{Code, Finding, Secret};
 use keelson_images::SystemImages;
 use keelson_pki::SigningKey;
 use keelson_spec::{Credential, Login, Node, Role};
@@ -150,7 +150,7 @@ impl State {
         }
         // serde's own text can quote a value, which may be a key.
         let damaged = |error: serde_json::Error| {
-            Finding::error("state-damaged", "the cluster state cannot be read")
+            Finding::error(Code::StateDamaged, "the cluster state cannot be read")
                 .evidence(format!(
                     "{:?} error at line {}, column {}",
                     error.classify(),
@@ -163,7 +163,7 @@ impl State {
         };
         match serde_json::from_slice::<Header>(bytes).map_err(damaged)?.format {
             1 | FORMAT => Ok(Self { format: FORMAT, ..serde_json::from_slice(bytes).map_err(damaged)? }),
-            format => Err(Finding::error("state-too-new", "a later keelson wrote the cluster state")
+            format => Err(Finding::error(Code::StateTooNew, "a later keelson wrote the cluster state")
                 .evidence(format!("it has format {format}; this release reads {FORMAT}"))
                 .remedy("Use that release of keelson, or a later one.")),
         }

@@ -1,7 +1,7 @@
 //! etcd's members. They change one at a time: dead ones leave first, since etcd admits nobody while a
 //! member is down; then new ones join; healthy ones leave last, when no API server uses them.
 
-use keelson_core::{Consent, Finding};
+use keelson_core::{Code, Consent, Finding};
 use keelson_spec::Role;
 
 use super::{Gap, Id, Planner, Step};
@@ -34,7 +34,7 @@ impl<'a> Planner<'a> {
             self.hosts_with(Role::Etcd).filter(|(.., host)| host.has_etcd_data || !established).collect();
         if hosts.is_empty() {
             return Err(Finding::error(
-                "etcd-quorum-lost",
+                Code::EtcdQuorumLost,
                 "etcd has no quorum, and no host that answered has its data",
             )
             .evidence("this cluster has run before, so starting an empty etcd would lose all that it held")
@@ -115,10 +115,11 @@ impl<'a> Planner<'a> {
                 .iter()
                 .find(|member| !member.healthy && member.started && member.peer_url != url);
             if let Some(member) = unhealthy.filter(|member| !member.learner) {
-                let finding = Finding::error("etcd-join-held", "etcd admits no new member while one is down")
-                    .host(name)
-                    .evidence(format!("{} ({}) does not answer", member.name, member.peer_url))
-                    .remedy("Bring that member back, or take its host out of the file.");
+                let finding =
+                    Finding::error(Code::EtcdJoinHeld, "etcd admits no new member while one is down")
+                        .host(name)
+                        .evidence(format!("{} ({}) does not answer", member.name, member.peer_url))
+                        .remedy("Bring that member back, or take its host out of the file.");
                 self.plan.held_back.push(finding);
                 continue;
             }

@@ -7,7 +7,7 @@ mod step;
 
 use std::collections::BTreeMap;
 
-use keelson_core::{Consent, Finding};
+use keelson_core::{Code, Consent, Finding};
 use keelson_spec::Role;
 pub use step::Step;
 
@@ -162,7 +162,7 @@ impl<'a> Planner<'a> {
         let changes_version = self.wanted.version_change.is_some();
         match holders.find(|(name, _)| changes_version && !self.seen.hosts.contains_key(*name)) {
             Some((name, _)) => Err(Finding::error(
-                "upgrade-needs-host",
+                Code::UpgradeNeedsHost,
                 "an upgrade needs every etcd and control-plane host",
             )
             .host(name)
@@ -214,7 +214,7 @@ impl<'a> Planner<'a> {
         let has_quorum = self.seen.etcd.members().is_some();
         if !has_quorum && self.wanted.version_change == Some(VersionChange::Upgrade) {
             return Err(Finding::error(
-                "upgrade-needs-quorum",
+                Code::UpgradeNeedsQuorum,
                 "an upgrade begins with a snapshot, and etcd has no quorum",
             )
             .evidence(format!("the cluster is on Kubernetes {stored}, and nothing was changed"))

@@ -18,7 +18,7 @@ fn steps(world: &mut World, cluster: &Cluster) -> Vec<String> {
 }
 
 fn refusal(world: &mut World, cluster: &Cluster) -> &'static str {
-    world.up(cluster, usize::MAX, &mut Rng::with_seed(1)).expect_err("a refusal").code
+    world.up(cluster, usize::MAX, &mut Rng::with_seed(1)).expect_err("a refusal").code.as_str()
 }
 
 #[test]
@@ -177,7 +177,7 @@ fn nothing_is_planned_on_an_etcd_that_may_have_quorum() {
     let file = cluster(&THREE, "services: {etcd: {extra_args: {v: 1}}}");
     let (wanted, _) = world.plan(&file, &world.state.clone()).unwrap();
     let seen = keelson_plan::Seen { etcd: EtcdSeen::Unknown("connection reset".into()), ..world.observe() };
-    assert_eq!(plan(&wanted, &seen).unwrap_err().code, "etcd-state-unknown");
+    assert_eq!(plan(&wanted, &seen).unwrap_err().code.as_str(), "etcd-state-unknown");
 }
 
 #[test]

@@ -1,6 +1,6 @@
 use std::collections::BTreeMap;
 
-use keelson_core::{Consent, Finding};
+use keelson_core::{Code, Consent, Finding};
 use keelson_plan::labels::Marks;
 use keelson_plan::state::{Identity, Inputs, Issuer};
 use keelson_plan::{HostTraits, State, Tuning, Wanted, version};
@@ -35,9 +35,9 @@ fn every_format_opens_whole() {
 
 #[test]
 fn a_newer_or_damaged_state_is_refused_without_quoting_it() {
-    assert_eq!(State::parse(br#"{"format": 3}"#).unwrap_err().code, "state-too-new");
+    assert_eq!(State::parse(br#"{"format": 3}"#).unwrap_err().code.as_str(), "state-too-new");
     let damaged = State::parse(br#"{"format": 1, "generation": "hunter2"}"#).unwrap_err();
-    assert!(damaged.code == "state-damaged" && !damaged.to_string().contains("hunter2"));
+    assert!(damaged.code == Code::StateDamaged && !damaged.to_string().contains("hunter2"));
 }
 
 #[test]
@@ -130,7 +130,9 @@ fn a_standing_cluster_keeps_its_version_and_moves_one_minor_at_a_time() {
     let state = state_of(&file);
     let at_hand = ["1.35.0", "1.34.3", "1.32.1"].map(images);
     let choose = |asked, state| {
-        version::choose(asked, state, &at_hand).map(|it| it.kubernetes).map_err(|it: Finding| it.code)
+        version::choose(asked, state, &at_hand)
+            .map(|it| it.kubernetes)
+            .map_err(|it: Finding| it.code.as_str())
     };
     assert_eq!(choose(None, None).unwrap(), "1.35.0");
     assert_eq!(choose(None, Some(&state)).unwrap(), "1.33.4");
@@ -152,10 +154,10 @@ fn changes_that_would_break_or_wipe_a_cluster_are_refused_or_need_consent() {
     let state = state_of(&cluster(&[(1, ALL)], ""));
     let follow = |file: &Cluster| state.follow(&inputs(file, "1.33.4"));
     let moved = cluster(&[(1, ALL)], "services: {kube-controller: {cluster_cidr: 10.9.0.0/16}}");
-    assert_eq!(follow(&moved).unwrap_err().code, "setting-is-fixed");
+    assert_eq!(follow(&moved).unwrap_err().code.as_str(), "setting-is-fixed");
     let mut renamed = cluster(&[(1, ALL)], "");
     renamed.nodes[0].name = "other".into();
-    assert_eq!(follow(&renamed).unwrap_err().code, "node-renamed");
+    assert_eq!(follow(&renamed).unwrap_err().code.as_str(), "node-renamed");
     let no_backups = follow(&cluster(&[(1, ALL)], "services: {etcd: {snapshot: false}}")).unwrap();
     assert_eq!(
         state.consents_for(&no_backups),
@@ -220,9 +222,9 @@ fn a_new_node_in_the_pod_range_is_refused_and_a_standing_one_stays() {
     let file = cluster(&[(1, ALL), (2, "worker")], "");
     let mut astray = inputs(&file, "1.33.4");
     astray.addresses.insert("n2".into(), "10.42.0.9".parse().unwrap());
-    assert_eq!(FOUNDED.follow(&astray).unwrap_err().code, "config-node-in-range");
+    assert_eq!(FOUNDED.follow(&astray).unwrap_err().code.as_str(), "config-node-in-range");
     let mut standing = state_of(&file);
-    assert_eq!(standing.follow(&astray).unwrap_err().code, "config-node-in-range");
+    assert_eq!(standing.follow(&astray).unwrap_err().code.as_str(), "config-node-in-range");
     standing.nodes.get_mut("n2").unwrap().cluster_address = astray.addresses["n2"];
     assert!(standing.follow(&astray).is_ok());
 }

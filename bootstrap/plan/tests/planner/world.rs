@@ -239,7 +239,7 @@ impl World {
                         _ => false,
                     }
             });
-            servers.any(|(_, served)| served < version)
+            servers.any(|(_, served)| served < *version)
         };
         running().find(is_too_new).map(|(client, _)| client)
     }

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use croner::parser::{CronParser, Seconds, Year};
-use keelson_core::Finding;
+use keelson_core::{Code, Finding};
 
 use super::names;
 use crate::cursor::At;
@@ -91,7 +91,7 @@ fn exclusive(first: &At, second: &At, report: &mut Report) {
     if first.is_set() && second.is_set() {
         report.add(
             Finding::error(
-                "config-conflict",
+                Code::ConfigConflict,
                 format!("`{}` and `{}` exclude each other", first.name(), second.name()),
             )
             .line(first.line.max(second.line))

@@ -3,7 +3,7 @@
 use std::path::Path;
 use std::rc::Rc;
 
-use keelson_core::Finding;
+use keelson_core::{Code, Finding};
 
 use super::{names, refuse_in_tree_provider, refuse_pod_security_policy, refuse_windows};
 use crate::cursor::At;
@@ -235,7 +235,7 @@ impl Flags<'_> {
     }
 
     fn gone(&self, at: &At, what: &str, since: u32) -> Finding {
-        Finding::error("config-removed-flag", format!("Kubernetes 1.{} no longer has {what}", self.minor))
+        Finding::error(Code::ConfigRemovedFlag, format!("Kubernetes 1.{} no longer has {what}", self.minor))
             .line(at.line)
             .evidence(format!("it is gone since 1.{since}, and `{}` would refuse to start", self.service))
             .remedy("Remove it, or let `keelson config migrate` do so.")

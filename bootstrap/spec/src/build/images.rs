@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use keelson_core::Finding;
+use keelson_core::{Code, Finding};
 
 use super::names;
 use crate::cursor::At;
@@ -44,7 +44,7 @@ pub(super) fn system_images(root: &At, will_run: &str, report: &mut Report) -> B
             if first.path.starts_with("system_images") { root.get("system_images") } else { first.clone() };
         report.add(
             Finding::warning(
-                "config-system-images-ignored",
+                Code::ConfigSystemImagesIgnored,
                 format!("RKE's system images are not used: {will_run} will run"),
             )
             .line(place.line)

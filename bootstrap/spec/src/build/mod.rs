@@ -12,7 +12,7 @@ mod version;
 
 use std::time::Duration;
 
-use keelson_core::Finding;
+use keelson_core::{Code, Finding};
 
 pub(crate) use nodes::summaries;
 
@@ -169,7 +169,7 @@ fn kubelet_has_external_provider(root: &At) -> bool {
 
 fn refuse_in_tree_provider(at: &At, provider: &str, report: &mut Report) {
     report.add(
-        Finding::error("config-in-tree-cloud-provider", "Kubernetes has no in-tree cloud providers any more")
+        Finding::error(Code::ConfigInTreeCloudProvider, "Kubernetes has no in-tree cloud providers any more")
             .line(at.line)
             .evidence(format!("`{}` asks for `{}`", at.name(), shown(provider)))
             .remedy(
@@ -181,7 +181,7 @@ fn refuse_in_tree_provider(at: &At, provider: &str, report: &mut Report) {
 
 fn refuse_pod_security_policy(at: &At, report: &mut Report) {
     report.add(
-        Finding::error("config-pod-security-policy", "PodSecurityPolicy was removed in Kubernetes 1.25")
+        Finding::error(Code::ConfigPodSecurityPolicy, "PodSecurityPolicy was removed in Kubernetes 1.25")
             .line(at.line)
             .evidence(format!("`{}` switches it on; going on would leave pods unrestricted", at.name()))
             .remedy(
@@ -191,7 +191,7 @@ fn refuse_pod_security_policy(at: &At, report: &mut Report) {
 }
 
 fn windows(at: &At) -> Finding {
-    Finding::error("config-windows", "Windows nodes are not supported")
+    Finding::error(Code::ConfigWindows, "Windows nodes are not supported")
         .line(at.line)
         .evidence(format!("`{}` is for a Windows host", at.name()))
         .remedy("Remove the Windows nodes and every `win_` key.")
@@ -207,7 +207,7 @@ fn refuse_windows(at: &At, report: &mut Report) {
 fn refuse_external_etcd(at: &At, report: &mut Report) {
     if at.is_set() {
         report.add(
-            Finding::error("config-external-etcd", "an external etcd is not supported")
+            Finding::error(Code::ConfigExternalEtcd, "an external etcd is not supported")
                 .line(at.line)
                 .evidence("`services.etcd.external_urls` names one, and keelson would start an empty etcd of its own")
                 .remedy("Remove `external_urls` and give one or three nodes the `etcd` role. Its data is not taken over."),

@@ -3,7 +3,7 @@
 use std::net::{IpAddr, Ipv4Addr, SocketAddr};
 
 use ipnet::{IpNet, Ipv4Net};
-use keelson_core::Finding;
+use keelson_core::{Code, Finding};
 
 use super::{names, nodes};
 use crate::cursor::At;
@@ -21,7 +21,7 @@ pub(super) fn network(root: &At, report: &mut Report) -> Network {
     let service_range = service_range(root, report);
     if pod_range.contains(&service_range) || service_range.contains(&pod_range) {
         report.add(
-            Finding::error("config-ranges-overlap", "the pod range and the service range overlap")
+            Finding::error(Code::ConfigRangesOverlap, "the pod range and the service range overlap")
                 .line(root.get(POD_RANGE).or(service_range_key(root)).line)
                 .evidence(format!("pods get {pod_range} and Services {service_range}"))
                 .remedy(
@@ -47,7 +47,7 @@ fn check_flags(root: &At, flag: &str, range: Ipv4Net, key: &str, report: &mut Re
         if let Some(other) = at.text().filter(|text| text.parse().map(|it: Ipv4Net| it.trunc()) != Ok(range))
         {
             report.add(
-                Finding::error("config-conflict", format!("`{}` and `{key}` disagree", at.name()))
+                Finding::error(Code::ConfigConflict, format!("`{}` and `{key}` disagree", at.name()))
                     .line(at.line)
                     .evidence(format!("the flag has {}, and the rest of the cluster {range}", shown(other)))
                     .remedy(format!(
@@ -59,7 +59,7 @@ fn check_flags(root: &At, flag: &str, range: Ipv4Net, key: &str, report: &mut Re
 }
 
 pub(super) fn ipv6(at: &At) -> Finding {
-    Finding::error("config-ipv6", "IPv6 and dual-stack clusters are not supported")
+    Finding::error(Code::ConfigIpv6, "IPv6 and dual-stack clusters are not supported")
         .line(at.line)
         .evidence(format!("`{}` has an IPv6 address", at.name()))
 }
@@ -93,7 +93,7 @@ fn service_range(root: &At, report: &mut Report) -> Ipv4Net {
         && first != second
     {
         report.add(
-            Finding::error("config-service-ranges-differ", "the two service ranges disagree")
+            Finding::error(Code::ConfigServiceRangesDiffer, "the two service ranges disagree")
                 .line(controller.line)
                 .evidence(format!(
                     "kube-api has {first} on line {}, kube-controller {second} on line {}",
@@ -194,7 +194,7 @@ fn plugin<'a>(at: &At<'a>, report: &mut Report) -> &'a str {
     let remedy = format!("To run {plugin} itself, set `plugin: none` and bring it in `addons_include`.");
     if plugin == "aci" {
         report.add(
-            Finding::error("config-network-plugin", "the `aci` network plugin is not built in")
+            Finding::error(Code::ConfigNetworkPlugin, "the `aci` network plugin is not built in")
                 .line(at.line)
                 .evidence("the built-in network would leave pods outside the ACI fabric")
                 .remedy(remedy),
@@ -205,7 +205,7 @@ fn plugin<'a>(at: &At<'a>, report: &mut Report) -> &'a str {
         );
         report.add(
             Finding::warning(
-                "config-network-replaced",
+                Code::ConfigNetworkReplaced,
                 format!("`{plugin}` is replaced by the built-in network"),
             )
             .line(at.line)
@@ -296,7 +296,7 @@ fn dns_address(root: &At, services: Ipv4Net, report: &mut Report) -> Ipv4Addr {
     if is_ours && is_range_known && !(nth(2)..services.broadcast()).contains(&address) {
         report.add(
             Finding::error(
-                "config-dns-address",
+                Code::ConfigDnsAddress,
                 format!("the DNS address {address} is outside the service range"),
             )
             .line(at.line)
@@ -316,7 +316,7 @@ pub(super) fn check_room(root: &At, cluster: &Cluster, report: &mut Report) {
     if room < count {
         let enough = u32::from(node_prefix).saturating_sub(count.next_power_of_two().ilog2());
         report.add(
-            Finding::error("config-pod-range-too-small", "the pod range is too small for the nodes")
+            Finding::error(Code::ConfigPodRangeTooSmall, "the pod range is too small for the nodes")
                 .line(at.line)
                 .evidence(format!(
                     "each node takes a /{node_prefix}; {pod_range} holds {room}, and the file needs {count}"
@@ -335,7 +335,7 @@ pub(super) fn check_room(root: &At, cluster: &Cluster, report: &mut Report) {
         };
         if let Some(range) = [pod_range, service_range].iter().find(|range| range.contains(&address)) {
             report.add(
-                Finding::warning("config-node-in-range", format!("the node address {address} lies in a range of the cluster"))
+                Finding::warning(Code::ConfigNodeInRange, format!("the node address {address} lies in a range of the cluster"))
                     .line(at.get("internal_address").or(at.get("address")).line)
                     .evidence(format!("traffic to {range} is routed to pods or Services"))
                     .remedy("Choose a `cluster_cidr` and `service_cluster_ip_range` that the hosts' networks do not use."),

@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::net::Ipv6Addr;
 
-use keelson_core::Finding;
+use keelson_core::{Code, Finding};
 
 use super::{names, windows};
 use crate::NodeSummary;
@@ -54,7 +54,7 @@ fn node(at: &At, root: &At, report: &mut Report) -> Node {
     report.require(&at.get("address"), "Give the node's IP address or DNS name.");
     if !at.get("role").is_set() {
         report.add(
-            Finding::error("config-missing-role", "a node has no role")
+            Finding::error(Code::ConfigMissingRole, "a node has no role")
                 .line(at.line)
                 .evidence("its `role` is absent or empty")
                 .remedy("Add `role: [controlplane, etcd, worker]`, or some of these, indented like its `address`."),
@@ -216,10 +216,13 @@ pub(super) fn check_together(root: &At, nodes: &[Node], report: &mut Report) {
         let traffic = node.internal_address.as_ref().unwrap_or(&node.address);
         if nodes.len() > 1 && names::is_loopback(traffic) {
             report.add(
-                Finding::error("config-loopback-address", "the other nodes cannot reach a loopback address")
-                    .line(at.get("internal_address").or(at.get("address")).line)
-                    .evidence(format!("cluster traffic would go to {traffic}"))
-                    .remedy("Give this node an `internal_address` that the others can reach."),
+                Finding::error(
+                    Code::ConfigLoopbackAddress,
+                    "the other nodes cannot reach a loopback address",
+                )
+                .line(at.get("internal_address").or(at.get("address")).line)
+                .evidence(format!("cluster traffic would go to {traffic}"))
+                .remedy("Give this node an `internal_address` that the others can reach."),
             );
         }
         let mut is_unique = claim(&mut addresses, &node.address, &at.get("address"), report);
@@ -245,7 +248,7 @@ fn claim<'a>(taken: &mut HashMap<&'a str, usize>, value: &'a str, at: &At, repor
     };
     report.add(
         Finding::error(
-            "config-duplicate-node",
+            Code::ConfigDuplicateNode,
             format!("two nodes are `{}`, on lines {first} and {}", shown(value), at.line),
         )
         .line(at.line)
@@ -262,7 +265,7 @@ fn check_roles(root: &At, nodes: &[Node], report: &mut Report) {
     for role in [Role::ControlPlane, Role::Etcd] {
         if count(role) == 0 && !(role == Role::Etcd && has_external_etcd) {
             report.add(
-                Finding::error("config-missing-role", format!("no node has the role `{}`", role.as_str()))
+                Finding::error(Code::ConfigMissingRole, format!("no node has the role `{}`", role.as_str()))
                     .line(line)
                     .evidence("a cluster needs an API server and etcd")
                     .remedy(format!("Add `{}` to the `role` of one node, or of three.", role.as_str())),
@@ -271,7 +274,7 @@ fn check_roles(root: &At, nodes: &[Node], report: &mut Report) {
     }
     if count(Role::Worker) == 0 {
         report.add(
-            Finding::warning("config-no-worker", "no node has the role `worker`")
+            Finding::warning(Code::ConfigNoWorker, "no node has the role `worker`")
                 .line(line)
                 .evidence("the other roles taint their nodes, so ordinary pods would stay pending")
                 .remedy("Add `worker` to the `role` of at least one node."),
@@ -280,7 +283,7 @@ fn check_roles(root: &At, nodes: &[Node], report: &mut Report) {
     let members = count(Role::Etcd);
     if members > 0 && members.is_multiple_of(2) {
         report.add(
-            Finding::warning("config-even-etcd", format!("etcd has an even number of members: {members}"))
+            Finding::warning(Code::ConfigEvenEtcd, format!("etcd has an even number of members: {members}"))
                 .line(line)
                 .evidence(format!(
                     "it needs {} of them, so survives no more failures than with {}",

@@ -1,6 +1,6 @@
 //! `kubernetes_version`, against the versions that the bundles at hand carry.
 
-use keelson_core::Finding;
+use keelson_core::{Code, Finding};
 
 use crate::cursor::At;
 use crate::report::{Edit, Report};
@@ -32,7 +32,7 @@ pub(super) fn version(at: &At, at_hand: &[String], report: &mut Report) -> Versi
         let choices = at_hand.iter().map(|version| dotted(version)).collect::<Vec<_>>().join(" or ");
         report.add(
             Finding::error(
-                "config-version-unavailable",
+                Code::ConfigVersionUnavailable,
                 format!("Kubernetes {} is not at hand", dotted(asked)),
             )
             .line(at.line)

@@ -149,7 +149,7 @@ fn every_key_is_treated_as_the_table_says() {
             Treatment::Ignored => {
                 assert_eq!(after.cluster, before.cluster, "{context}");
                 assert!(
-                    matches!(&after.findings[..], [only] if only.code.ends_with("-ignored")),
+                    matches!(&after.findings[..], [only] if only.code.as_str().ends_with("-ignored")),
                     "{context}"
                 );
             }

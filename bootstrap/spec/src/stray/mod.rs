@@ -4,7 +4,7 @@ mod guess;
 
 use std::rc::Rc;
 
-use keelson_core::Finding;
+use keelson_core::{Code, Finding};
 
 pub(crate) use guess::is_clusters_key;
 
@@ -51,7 +51,7 @@ impl Stray {
                     .to_owned()
             }
         };
-        Finding::error("config-protection-lost", format!("`{}` is not a key", self.at().name()))
+        Finding::error(Code::ConfigProtectionLost, format!("`{}` is not a key", self.at().name()))
             .line(self.item.line)
             .evidence(format!("it asks for {}, and would have no effect", self.what))
             .remedy(remedy)

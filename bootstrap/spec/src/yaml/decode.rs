@@ -1,13 +1,13 @@
 //! Bytes as editors save them, into text with Unix line ends.
 
-use keelson_core::{Finding, units};
+use keelson_core::{Code, Finding, units};
 
 use crate::MAX_FILE_BYTES;
 
 /// Bytes that are not UTF-8 become U+FFFD: harmless in a comment, and reported in a value.
 pub(super) fn decode(bytes: &[u8]) -> Result<String, Finding> {
     if bytes.len() > MAX_FILE_BYTES {
-        return Err(Finding::error("config-too-large", "the file is too large to be a cluster file")
+        return Err(Finding::error(Code::ConfigTooLarge, "the file is too large to be a cluster file")
             .line(1)
             .evidence(format!("the limit is {}", units::bytes(MAX_FILE_BYTES as u64)))
             .remedy("Check that this is the right file, and move large addons into `addons_include`."));
@@ -26,7 +26,7 @@ pub(super) fn decode(bytes: &[u8]) -> Result<String, Finding> {
         text = text.replace("\r\r\n", "\n").replace("\r\n", "\n").replace('\r', "\n");
     }
     if let Some(offset) = text.bytes().position(|byte| byte < b' ' && byte != b'\n' && byte != b'\t') {
-        return Err(Finding::error("config-encoding", "the file is not plain text")
+        return Err(Finding::error(Code::ConfigEncoding, "the file is not plain text")
             .line(text[..offset].matches('\n').count() + 1)
             .evidence(format!("it holds the control character U+{:04X}", text.as_bytes()[offset]))
             .remedy("Check that this is the right file, and save it as plain text in UTF-8."));

@@ -2,7 +2,7 @@
 //!
 //! It is sorted line by line, because a `---` in the middle of a block leaves a document that does not parse.
 
-use keelson_core::Finding;
+use keelson_core::{Code, Finding};
 
 use super::Item;
 use super::parse::lone_document;
@@ -43,7 +43,10 @@ pub(super) fn settle(first: Item, text: &str, line: usize, report: &mut Report) 
     let Some(loss) = loss else {
         note("Removed all from here on: a second document is not read.".into());
         report.add(
-            Finding::warning("config-extra-document", message).line(line).evidence(WHY_UNREAD).remedy(REMEDY),
+            Finding::warning(Code::ConfigExtraDocument, message)
+                .line(line)
+                .evidence(WHY_UNREAD)
+                .remedy(REMEDY),
         );
         return first;
     };
@@ -56,7 +59,7 @@ pub(super) fn settle(first: Item, text: &str, line: usize, report: &mut Report) 
         (None, _) => format!("Given up: all from here on, with {loss}. It does not fit the first document."),
     });
     if !report.on_loss.is_migration() {
-        let finding = Finding::error("config-protection-lost", message).line(line).remedy(REMEDY);
+        let finding = Finding::error(Code::ConfigProtectionLost, message).line(line).remedy(REMEDY);
         report.lost(finding.evidence(format!("{WHY_UNREAD}; that drops {loss}")));
     }
     // A file that is refused is joined too, so that all its nodes and faults are listed.

@@ -3,7 +3,7 @@
 use std::collections::{HashMap, HashSet};
 use std::rc::Rc;
 
-use keelson_core::Finding;
+use keelson_core::{Code, Finding};
 use serde_saphyr::granit_parser::{ErrorKind, Event, Options, Parser};
 
 use super::{Item, Value, decode::decode, documents, is_null, syntax, typed_value};
@@ -84,7 +84,7 @@ fn first_document(text: &str, report: &mut Report) -> Result<Document, Item> {
             Ok(Document { tree: builder.root.unwrap_or(Value::Null.at(1)), next: builder.second_document })
         }
         Err(finding) => {
-            if finding.code == "config-too-large" {
+            if finding.code == Code::ConfigTooLarge {
                 // Walking even the part that was read would take long.
                 builder.open.clear();
             }
@@ -162,7 +162,7 @@ impl Builder<'_> {
         }
         if self.total.values > MAX_VALUES || self.total.bytes > MAX_TEXT_BYTES {
             return Err(Finding::error(
-                "config-too-large",
+                Code::ConfigTooLarge,
                 "the file is too large with its aliases written out",
             )
             .line(line)
@@ -206,7 +206,7 @@ impl Builder<'_> {
 }
 
 fn too_deep(line: usize) -> Finding {
-    Finding::error("config-too-deep", "the file is nested too deeply")
+    Finding::error(Code::ConfigTooDeep, "the file is nested too deeply")
         .line(line)
         .evidence(format!("the limit is {MAX_DEPTH} levels, with aliases written out"))
         .remedy("Look for unclosed brackets, or for an alias inside its own anchor.")
@@ -252,7 +252,7 @@ fn close(open: Open, report: &mut Report) -> Item {
                 }
                 Value::Faulty => return Value::Faulty.at(open.line),
                 _ => report.add(
-                    Finding::error("config-syntax", "`<<` merges something that is not a map")
+                    Finding::error(Code::ConfigSyntax, "`<<` merges something that is not a map")
                         .line(item.line)
                         .evidence("a merge key takes a map, or a list of maps")
                         .remedy("Write `<<: *name`, where `&name` marks a map of keys."),
@@ -265,7 +265,7 @@ fn close(open: Open, report: &mut Report) -> Item {
 
 fn duplicate(key: &str, first: usize, second: usize) -> Finding {
     let key = shown_key(key);
-    Finding::error("config-duplicate-key", format!("`{key}` is given twice, on lines {first} and {second}"))
+    Finding::error(Code::ConfigDuplicateKey, format!("`{key}` is given twice, on lines {first} and {second}"))
         .line(second)
         .evidence(format!("RKE lets line {second} override line {first} without a word"))
         .remedy(

@@ -1,6 +1,6 @@
 //! Names what happened to a file that does not parse. No value is ever quoted: any may be a secret.
 
-use keelson_core::Finding;
+use keelson_core::{Code, Finding};
 use serde_saphyr::granit_parser::{ErrorKind, ScanError};
 
 const TYPOGRAPHIC_QUOTES: [char; 9] = ['“', '”', '‘', '’', '„', '‟', '«', '»', '″'];
@@ -15,7 +15,7 @@ pub(super) fn damage(text: &str, plain: bool) -> Option<Finding> {
     }
     if text.contains(char::REPLACEMENT_CHARACTER) {
         return Some(
-            Finding::error("config-encoding", "a value is not valid UTF-8")
+            Finding::error(Code::ConfigEncoding, "a value is not valid UTF-8")
                 .evidence("it holds bytes of another encoding, such as Windows-1252")
                 .remedy("Save the file as UTF-8, and retype any quotes or accented letters there."),
         );
@@ -32,7 +32,7 @@ pub(super) fn damage(text: &str, plain: bool) -> Option<Finding> {
 }
 
 fn typographic_quotes() -> Finding {
-    Finding::error("config-typographic-quotes", "typographic quotes stand where plain ones belong")
+    Finding::error(Code::ConfigTypographicQuotes, "typographic quotes stand where plain ones belong")
         .evidence("YAML takes “ ” and ‘ ’, as web pages and word processors write them, for part of the text")
         .remedy("Replace them with straight quotes: \" or '.")
 }
@@ -43,7 +43,7 @@ fn pasted_character(character: char) -> Finding {
         '–' | '—' | '•' => ("a typographic dash or bullet", "a plain `-`"),
         _ => ("a non-breaking or invisible space", "ordinary spaces"),
     };
-    Finding::error("config-pasted-character", format!("{name} stands where YAML needs {plain}"))
+    Finding::error(Code::ConfigPastedCharacter, format!("{name} stands where YAML needs {plain}"))
         .evidence(format!(
             "the line holds U+{:04X}, as text pasted from a web page does",
             u32::from(character)
@@ -52,7 +52,7 @@ fn pasted_character(character: char) -> Finding {
 }
 
 fn template() -> Finding {
-    Finding::error("config-placeholder", "this is a template that has not been filled in")
+    Finding::error(Code::ConfigPlaceholder, "this is a template that has not been filled in")
         .evidence("the line holds a placeholder or directive such as {{ … }}, ${ … } or {% … %}")
         .remedy("Render the template, or write the real values in.")
 }
@@ -62,7 +62,7 @@ pub(super) fn odd_key(is_map: bool) -> Finding {
     if is_map {
         return template();
     }
-    Finding::error("config-syntax", "a key is not a name")
+    Finding::error(Code::ConfigSyntax, "a key is not a name")
         .evidence("it is empty, a list, or very long")
         .remedy("Write `name: value`.")
 }
@@ -83,7 +83,7 @@ pub(super) fn explain(text: &str, error: &ScanError) -> Finding {
         return finding;
     }
     let evidence = format!("{} (column {})", reason(error), error.marker().col() + 1);
-    let syntax = |message: &str, remedy: &str| Finding::error("config-syntax", message).remedy(remedy);
+    let syntax = |message: &str, remedy: &str| Finding::error(Code::ConfigSyntax, message).remedy(remedy);
     let line = last.map_or("", |(_, line)| line);
     let unspaced = [before, last].into_iter().flatten().find(|(_, line)| lacks_space_after_colon(line));
     let finding = match error.kind() {
@@ -108,7 +108,7 @@ pub(super) fn explain(text: &str, error: &ScanError) -> Finding {
                 .line(unspaced.map(|(at, _)| at));
         }
         _ if content().count() > 2 && content().all(|(_, line)| !line.starts_with(' ')) => Finding::error(
-            "config-indentation",
+            Code::ConfigIndentation,
             "the file has lost its indentation",
         )
         .remedy(
@@ -127,7 +127,7 @@ pub(super) fn explain(text: &str, error: &ScanError) -> Finding {
         | ErrorKind::InvalidColonPlacement
         | ErrorKind::MappingValueNotAllowed
         | ErrorKind::SimpleKeyExpected => {
-            Finding::error("config-indentation", "the indentation does not fit the lines above").remedy(
+            Finding::error(Code::ConfigIndentation, "the indentation does not fit the lines above").remedy(
                 "Line up the keys of one block, end each with a colon, and indent text under its `|`.",
             )
         }
@@ -148,7 +148,7 @@ fn reason(error: &ScanError) -> String {
 }
 
 fn tab() -> Finding {
-    Finding::error("config-tab", "a tab is used for indentation")
+    Finding::error(Code::ConfigTab, "a tab is used for indentation")
         .evidence("YAML is indented with spaces only")
         .remedy("Replace the tabs with spaces, throughout the file.")
 }
@@ -158,7 +158,7 @@ fn cause_in(line: &str) -> Option<Finding> {
     let indentation = &line[..line.len() - line.trim_start_matches([' ', '\t']).len()];
     if line.trim_start().starts_with("```") {
         Some(
-            Finding::error("config-syntax", "a Markdown code fence was copied with the text")
+            Finding::error(Code::ConfigSyntax, "a Markdown code fence was copied with the text")
                 .evidence("the line starts with ```")
                 .remedy("Remove the lines that start with ```."),
         )

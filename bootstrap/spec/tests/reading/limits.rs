@@ -8,7 +8,7 @@ use crate::{ONE_NODE, at_hand, only, read, with};
 fn refused_at_once(file: String, code: &str) {
     let start = Instant::now();
     let reading = read(file);
-    assert_eq!(reading.findings.iter().map(|finding| finding.code).collect::<Vec<_>>(), [code]);
+    assert_eq!(reading.findings.iter().map(|finding| finding.code.as_str()).collect::<Vec<_>>(), [code]);
     assert!(reading.cluster.is_none());
     // Milliseconds on an idle machine. Writing any of these files out would take minutes.
     assert!(start.elapsed() < Duration::from_secs(2), "{:?}", start.elapsed());
@@ -65,6 +65,6 @@ fn a_flood_of_findings_is_cut_short_and_hides_no_error() {
     let flood: String = (0..1100).map(|n| format!("z{n}: 1\n")).collect();
     let reading = read(with(&format!("{flood}prefix_path: relative")));
     assert!(reading.cluster.is_none());
-    let last: Vec<_> = reading.findings[1000..].iter().map(|finding| finding.code).collect();
+    let last: Vec<_> = reading.findings[1000..].iter().map(|finding| finding.code.as_str()).collect();
     assert_eq!(last, ["config-too-many-findings", "config-invalid-value"]);
 }

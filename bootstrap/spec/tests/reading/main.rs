@@ -38,7 +38,7 @@ fn with(rest: &str) -> String {
 }
 
 fn codes(findings: &[Finding]) -> Vec<(&'static str, usize)> {
-    findings.iter().map(|finding| (finding.code, finding.line.unwrap())).collect()
+    findings.iter().map(|finding| (finding.code.as_str(), finding.line.unwrap())).collect()
 }
 
 /// Asserts that the file draws this finding and no other.

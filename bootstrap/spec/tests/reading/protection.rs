@@ -13,7 +13,7 @@ const SECOND_NODE: &str = "  - {address: 192.0.2.2, user: admin, role: [worker]}
 fn refused(rest: &str, meant: &str) -> String {
     let file = with(rest);
     let reading = read(&file);
-    let is_lost = reading.findings.iter().any(|finding| finding.code == LOST && finding.is_error());
+    let is_lost = reading.findings.iter().any(|finding| finding.code.as_str() == LOST && finding.is_error());
     assert!(is_lost && reading.cluster.is_none(), "{rest}\n{:#?}", reading.findings);
     assert_eq!(reading.nodes[0].address, "192.0.2.1");
     let migration =
@@ -188,7 +188,10 @@ fn a_lenient_reading_gives_the_cluster_without_the_protection() {
         "---\ncluster_name: lab",
     ] {
         let reading = read_leniently(with(rest).as_bytes());
-        assert!(matches!(&reading.findings[..], [one] if one.code == LOST && !one.is_error()), "{rest}");
+        assert!(
+            matches!(&reading.findings[..], [one] if one.code.as_str() == LOST && !one.is_error()),
+            "{rest}"
+        );
         assert_eq!(reading.cluster, Some(cluster(ONE_NODE)));
     }
 }

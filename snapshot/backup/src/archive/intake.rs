@@ -5,7 +5,7 @@ use std::io::{Read, Write};
 use std::sync::mpsc;
 
 use aws_lc_rs::digest::{Context, SHA256};
-use keelson_core::{Finding, units};
+use keelson_core::{Code, Finding, units};
 
 use super::{damaged, oversized, truncated, undecodable};
 use crate::bolt::{Database, META_LENGTH, Meta, Sieve};
@@ -117,7 +117,7 @@ impl Intake {
         }
         if self.taken.is_multiple_of(512) {
             return Err(Finding::error(
-                "snapshot-without-hash",
+                Code::SnapshotWithoutHash,
                 "it lacks etcd's SHA-256, so cannot be verified",
             )
             .evidence("it is truncated, or is a copy of member/snap/db and not a snapshot")

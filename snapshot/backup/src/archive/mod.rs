@@ -11,7 +11,7 @@ mod spool;
 mod tests;
 mod write;
 
-use keelson_core::Finding;
+use keelson_core::{Code, Finding};
 
 pub(crate) use intake::{Checked, Intake, PIECE};
 pub(crate) use read::{Extras, read_archive, read_zip};
@@ -26,15 +26,15 @@ const SEAL_HEADER: [u8; 8] = [0x5B, 0x2A, 0x4D, 0x18, 32, 0, 0, 0];
 const REMEDY: &str = "Use another copy of it, or an earlier snapshot.";
 
 pub(crate) fn damaged(why: impl Into<String>) -> Finding {
-    Finding::error("snapshot-damaged", "it is corrupt").evidence(why).remedy(REMEDY)
+    Finding::error(Code::SnapshotDamaged, "it is corrupt").evidence(why).remedy(REMEDY)
 }
 
 fn truncated(why: impl Into<String>) -> Finding {
-    Finding::error("snapshot-truncated", "it is truncated").evidence(why).remedy(REMEDY)
+    Finding::error(Code::SnapshotTruncated, "it is truncated").evidence(why).remedy(REMEDY)
 }
 
 fn oversized(why: impl Into<String>) -> Finding {
-    Finding::error("snapshot-oversized", "it expands past its stated size").evidence(why).remedy(REMEDY)
+    Finding::error(Code::SnapshotOversized, "it expands past its stated size").evidence(why).remedy(REMEDY)
 }
 
 /// The error of a decoder, which does not know what it is decoding.

@@ -6,6 +6,7 @@ use std::os::unix::fs::MetadataExt;
 use std::sync::{Arc, LazyLock};
 
 use aws_lc_rs::digest::{SHA256, digest};
+use keelson_core::Code;
 use proptest::prelude::*;
 use proptest::sample::Index;
 
@@ -34,11 +35,12 @@ fn open_as(bytes: &[u8], record: Option<Record>) -> Result<Verified, Finding> {
     let folder = tempfile::tempdir().unwrap();
     std::fs::write(folder.path().join("file"), bytes).unwrap();
     let store: Arc<dyn Store> = Arc::new(Directory::new(folder.path()));
-    let (located, target) = (Located { store, object: "file".into(), record }, folder.path().join("db"));
+    let (located, target) =
+        (Located { store, object: "file".into(), record, is_latest: false }, folder.path().join("db"));
     let runtime = tokio::runtime::Builder::new_current_thread().build().unwrap();
     let opened = runtime.block_on(crate::open(&located, &KEYRING, Unpack::To(target.clone())));
     assert_eq!(target.exists(), opened.is_ok(), "a refused database is removed");
-    assert!(opened.as_ref().err().is_none_or(|finding| finding.code != "internal"), "a reader panicked");
+    assert!(opened.as_ref().err().is_none_or(|finding| finding.code != Code::Internal), "a reader panicked");
     opened
 }
 
@@ -47,7 +49,7 @@ fn open(bytes: &[u8]) -> Result<Verified, Finding> {
 }
 
 fn refusal(bytes: &[u8]) -> &'static str {
-    open(bytes).unwrap_err().code
+    open(bytes).unwrap_err().code.as_str()
 }
 
 fn zip(database: &[u8]) -> Vec<u8> {
@@ -99,7 +101,7 @@ fn a_record_of_format_2_stays_readable_and_shows_no_plain_hash() {
 
     let mut another = frozen;
     another.summary.revision += 1;
-    assert_eq!(open_as(ENCRYPTED, Some(another)).unwrap_err().code, "snapshot-mismatch");
+    assert_eq!(open_as(ENCRYPTED, Some(another)).unwrap_err().code.as_str(), "snapshot-mismatch");
 }
 
 #[test]
@@ -112,7 +114,7 @@ fn what_expands_past_its_stated_size_is_refused() {
 
     let mut smaller = record();
     smaller.summary.database_size -= 1;
-    assert_eq!(open_as(PLAIN, Some(smaller)).unwrap_err().code, "snapshot-oversized");
+    assert_eq!(open_as(PLAIN, Some(smaller)).unwrap_err().code.as_str(), "snapshot-oversized");
 
     let (mut lying, size) = (zip(&BARE), (BARE.len() as u32).to_le_bytes());
     while let Some(at) = lying.windows(4).position(|field| field == size) {
@@ -138,7 +140,7 @@ fn without_the_mac_key_nobody_can_make_an_authentic_archive() {
 
     let mut another = record();
     another.summary.name = "newer".into();
-    assert_eq!(open_as(PLAIN, Some(another)).unwrap_err().code, "snapshot-mismatch");
+    assert_eq!(open_as(PLAIN, Some(another)).unwrap_err().code.as_str(), "snapshot-mismatch");
 }
 
 #[test]
@@ -162,7 +164,8 @@ fn taken(intake: impl FnOnce(File) -> Intake, bytes: &[u8], piece: usize) -> (Ve
     let file = tempfile::tempfile().unwrap();
     let mut intake = intake(file.try_clone().unwrap());
     let checked = bytes.chunks(piece).try_for_each(|piece| intake.take(piece)).and_then(|()| intake.finish());
-    let verdict = checked.map(|it| (it.contents.revision, it.contents.tip)).map_err(|finding| finding.code);
+    let verdict =
+        checked.map(|it| (it.contents.revision, it.contents.tip)).map_err(|finding| finding.code.as_str());
     (verdict, file.metadata().unwrap().blocks() * 512)
 }
 

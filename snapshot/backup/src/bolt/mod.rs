@@ -7,7 +7,7 @@ use std::fs::File;
 use std::io;
 use std::os::unix::fs::FileExt;
 
-use keelson_core::Finding;
+use keelson_core::{Code, Finding};
 
 use self::sieve::Outline;
 pub(crate) use self::sieve::Sieve;
@@ -32,7 +32,7 @@ pub enum Error {
 impl From<Error> for Finding {
     fn from(error: Error) -> Self {
         match error {
-            Error::Damaged(why) => Finding::error("database-damaged", "the etcd database is corrupt")
+            Error::Damaged(why) => Finding::error(Code::DatabaseDamaged, "the etcd database is corrupt")
                 .evidence(why)
                 .remedy("Use an earlier snapshot. If new ones are corrupt too, replace the member that they come from."),
             Error::Read(error) => crate::scratch_failed(&error),

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use jiff::Timestamp;
-use keelson_core::Finding;
+use keelson_core::{Code, Finding};
 use keelson_etcd::{Cause, Connection, Member};
 use tokio::sync::watch;
 use tokio::time::{Instant, sleep, sleep_until, timeout};
@@ -68,7 +68,7 @@ impl Recorder {
         // etcd lists its alarms among these. It takes no writes under this one, so waiting misses nothing.
         if let Some(alarm) = status.errors.iter().find(|error| error.contains("CORRUPT")) {
             return Err(Finding::error(
-                "etcd-corrupt",
+                Code::EtcdCorrupt,
                 "etcd has found a corrupt member, so no changes are recorded",
             )
             .evidence(alarm.trim())

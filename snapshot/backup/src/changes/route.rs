@@ -3,7 +3,7 @@
 use std::cmp::Reverse;
 
 use jiff::{SignedDuration, Timestamp};
-use keelson_core::Finding;
+use keelson_core::{Code, Finding};
 
 use super::{Name, Timeline, Window};
 use crate::Record;
@@ -94,7 +94,7 @@ pub(crate) fn routes(
             out_of_reach(wanted, before.map(|(_, window)| window.last_revision))
         }
         (_, Some(missing)) => {
-            Finding::error("changes-missing", format!("the change log has a gap before {point}"))
+            Finding::error(Code::ChangesMissing, format!("the change log has a gap before {point}"))
                 .evidence(missing)
                 .remedy(format!(
                     "Restore up to the gap with --revision {}, or use another store.",
@@ -169,7 +169,7 @@ impl Window {
         let &(from, until) = self.untimed.iter().find(|(from, until)| *from < time && time < *until)?;
         let (before, after) = (self.reached_by(from), self.reached_by(until));
         Some(
-            Finding::error("changes-untimed", format!("it is not known which revision etcd had at {time}"))
+            Finding::error(Code::ChangesUntimed, format!("it is not known which revision etcd had at {time}"))
                 .evidence(format!(
                     "it had revision {before} at {from} and revision {after} at {until}, and nothing watched it between"
                 ))
@@ -197,7 +197,7 @@ fn out_of_reach(window: &Window, reachable: Option<i64>) -> Finding {
     };
     let less = reachable.map(|last| format!(" To do without those revisions, give --revision {last}."));
     Finding::error(
-        "changes-out-of-reach",
+        Code::ChangesOutOfReach,
         format!("the stores know of revision {last}, which cannot be reached"),
     )
     .evidence(format!("they hold revisions {first} to {last}, but {why}"))
@@ -211,7 +211,7 @@ fn outside(windows: &[(usize, &Window)], point: Point) -> Finding {
     };
     let lines: Vec<_> =
         windows.iter().filter(|(_, window)| !window.bases.is_empty()).take(10).map(line).collect();
-    Finding::error("outside-window", format!("{point} is outside every restorable window"))
+    Finding::error(Code::OutsideWindow, format!("{point} is outside every restorable window"))
         .evidence(if lines.is_empty() {
             "no changes are recorded beside this snapshot".to_owned()
         } else {
@@ -236,7 +236,7 @@ mod tests {
         let describe =
             |route: &Route| format!("{} {} {}", route.store, route.base.summary.name, route.segments.len());
         routes(timelines, base, point)
-            .map_or_else(|finding| finding.code.to_owned(), |routes| describe(&routes[0]))
+            .map_or_else(|finding| finding.code.as_str().to_owned(), |routes| describe(&routes[0]))
     }
 
     #[test]
@@ -266,7 +266,7 @@ mod tests {
         let timelines = [Timeline::new(&[snapshot("a", 10, 10)], chain)];
         for time in [12_001, 14_000, 15_999] {
             let refusal = routes(&timelines, None, Point::Time(moment(time))).unwrap_err();
-            assert_eq!(refusal.code, "changes-untimed");
+            assert_eq!(refusal.code.as_str(), "changes-untimed");
             assert!(refusal.remedy.contains("--revision 12, --revision 16"), "{refusal}");
         }
         assert_eq!(best(&timelines, None, Point::Time(moment(12_000))), "0 a 1");

@@ -12,7 +12,7 @@ use std::io::{self, Read};
 use std::sync::Arc;
 
 use aws_lc_rs::digest::{SHA256, digest};
-use keelson_core::Finding;
+use keelson_core::{Code, Finding};
 use serde::{Deserialize, Serialize};
 
 use super::FOLDER;
@@ -125,11 +125,12 @@ impl Segment {
     ) -> Result<(Self, Authenticity), Finding> {
         let location = store.locate(&name.to_string());
         let Some(bytes) = store.get_bytes(&name.to_string(), LARGEST).await? else {
-            return Err(Finding::error("changes-moved", format!("{location} went while it was being read"))
-                .evidence(
-                    "it was listed a moment ago; the sidecar merges small segments, and prunes old ones",
-                )
-                .remedy("Run the command again."));
+            return Err(Finding::error(
+                Code::ChangesMoved,
+                format!("{location} went while it was being read"),
+            )
+            .evidence("it was listed a moment ago; the sidecar merges small segments, and prunes old ones")
+            .remedy("Run the command again."));
         };
         let (name, keyring) = (name.clone(), keyring.clone());
         let opened = blocking(move || Self::open(name, &bytes, &keyring)).await;
@@ -148,7 +149,7 @@ impl Segment {
         let authenticity = keyring.check(PURPOSE, line, seal.mac.as_ref())?;
         let header: serde_json::Value = serde_json::from_slice(line).map_err(damaged)?;
         if !header["format"].as_u64().is_some_and(|format| (1..=u64::from(FORMAT)).contains(&format)) {
-            return Err(Finding::error("changes-too-new", "it was written by a newer keelson")
+            return Err(Finding::error(Code::ChangesTooNew, "it was written by a newer keelson")
                 .evidence(format!(
                     "it has format {}, and this keelson reads up to {FORMAT}",
                     header["format"]
@@ -252,7 +253,7 @@ fn sha256(bytes: &[u8]) -> String {
 }
 
 fn damaged(why: impl ToString) -> Finding {
-    Finding::error("changes-damaged", "this segment of the change log is corrupt")
+    Finding::error(Code::ChangesDamaged, "this segment of the change log is corrupt")
         .evidence(why.to_string())
         .remedy("Use another store's copy with --from, or restore to a revision before this segment's first.")
 }
@@ -306,7 +307,7 @@ mod tests {
             assert!(!passes(sample().name, &flipped) && !passes(sample().name, &sealed[..at]), "{at}");
         }
         let stranger = Keyring::default().with_recovery_key(&RecoveryKey::generate());
-        assert_eq!(Segment::open(sample().name, &sealed, &stranger).unwrap_err().code, "wrong-key");
+        assert_eq!(Segment::open(sample().name, &sealed, &stranger).unwrap_err().code.as_str(), "wrong-key");
     }
 
     #[test]

@@ -1,7 +1,7 @@
 //! Which snapshot `latest` is, and which routes lead to a point. It never settles for an older one. Pure.
 
 use jiff::Timestamp;
-use keelson_core::Finding;
+use keelson_core::{Code, Finding};
 
 use super::falls::Falls;
 use super::not_found;
@@ -161,7 +161,7 @@ fn routes_from_sound_bases(
 
 /// `instead` are the arguments for the older point.
 fn in_the_way(newer: &Unusable, instead: &str) -> Finding {
-    Finding::error("latest-unusable", format!("{} may be the newest snapshot, and is unusable", newer.name))
+    Finding::error(Code::LatestUnusable, format!("{} may be the newest snapshot, and is unusable", newer.name))
         .evidence(format!("{}: {}", newer.location, newer.fault))
         .remedy(format!(
             "Add a store that has it whole with --from. If only its record is lost, give its name. If the change log \
@@ -197,12 +197,15 @@ mod tests {
     }
 
     fn latest(choice: &Choice) -> &str {
-        choice.latest().map_or_else(|finding| finding.code, |record| record.summary.name.as_str())
+        choice.latest().map_or_else(|finding| finding.code.as_str(), |record| record.summary.name.as_str())
     }
 
     fn base(choice: &Choice, named: Option<&str>, point: Point) -> String {
         let routes = choice.routes(named, point, &[]);
-        routes.map_or_else(|finding| finding.code.to_owned(), |routes| routes[0].base.summary.name.clone())
+        routes.map_or_else(
+            |finding| finding.code.as_str().to_owned(),
+            |routes| routes[0].base.summary.name.clone(),
+        )
     }
 
     #[test]

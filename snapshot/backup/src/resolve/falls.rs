@@ -1,7 +1,7 @@
 //! Finds where etcd came back empty, by a fall of its revision. Pure.
 
 use jiff::Timestamp;
-use keelson_core::Finding;
+use keelson_core::{Code, Finding};
 
 use crate::changes::{Point, Window};
 use crate::misdated::SKEW;
@@ -111,7 +111,7 @@ impl Fall<'_> {
             now.strftime("%Y%m%dT%H%M%SZ")
         ));
         Finding::error(
-            "latest-after-wipe",
+            Code::LatestAfterWipe,
             "etcd's revision fell, so `latest` may mean an etcd that came back empty",
         )
         .evidence(evidence.join("\n"))

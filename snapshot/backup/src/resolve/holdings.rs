@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use futures::future::join_all;
 use jiff::Timestamp;
-use keelson_core::{Events, Finding};
+use keelson_core::{Code, Events, Finding};
 
 use super::{Choice, Located, not_in};
 use crate::catalog::{self, Listing};
@@ -41,7 +41,7 @@ impl Holding {
 
     async fn read_within(store: &Arc<dyn Store>, limit: Duration) -> Result<Self, Finding> {
         tokio::time::timeout(limit, Self::read(store)).await.unwrap_or_else(|_| {
-            Err(Finding::error("store-unreadable", format!("cannot read {}", store.location()))
+            Err(Finding::error(Code::StoreUnreadable, format!("cannot read {}", store.location()))
                 .evidence(format!("its listing did not end within {} s", limit.as_secs()))
                 .remedy("Check the connection, and try again."))
         })
@@ -81,7 +81,7 @@ impl Holdings {
         }
         let causes: Vec<_> =
             self.failures.iter().map(|it| format!("{}: {}", it.message, it.evidence)).collect();
-        Err(Finding::error("latest-unknown", "a store that may hold something newer cannot be listed")
+        Err(Finding::error(Code::LatestUnknown, "a store that may hold something newer cannot be listed")
             .evidence(causes.join("\n"))
             .remedy(format!("Mend the store. To take the best that the others have, give `{instead}`.")))
     }

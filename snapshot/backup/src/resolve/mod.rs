@@ -8,7 +8,7 @@ use std::path::Path;
 use std::sync::Arc;
 
 use futures::future::join_all;
-use keelson_core::{Events, Finding};
+use keelson_core::{Code, Events, Finding};
 
 pub(crate) use self::choice::Choice;
 pub(crate) use self::holdings::Holdings;
@@ -63,7 +63,7 @@ impl std::fmt::Debug for Located {
 }
 
 pub(crate) fn not_found(what: &str, why: impl Into<String>) -> Finding {
-    Finding::error("snapshot-not-found", format!("cannot find {what}")).evidence(why).remedy(
+    Finding::error(Code::SnapshotNotFound, format!("cannot find {what}")).evidence(why).remedy(
         "`keelson snapshot list` shows what there is. Give a name from it, `latest`, a path or an s3:// URL.",
     )
 }

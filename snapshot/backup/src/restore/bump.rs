@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use keelson_core::Finding;
+use keelson_core::{Code, Finding};
 
 use super::{BUMP, Source};
 use crate::Verified;
@@ -50,7 +50,7 @@ impl Known {
         let enough = (behind / (BUMP / 2) + 3) / 2;
         let enough = enough.saturating_mul(BUMP);
         let refuse = |why: String| {
-            Finding::error("bump-too-low", "the restored etcd would start at too low a revision")
+            Finding::error(Code::BumpTooLow, "the restored etcd would start at too low a revision")
                 .evidence(why)
                 .remedy(format!(
                     "Restore every member with --bump-revision {enough}, also those that are done already."
@@ -67,7 +67,7 @@ impl Known {
             ))),
             (Some(asked), _) => Ok(asked),
             (None, Some(failure)) => Err(Finding::error(
-                "bump-unknown",
+                Code::BumpUnknown,
                 "a store that may know of later revisions cannot be listed",
             )
             .evidence(format!("{}: {}", failure.message, failure.evidence))
@@ -89,7 +89,7 @@ mod tests {
     fn a_bump_is_enough_and_the_same_on_every_member_or_is_refused() {
         let known = |highest| Known { highest, ..Known::default() };
         let wiped = Known { came_back_empty: true, ..known(500) };
-        let blind = Known { failures: vec![Finding::error("s3-unreachable", "down")], ..known(500) };
+        let blind = Known { failures: vec![Finding::error(Code::S3Unreachable, "down")], ..known(500) };
         for (known, asked, is_alone, wanted) in [
             (known(0), None, false, Ok(BUMP)),
             (known(90_000), None, false, Ok(BUMP)),
@@ -103,7 +103,7 @@ mod tests {
             (blind.clone(), None, true, Err("bump-unknown")),
             (blind, Some(BUMP), true, Ok(BUMP)),
         ] {
-            let bump = known.bump(100, asked, is_alone).map_err(|finding| finding.code);
+            let bump = known.bump(100, asked, is_alone).map_err(|finding| finding.code.as_str());
             assert_eq!(bump, wanted, "{known:?} {asked:?} {is_alone}");
         }
     }

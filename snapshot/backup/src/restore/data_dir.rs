@@ -9,7 +9,7 @@ use std::os::unix::fs::DirBuilderExt;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use keelson_core::{Events, Failure, Finding};
+use keelson_core::{Code, Events, Failure, Finding};
 use serde::Serialize;
 
 use super::{BUMP, CorruptAlarm, Fetched, Membership, Provenance, Shape, Source, fetch, require_etcdutl};
@@ -82,7 +82,7 @@ impl DataDir {
         let claim = self.claim()?;
         let (from, copy) = (old.join("member/snap/db"), claim.path.join(WORK).join("snapshot.db"));
         let unusable = |why: String| {
-            Finding::error("member-data-unusable", format!("cannot take the data in {}", old.display()))
+            Finding::error(Code::MemberDataUnusable, format!("cannot take the data in {}", old.display()))
                 .evidence(why)
                 .remedy("Give a member's data directory, and stop that member first.")
         };
@@ -132,7 +132,7 @@ impl Membership {
             return Ok(());
         }
         Err(Finding::error(
-            "membership-invalid",
+            Code::MembershipInvalid,
             format!("--initial-cluster has no member named {}", self.name),
         )
         .evidence(&self.initial_cluster)
@@ -208,7 +208,7 @@ fn refuse_data(path: &Path) -> Result<(), Failure> {
 fn holds_data(path: &Path, why: &str) -> Failure {
     Failure::bad_input(
         Finding::error(
-            "data-dir-not-empty",
+            Code::DataDirNotEmpty,
             format!("{} is not empty, and is never overwritten", path.display()),
         )
         .evidence(why)
@@ -217,7 +217,7 @@ fn holds_data(path: &Path, why: &str) -> Failure {
 }
 
 fn unwritable(path: &Path, error: &io::Error) -> Finding {
-    Finding::error("data-dir-unwritable", format!("cannot write to {}", path.display()))
+    Finding::error(Code::DataDirUnwritable, format!("cannot write to {}", path.display()))
         .caused_by(error)
         .remedy("Give a directory that this user can write to, on a disk with room for the database.")
 }

@@ -7,7 +7,7 @@ use std::sync::Arc;
 
 use aws_lc_rs::digest::{SHA256, digest};
 use jiff::Timestamp;
-use keelson_core::{Events, Finding};
+use keelson_core::{Code, Events, Finding};
 use serde::Serialize;
 
 use super::replay::Replay;
@@ -71,7 +71,7 @@ pub async fn fetch(source: &Source, scratch: &Path, events: &Events) -> Result<F
             open(source, &copies, &path, events).await?
         }
         Some(point) => match fetch_until(source, point, &path, events).await {
-            Err(finding) if finding.code == "changes-moved" => {
+            Err(finding) if finding.code == Code::ChangesMoved => {
                 fetch_until(source, point, &path, events).await?
             }
             outcome => outcome?,
@@ -126,7 +126,7 @@ async fn fetch_until(
         let route = routes.remove(0);
         match follow(source, &holdings, &route, base.is_none(), path, events).await {
             Ok(fetched) => return Ok(fetched),
-            Err(finding) if finding.code == "snapshot-had-corrupt" => {
+            Err(finding) if finding.code == Code::SnapshotHadCorrupt => {
                 corrupt.push(route.base.summary.name.clone());
                 routes = choice.routes(base, point, &corrupt)?;
             }

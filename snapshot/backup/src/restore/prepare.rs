@@ -5,7 +5,7 @@ use std::fs::File;
 use std::os::unix::fs::OpenOptionsExt;
 use std::path::{Path, PathBuf};
 
-use keelson_core::{Events, Finding};
+use keelson_core::{Code, Events, Finding};
 
 use super::pages::{Buckets, Entries, Pages};
 use super::{Fetched, Provenance};
@@ -122,7 +122,7 @@ pub(super) fn create(path: &Path) -> std::io::Result<File> {
 }
 
 fn was_full() -> Finding {
-    Finding::warning("snapshot-had-nospace", "etcd was full when this snapshot was taken")
+    Finding::warning(Code::SnapshotHadNospace, "etcd was full when this snapshot was taken")
         .evidence("it carries the alarm NOSPACE, which the restored data does not")
         .remedy("If etcd fills again, raise quota-backend-bytes or delete keys.")
 }

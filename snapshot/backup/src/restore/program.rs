@@ -3,7 +3,7 @@
 use std::os::unix::fs::PermissionsExt;
 use std::path::PathBuf;
 
-use keelson_core::Finding;
+use keelson_core::{Code, Finding};
 use tokio::process::Command;
 
 const ETCDUTL: &str = "etcdutl";
@@ -31,7 +31,7 @@ pub(super) fn find(name: &str) -> Result<PathBuf, Finding> {
         |file: &PathBuf| file.metadata().is_ok_and(|it| it.is_file() && it.permissions().mode() & 0o111 != 0);
     let found = std::env::split_paths(&path).map(|folder| folder.join(name)).find(runs);
     found.and_then(|file| std::path::absolute(file).ok()).ok_or_else(|| {
-        Finding::error("program-missing", format!("this needs {name}, which is not in PATH"))
+        Finding::error(Code::ProgramMissing, format!("this needs {name}, which is not in PATH"))
             .evidence(format!("PATH is {}", path.to_string_lossy()))
             .remedy(format!("Run the command from keelson's image, which has it, or install {name}."))
     })
@@ -44,7 +44,7 @@ pub(super) fn failed(name: &str, output: &str) -> Finding {
         ["Error:", "panic:", "\"fatal\"", "\"panic\""].iter().any(|mark| line.contains(mark))
     });
     let shown = telling.map_or(&lines[lines.len().saturating_sub(5)..], |place| &lines[place..=place]);
-    Finding::error("program-failed", format!("{name} failed"))
+    Finding::error(Code::ProgramFailed, format!("{name} failed"))
         .evidence(shown.join("\n"))
         .remedy(format!("Act on its message. {name} should be of the version that the cluster runs."))
 }

@@ -4,7 +4,7 @@ use std::time::Instant;
 
 use aws_lc_rs::digest::{Context, SHA256};
 use etcd_client::GetOptions;
-use keelson_core::{Events, Finding};
+use keelson_core::{Code, Events, Finding};
 use keelson_etcd::Member;
 use serde::Serialize;
 
@@ -43,7 +43,7 @@ pub async fn rehearse(source: &Source, events: &Events) -> Result<Rehearsal, Fin
     events.status(format!("comparing {} keys", wanted.keys));
     let found = Sum::of(&etcd.member, revision).await?;
     if found != wanted {
-        return Err(Finding::error("rehearsal-differs", "etcd does not serve what the snapshot holds")
+        return Err(Finding::error(Code::RehearsalDiffers, "etcd does not serve what the snapshot holds")
             .evidence(format!("it holds {wanted:x?}, and etcd serves {found:x?}"))
             .remedy("Take a new snapshot and rehearse that. Use the etcd version that the cluster runs."));
     }

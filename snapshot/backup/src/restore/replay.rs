@@ -6,7 +6,7 @@ use std::io::{self, BufRead, BufReader, BufWriter, Read, Seek, Write};
 use std::path::Path;
 
 use futures::{FutureExt, StreamExt, stream};
-use keelson_core::{Events, Finding};
+use keelson_core::{Code, Events, Finding};
 
 use crate::changes::{Name, Point, Route, Segment};
 use crate::store::Store;
@@ -43,7 +43,7 @@ impl Replay {
         while let Some((segment, authenticity)) = segments.next().await.transpose()? {
             if base.authenticity == Authenticity::Authentic && authenticity != Authenticity::Authentic {
                 return Err(Finding::error(
-                    "changes-forged",
+                    Code::ChangesForged,
                     "a segment of the change log was altered or forged",
                 )
                 .evidence(format!(
@@ -118,7 +118,7 @@ fn read_entry(input: &mut impl Read, buffer: &mut Vec<u8>) -> io::Result<usize> 
 }
 
 fn other_history(segment: &Name, revision: i64) -> Finding {
-    Finding::error("changes-other-history", "the recorded changes do not follow from this snapshot")
+    Finding::error(Code::ChangesOtherHistory, "the recorded changes do not follow from this snapshot")
         .evidence(format!("{segment} is of another history at revision {revision}"))
         .remedy(
             "etcd was restored in between. Give `latest`, or a scheduled snapshot, as the one to start from.",

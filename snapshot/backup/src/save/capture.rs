@@ -4,7 +4,7 @@
 
 use std::sync::Arc;
 
-use keelson_core::{Events, Finding, units};
+use keelson_core::{Code, Events, Finding, units};
 use keelson_etcd::Member;
 use tokio::sync::mpsc;
 
@@ -63,7 +63,7 @@ pub(super) async fn capture(
 }
 
 fn cut(member: &Member, why: String) -> Finding {
-    Finding::error("snapshot-stream-cut", format!("the snapshot stream from {} was cut", member.endpoint()))
+    Finding::error(Code::SnapshotStreamCut, format!("the snapshot stream from {} was cut", member.endpoint()))
         .evidence(why)
         .remedy("Nothing was stored. Check the member and the network, and try again.")
 }
@@ -92,7 +92,7 @@ fn pack(
     if checked.contents.revision < summary.revision {
         let (found, wanted) = (checked.contents.revision, summary.revision);
         return Err(Finding::error(
-            "snapshot-stale",
+            Code::SnapshotStale,
             "the member sent a snapshot that lacks acknowledged writes",
         )
         .evidence(format!("the file is at revision {found}, and the cluster was at {wanted} before"))

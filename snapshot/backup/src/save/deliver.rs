@@ -4,16 +4,14 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 
 use futures::{StreamExt, TryStreamExt};
-use keelson_core::{Events, Finding};
+use keelson_core::{Code, Events, Finding};
 
 use crate::archive::Spool;
 use crate::manifest::LARGEST_RECORD;
-use crate::store::{Body, Creation, Store, UPLOAD_ABORTED, body_from, body_of};
+use crate::store::{Body, Creation, Store, body_from, body_of};
 use crate::tip::TipKey;
 use crate::{MacKey, Recipients, Record, Retention, naming};
 
-/// The code of [`name_taken`].
-pub(super) const NAME_TAKEN: &str = "snapshot-exists";
 /// Every save of the cluster that starts meanwhile aborts an upload once.
 const MOST_ATTEMPTS: u32 = 4;
 
@@ -36,7 +34,7 @@ impl Destination {
     pub fn exposure(&self) -> Option<Finding> {
         (self.store.is_shared() && self.recipients.is_empty()).then(|| {
             Finding::error(
-                "upload-unencrypted",
+                Code::UploadUnencrypted,
                 format!("nothing is uploaded to {}, since it would be unencrypted", self.store.location()),
             )
             .evidence("no recipient is given, and a snapshot holds every Secret of the cluster")
@@ -56,7 +54,7 @@ impl Destination {
         events: &Events,
     ) -> Result<Record, Finding> {
         let swept = self.store.sweep(cluster_id).await;
-        if let Some(down) = swept.as_ref().err().filter(|finding| finding.code == "s3-unreachable") {
+        if let Some(down) = swept.as_ref().err().filter(|finding| finding.code == Code::S3Unreachable) {
             let message = format!("cannot write to {}: S3 does not answer", self.store.location());
             return Err(Finding { message, ..down.clone() });
         }
@@ -69,7 +67,7 @@ impl Destination {
         let size = self.create(&archive, body).await?;
         let size = size.ok_or_else(|| name_taken(name, self.store.locate(&archive)))?;
         let summary = spool.summary().ok_or_else(|| {
-            Finding::error("internal", format!("{} took an unfinished archive", self.store.location()))
+            Finding::error(Code::Internal, format!("{} took an unfinished archive", self.store.location()))
                 .evidence(name)
                 .remedy("Report this.")
         })?;
@@ -117,7 +115,9 @@ impl Destination {
                 counter.fetch_add(piece.len() as u64, Ordering::Relaxed);
             });
             match self.store.create(object, counted.boxed()).await {
-                Err(finding) if finding.code == UPLOAD_ABORTED && attempt < MOST_ATTEMPTS => attempt += 1,
+                Err(finding) if finding.code == Code::S3UploadAborted && attempt < MOST_ATTEMPTS => {
+                    attempt += 1
+                }
                 outcome => return Ok((outcome? == Creation::Done).then(|| size.load(Ordering::Relaxed))),
             }
         }
@@ -125,7 +125,7 @@ impl Destination {
 }
 
 pub(crate) fn name_taken(name: &str, holder: String) -> Finding {
-    Finding::error("snapshot-exists", format!("there already is a snapshot named {name}"))
+    Finding::error(Code::SnapshotExists, format!("there already is a snapshot named {name}"))
         .evidence(holder)
         .remedy("Choose another name. keelson never overwrites a snapshot.")
 }

@@ -10,12 +10,11 @@ use std::sync::Arc;
 
 use futures::future::{Either, join_all, select};
 use jiff::Timestamp;
-use keelson_core::{Events, Failure, Finding};
+use keelson_core::{Code, Events, Failure, Finding};
 use keelson_etcd::Connection;
 use tokio_util::sync::CancellationToken;
 
 pub use self::deliver::Destination;
-use self::deliver::NAME_TAKEN;
 pub(crate) use self::deliver::name_taken;
 use crate::archive::Spool;
 use crate::store::Store;
@@ -80,7 +79,7 @@ impl Saved {
         let name = &self.summary.name;
         self.summary.corrupt.then(|| {
             Finding::error(
-                "etcd-corrupt",
+                Code::EtcdCorrupt,
                 format!("etcd has found a corrupt member, so {name} is no good backup"),
             )
             .evidence("it carries the alarm CORRUPT; it is stored and marked, and displaces no good snapshot")
@@ -153,7 +152,7 @@ impl Drop for Abandon {
 }
 
 fn interrupted() -> Finding {
-    Finding::error("snapshot-interrupted", "the snapshot was interrupted")
+    Finding::error(Code::SnapshotInterrupted, "the snapshot was interrupted")
         .evidence("a signal asked keelson to stop")
         .remedy("Run the command again. Earlier snapshots are intact.")
 }
@@ -203,7 +202,9 @@ pub(crate) async fn holder_of(name: &str, store: &dyn Store) -> Result<Option<St
 async fn note_debts(saved: &mut Saved, destinations: &[Destination], events: &Events) {
     let owed_to: Vec<_> = (destinations.iter().zip(&saved.deliveries))
         .filter(|(to, _)| to.store.is_shared())
-        .filter(|(_, delivery)| delivery.outcome.as_ref().is_err_and(|finding| finding.code != NAME_TAKEN))
+        .filter(|(_, delivery)| {
+            delivery.outcome.as_ref().is_err_and(|finding| finding.code != Code::SnapshotExists)
+        })
         .map(|(_, delivery)| delivery.store.clone())
         .collect();
     for (to, delivery) in destinations.iter().zip(&mut saved.deliveries) {

@@ -1,7 +1,7 @@
 //! Local snapshots that a shared store missed. Whichever sidecar has them uploads them, elected or not.
 
 use jiff::Timestamp;
-use keelson_core::{Events, Finding};
+use keelson_core::{Code, Events, Finding};
 
 use crate::catalog::{self, Listing};
 use crate::safeguard::Safeguard;
@@ -53,7 +53,12 @@ pub(super) async fn pay(
     if !record.encrypted {
         match open(&copy, &Keyring::default(), Unpack::Temporary).await {
             // These say nothing about the snapshot itself.
-            Err(finding) if matches!(finding.code, "scratch-failed" | "store-unreadable") => {
+            Err(finding)
+                if matches!(
+                    finding.code,
+                    Code::ScratchFailed | Code::StoreUnreadable | Code::StoreDenied
+                ) =>
+            {
                 return Err(finding);
             }
             Err(finding) => {

@@ -17,7 +17,7 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
 use jiff::Timestamp;
-use keelson_core::{Events, Finding};
+use keelson_core::{Code, Events, Finding};
 use keelson_etcd::Connection;
 use tokio::net::TcpListener;
 use tokio::sync::watch;
@@ -140,9 +140,12 @@ impl Sidecar {
             match TcpListener::bind(address).await {
                 Ok(listener) => drop(background.spawn(serve::serve(listener, shared.clone()))),
                 Err(error) => shared.events.warn(
-                    Finding::warning("metrics-port-taken", format!("no metrics: cannot listen on {address}"))
-                        .caused_by(&error)
-                        .remedy("Free the port, or choose another with --listen. Snapshots go on."),
+                    Finding::warning(
+                        Code::MetricsPortTaken,
+                        format!("no metrics: cannot listen on {address}"),
+                    )
+                    .caused_by(&error)
+                    .remedy("Free the port, or choose another with --listen. Snapshots go on."),
                 ),
             }
         }

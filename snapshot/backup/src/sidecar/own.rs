@@ -6,7 +6,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use jiff::Timestamp;
-use keelson_core::{Finding, Secret};
+use keelson_core::{Code, Finding, Secret};
 use keelson_etcd::{Connection, Tls};
 use serde::Deserialize;
 
@@ -73,7 +73,7 @@ pub(super) struct Expiry {
 }
 
 fn unreadable(path: &Path, why: String) -> Finding {
-    Finding::error("sidecar-settings-unreadable", format!("cannot read {}", path.display()))
+    Finding::error(Code::SidecarSettingsUnreadable, format!("cannot read {}", path.display()))
         .evidence(why)
         .remedy("Run `keelson up`, which writes it.")
 }

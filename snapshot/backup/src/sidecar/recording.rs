@@ -6,6 +6,7 @@ use std::time::{Duration, Instant};
 use super::Shared;
 use super::seat::Holder;
 use crate::changes::{Recorder, Report};
+use keelson_core::Code;
 
 const FIRST_GAP: Duration = Duration::from_secs(2);
 const LONGEST_GAP: Duration = Duration::from_secs(600);
@@ -16,10 +17,17 @@ pub(crate) struct Log {
     /// Set while this sidecar records it.
     pub stored: Option<i64>,
     /// The code of what keeps it from going on.
-    pub failing: Option<&'static str>,
+    pub failing: Option<Halt>,
     pub(super) wants_snapshot: bool,
     /// When a snapshot was last taken for it, and how long the next has to wait.
     granted: Option<(Instant, Duration)>,
+}
+
+/// Why changes do not reach a store.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(super) enum Halt {
+    NeedsSnapshot(&'static str),
+    Failed(Code),
 }
 
 impl Log {
@@ -86,13 +94,13 @@ fn note(shared: &Shared, index: usize, report: Report) {
             (store.log.stored, store.log.wants_snapshot) = (Some(revision), false);
         }
         Report::NeedsSnapshot(why) => {
-            if store.log.failing.replace(why) != Some(why) {
+            if store.log.failing.replace(Halt::NeedsSnapshot(why)) != Some(Halt::NeedsSnapshot(why)) {
                 shared.events.step(format!("{} needs a snapshot: {why}", store.location));
             }
             store.log.wants_snapshot = true;
         }
         Report::Failed(finding) => {
-            if store.log.failing.replace(finding.code) != Some(finding.code) {
+            if store.log.failing.replace(Halt::Failed(finding.code)) != Some(Halt::Failed(finding.code)) {
                 shared.events.warn(finding);
             }
         }

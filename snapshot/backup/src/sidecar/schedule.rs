@@ -6,7 +6,7 @@ use croner::Cron;
 use croner::parser::{CronParser, Seconds, Year};
 use jiff::Timestamp;
 use jiff::tz::TimeZone;
-use keelson_core::{Finding, units};
+use keelson_core::{Code, Finding, units};
 
 const FIRST_RETRY: Duration = Duration::from_secs(2);
 const SLOWEST_RETRY: Duration = Duration::from_secs(300);
@@ -64,7 +64,7 @@ impl std::fmt::Display for Schedule {
 }
 
 fn invalid(why: impl Into<String>) -> Finding {
-    Finding::error("schedule-invalid", "the snapshot schedule cannot be used")
+    Finding::error(Code::ScheduleInvalid, "the snapshot schedule cannot be used")
         .evidence(why)
         .remedy("Give an interval such as 1h, or a cron expression of five fields such as \"0 */6 * * *\".")
 }

@@ -10,7 +10,7 @@ use std::path::{Path, PathBuf};
 
 use futures::FutureExt;
 use jiff::Timestamp;
-use keelson_core::Finding;
+use keelson_core::{Code, Finding};
 use tempfile::{NamedTempFile, PersistError};
 
 use super::{Body, Creation, Object, Reply, SENDING, Store, body_from, check_name, reader_of, unreadable};
@@ -242,11 +242,11 @@ fn cannot_write(path: &Path, error: &io::Error) -> Finding {
     let path = path.display();
     match error.kind() {
         ErrorKind::StorageFull | ErrorKind::QuotaExceeded => {
-            Finding::error("store-full", format!("no space left for {path}: the disk is full")).remedy(
+            Finding::error(Code::StoreFull, format!("no space left for {path}: the disk is full")).remedy(
                 "Free some space, keep fewer snapshots, or use a larger disk. Earlier snapshots are intact.",
             )
         }
-        _ => Finding::error("store-unwritable", format!("cannot write {path}"))
+        _ => Finding::error(Code::StoreUnwritable, format!("cannot write {path}"))
             .remedy("Check that the directory is writable by this user, and is not mounted read-only."),
     }
     .caused_by(error)

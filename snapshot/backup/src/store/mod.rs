@@ -14,11 +14,10 @@ use bytes::Bytes;
 use futures::future::BoxFuture;
 use futures::stream::{self, BoxStream, StreamExt};
 use jiff::Timestamp;
-use keelson_core::Finding;
+use keelson_core::{Code, Finding};
 
 pub use bridge::{body_from, reader_of};
 pub use directory::Directory;
-pub(crate) use s3::UPLOAD_ABORTED;
 pub use s3::{S3, S3Settings};
 
 /// Starts the name of a file that another machine is sending into a directory. It cannot hold a lock on it.
@@ -102,7 +101,7 @@ impl dyn Store + '_ {
             bytes.extend_from_slice(&piece.map_err(|error| unreadable(&self.locate(name), &error))?);
             if bytes.len() > limit {
                 return Err(Finding::error(
-                    "object-too-large",
+                    Code::ObjectTooLarge,
                     format!("{} is too large", self.locate(name)),
                 )
                 .evidence(format!("at most {limit} bytes were expected"))
@@ -118,13 +117,18 @@ pub(crate) fn body_of(bytes: impl Into<Bytes>) -> Body {
 }
 
 pub(crate) fn listing_incomplete(location: &str, why: impl Into<String>) -> Finding {
-    Finding::error("listing-incomplete", format!("the listing of {location} cannot be relied on"))
+    Finding::error(Code::ListingIncomplete, format!("the listing of {location} cannot be relied on"))
         .evidence(why)
         .remedy("Run the command again. If it stays so, check the server and any proxy in front of it.")
 }
 
 pub(crate) fn unreadable(location: &str, error: &io::Error) -> Finding {
-    Finding::error("store-unreadable", format!("cannot read {location}"))
+    if error.kind() == io::ErrorKind::PermissionDenied {
+        return Finding::error(Code::StoreDenied, format!("cannot read {location}: access is denied"))
+            .caused_by(error)
+            .remedy("Run the command as a user who may read it.");
+    }
+    Finding::error(Code::StoreUnreadable, format!("cannot read {location}"))
         .caused_by(error)
         .remedy("Check the path, its permissions and the connection, and try again.")
 }
@@ -143,7 +147,7 @@ pub enum Address {
 impl Address {
     pub fn parse(text: &str) -> Result<Self, Finding> {
         let invalid = |why: &str| {
-            Finding::error("store-invalid", "a store is a directory or s3://bucket/prefix")
+            Finding::error(Code::StoreInvalid, "a store is a directory or s3://bucket/prefix")
                 .evidence(why)
                 .remedy("Name the server by AWS_ENDPOINT_URL or --s3-endpoint, and keys by AWS_* variables.")
         };
@@ -180,7 +184,7 @@ impl Address {
 /// Refuses an object's name that could lead out of its store.
 pub fn check_name(name: &str) -> Result<(), Finding> {
     if name.split('/').any(|part| matches!(part, "" | "." | "..")) || name.contains('\0') {
-        return Err(Finding::error("store-invalid", format!("{name:?} cannot name an object in a store"))
+        return Err(Finding::error(Code::StoreInvalid, format!("{name:?} cannot name an object in a store"))
             .evidence("it is empty, absolute, or holds . or ..")
             .remedy("Use a name from `keelson snapshot list`."));
     }

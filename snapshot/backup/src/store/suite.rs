@@ -47,8 +47,8 @@ async fn objects_are_whole_or_absent(store: &dyn Store) {
     assert!(store.get_bytes("a", 1 << 30).await.unwrap().unwrap() == large());
     assert_eq!(names(store, "").await, [odd, "a"]);
     assert_eq!(names(store, "f").await, ["f/g/h"]);
-    assert_eq!(store.get_bytes("a", 9).await.unwrap_err().code, "object-too-large");
-    assert_eq!(store.put_bytes("../a", "").await.unwrap_err().code, "store-invalid");
+    assert_eq!(store.get_bytes("a", 9).await.unwrap_err().code.as_str(), "object-too-large");
+    assert_eq!(store.put_bytes("../a", "").await.unwrap_err().code.as_str(), "store-invalid");
     for name in [odd, "a", "f/g/h"] {
         store.delete(name).await.unwrap();
     }
@@ -116,7 +116,7 @@ async fn each_cluster_lists_and_prunes_exactly_its_own(open: Open<'_>) {
     let newest = listing.records.last().unwrap().archive();
     a.put_bytes(&newest, "longer").await.unwrap();
     let listing = catalog::list(a.as_ref()).await.unwrap();
-    assert_eq!((listing.records.len(), listing.warnings[0].code), (3, "record-unusable"));
+    assert_eq!((listing.records.len(), listing.warnings[0].code.as_str()), (3, "record-unusable"));
 }
 
 async fn suite(open: Open<'_>) {

@@ -102,7 +102,7 @@ async fn a_full_quota_is_cleared_only_if_the_data_then_fits() {
     let etcd = Etcd::builder().flag("--quota-backend-bytes=4194304").start().await;
     let (connection, events, mut client) = (etcd.connection(), Events::discard(), etcd.client().await);
     while client.put("same", vec![7; 200_000], None).await.is_ok() {}
-    assert_eq!(survey(&connection).await.findings()[0].code, "etcd-no-space");
+    assert_eq!(survey(&connection).await.findings()[0].code.as_str(), "etcd-no-space");
     clear_quota(&connection, &events).await.unwrap();
     assert_eq!(survey(&connection).await.findings(), []);
 
@@ -113,5 +113,8 @@ async fn a_full_quota_is_cleared_only_if_the_data_then_fits() {
     });
     futures::future::join_all(burst).await;
     while client.put(format!("{:?}", std::time::Instant::now()), vec![7; 200_000], None).await.is_ok() {}
-    assert_eq!(clear_quota(&connection, &events).await.unwrap_err().findings[0].code, "etcd-still-full");
+    assert_eq!(
+        clear_quota(&connection, &events).await.unwrap_err().findings[0].code.as_str(),
+        "etcd-still-full"
+    );
 }

@@ -68,6 +68,8 @@ fn planner(count: u32) -> f64 {
             kubernetes: "1.34.3".into(),
             names: Role::ALL.map(|role| (role, role.to_string())).into(),
         },
+        image_digests: Default::default(),
+        application_images: Default::default(),
         tuning: Default::default(),
         host_keys: Default::default(),
         now: 1_800_000_000,

@@ -2,7 +2,7 @@ use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
 use keelson_airgap::{Recipe, SigningKey, Sources};
-use keelson_core::{Failure, Finding, Secret};
+use keelson_core::{Code, Failure, Finding, Secret};
 use keelson_images::{Platform, Reference};
 
 use super::registries::{read_text, unusable};
@@ -97,7 +97,7 @@ pub async fn run(args: Args, session: &Session) -> Result<(), Failure> {
         || images.len() + needs.overrides.len() + args.archives.len() > 0;
     if !has_images && needs.manifests.is_empty() {
         return Err(Failure::bad_input(
-            Finding::error("bundle-empty", "the bundle would be empty")
+            Finding::error(Code::BundleEmpty, "the bundle would be empty")
                 .evidence("there are no system images, no addon has an image, and none was named")
                 .remedy("Name images with --image, --image-list or --archive."),
         ));

@@ -8,7 +8,7 @@ mod registries;
 use std::path::PathBuf;
 
 use keelson_airgap::{Bundle, Inventory, PublicKey};
-use keelson_core::{Failure, Finding, units};
+use keelson_core::{Code, Failure, Finding, units};
 use serde_json::json;
 
 use super::images::needs;
@@ -44,7 +44,7 @@ impl Which {
             Some(path) => needs::open(path),
             None => Bundle::own()?.ok_or_else(|| {
                 Failure::bad_input(
-                    Finding::error("bundle-needed", "no bundle was named")
+                    Finding::error(Code::BundleNeeded, "no bundle was named")
                         .evidence("this is not the appliance, which has one of its own")
                         .remedy("Name the bundle's file."),
                 )

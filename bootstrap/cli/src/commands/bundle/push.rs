@@ -1,4 +1,4 @@
-use keelson_core::{Failure, Finding};
+use keelson_core::{Code, Failure, Finding};
 use serde_json::json;
 
 use super::{Which, needs, registries};
@@ -21,7 +21,7 @@ pub async fn run(args: &Args, session: &Session) -> Result<(), Failure> {
     let to = args.to.as_deref().or(registries.default_registry().map(|registry| registry.url.as_str()));
     let to = to.ok_or_else(|| {
         Failure::bad_input(
-            Finding::error("registry-name", "no registry was named")
+            Finding::error(Code::RegistryName, "no registry was named")
                 .evidence("there is no --to, and no entry of `private_registries` has `is_default: true`")
                 .remedy("Give one of them."),
         )

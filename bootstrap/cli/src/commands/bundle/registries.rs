@@ -1,7 +1,7 @@
 use std::path::{Path, PathBuf};
 
 use keelson_airgap::Registries;
-use keelson_core::{Failure, Finding};
+use keelson_core::{Code, Failure, Finding};
 use keelson_spec::Cluster;
 
 use crate::mounts;
@@ -39,7 +39,7 @@ pub fn read_text(path: &Path, flag: &str) -> Result<String, Failure> {
 
 pub fn unusable(path: &Path, flag: &str, why: String) -> Failure {
     Failure::bad_input(
-        Finding::error("bundle-input", format!("cannot use {} for {flag}", path.display()))
+        Finding::error(Code::BundleInput, format!("cannot use {} for {flag}", path.display()))
             .evidence(why)
             .remedy("Check the path. `--help` says what the flag takes."),
     )

@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use keelson_backup::{Authenticity, Unpack};
 use keelson_cluster::local_state;
 use keelson_cluster::restore::state_in;
-use keelson_core::{Failure, Finding};
+use keelson_core::{Code, Failure, Finding};
 use keelson_plan::State;
 use serde_json::json;
 
@@ -52,7 +52,7 @@ async fn from_snapshot(
 ) -> Result<State, Failure> {
     let snapshot = args.open(Unpack::Temporary, session).await?;
     let state = state_in(&snapshot)?.ok_or_else(|| {
-        Finding::error("snapshot-without-state", "the snapshot holds no cluster file")
+        Finding::error(Code::SnapshotWithoutState, "the snapshot holds no cluster file")
             .evidence("it was not taken from a keelson cluster")
             .remedy("Name a snapshot that the cluster's sidecars, or `snapshot save` with its cluster file, took.")
     })?;
@@ -68,7 +68,7 @@ async fn from_snapshot(
     match doubt {
         // A cluster file says which hosts get the cluster's keys, and what runs on them.
         Some(why) if !allow_unverified => Err(Finding::error(
-            "snapshot-unauthenticated",
+            Code::SnapshotUnauthenticated,
             "nothing proves who wrote this snapshot",
         )
         .evidence(why)

@@ -3,7 +3,7 @@
 use std::io::Read;
 use std::path::{Path, PathBuf};
 
-use keelson_core::{Failure, Finding, Secret};
+use keelson_core::{Code, Failure, Finding, Secret};
 use keelson_etcd::{Connection, Tls, User};
 
 use crate::mounts;
@@ -60,7 +60,7 @@ impl EtcdFlags {
         let given = self.password.as_deref().map(|password| (user.as_str(), password));
         let (name, password) = given.or(user.split_once(':')).ok_or_else(|| {
             Failure::bad_input(
-                Finding::error("etcd-settings", "--user needs a password")
+                Finding::error(Code::EtcdSettings, "--user needs a password")
                     .evidence("it has no colon, and there is no --password")
                     .remedy("Give --user NAME:PASSWORD, or set ETCDCTL_PASSWORD."),
             )
@@ -78,7 +78,7 @@ fn read_pem(path: &Path) -> Result<String, Failure> {
         Err(error) => error.to_string(),
     };
     Err(Failure::bad_input(
-        Finding::error("etcd-settings", format!("cannot read {}", path.display()))
+        Finding::error(Code::EtcdSettings, format!("cannot read {}", path.display()))
             .evidence(why)
             .remedy("Give readable PEM files as --cacert, --cert and --key."),
     ))

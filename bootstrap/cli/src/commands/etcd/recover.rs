@@ -7,7 +7,7 @@ use keelson_backup::restore::{DataDir, Source};
 use keelson_backup::{Keyring, Located, Unpack};
 use keelson_cluster::restore::{Recovered, Terms, recover_quorum};
 use keelson_cluster::{Access, Site, snapshots};
-use keelson_core::{Consent, Failure, Finding};
+use keelson_core::{Code, Consent, Failure, Finding};
 use keelson_etcd::{AlarmKind, Connection, Member, Survey, clear_quota, survey};
 use serde_json::json;
 
@@ -39,7 +39,10 @@ pub async fn run(args: &Args, session: &Session) -> Result<(), Failure> {
     target.iter().try_for_each(DataDir::check)?;
     if let Some((old, target)) = args.from_data_dir.as_ref().zip(target.as_ref()) {
         mounts::check_input(old).map_err(Failure::bad_input)?;
-        show_member(&target.salvage(old, &session.events()).await?, session);
+        show_member(
+            &target.salvage(old, |alarm| session.confirm(&[alarm.consent()]), &session.events()).await?,
+            session,
+        );
         return Ok(());
     }
     match args.etcd.connection()? {
@@ -97,7 +100,7 @@ async fn other(
         return Err(seen.findings().into());
     }
     let Some(target) = target else {
-        return Err(Finding::error("etcd-no-quorum", "etcd has no quorum, and has to be rebuilt")
+        return Err(Finding::error(Code::EtcdNoQuorum, "etcd has no quorum, and has to be rebuilt")
             .evidence(format!("{} is the most advanced survivor, at revision {}", survivor.endpoint, status.revision))
             .remedy("Run this again with --data-dir NEW_DIRECTORY, --name and --initial-cluster, and start etcd on that.")
             .into());
@@ -111,7 +114,10 @@ async fn other(
         s3: Default::default(),
         keyring: Keyring::default(),
     };
-    show_member(&target.restore(&source, &session.events()).await?, session);
+    show_member(
+        &target.restore(&source, |alarm| session.confirm(&[alarm.consent()]), &session.events()).await?,
+        session,
+    );
     Ok(())
 }
 
@@ -143,7 +149,7 @@ fn nothing_to_do(findings: Vec<Finding>, session: &Session) -> Result<(), Failur
 async fn copy(member: &Member, directory: &Path, session: &Session) -> Result<PathBuf, Failure> {
     mounts::check_output(directory).map_err(Failure::bad_input)?;
     let failed = |error: std::io::Error| {
-        Finding::error("store-unwritable", format!("cannot write a copy to {}", directory.display()))
+        Finding::error(Code::StoreUnwritable, format!("cannot write a copy to {}", directory.display()))
             .caused_by(&error)
             .remedy("Give a writable directory with room for the database as --copy-to. Nothing was changed.")
     };

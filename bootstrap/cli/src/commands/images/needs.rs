@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 
 use keelson_airgap::Bundle;
-use keelson_core::{Failure, Finding};
+use keelson_core::{Code, Failure, Finding};
 use keelson_images::{Reference, SystemImages};
 use keelson_spec::Cluster;
 
@@ -112,12 +112,12 @@ impl Args {
         let versions: Vec<_> = at_hand.iter().map(|system| system.kubernetes.as_str()).collect();
         let finding = match version.filter(|_| !at_hand.is_empty()) {
             Some(version) => Finding::error(
-                "system-images-absent",
+                Code::SystemImagesAbsent,
                 format!("there are no system images of Kubernetes {version}"),
             )
             .evidence(format!("at hand: {}", versions.join(", ")))
             .line(cluster.and_then(|cluster| cluster.lines.of("kubernetes_version"))),
-            None => Finding::error("system-images-absent", "there are no system images at hand")
+            None => Finding::error(Code::SystemImagesAbsent, "there are no system images at hand")
                 .evidence("this is not the appliance, and no --bundle has them"),
         };
         let finding = finding.remedy(

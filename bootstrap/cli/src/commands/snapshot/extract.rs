@@ -3,7 +3,7 @@
 use std::path::{Path, PathBuf};
 
 use keelson_backup::restore::{Selection, extract, fetch, included_encryption_config, private_directory};
-use keelson_core::{Failure, Finding, Secret};
+use keelson_core::{Code, Failure, Finding, Secret};
 use serde_json::{Value, json};
 
 use super::point::{PointFlags, tidily};
@@ -58,7 +58,7 @@ pub async fn run(args: &Args, session: &Session) -> Result<(), Failure> {
 
 fn yaml(object: &Value) -> Result<String, Finding> {
     serde_saphyr::to_string(object).map_err(|error| {
-        Finding::error("internal", "cannot write an object as YAML")
+        Finding::error(Code::Internal, "cannot write an object as YAML")
             .caused_by(&error)
             .remedy("Use --output json.")
     })
@@ -67,7 +67,7 @@ fn yaml(object: &Value) -> Result<String, Finding> {
 fn read(path: &Path) -> Result<Secret, Finding> {
     mounts::check_input(path)?;
     std::fs::read_to_string(path).map(Secret::new).map_err(|error| {
-        Finding::error("usage", format!("cannot read {}", path.display()))
+        Finding::error(Code::Usage, format!("cannot read {}", path.display()))
             .caused_by(&error)
             .remedy("Give the file that the API server has as --encryption-provider-config.")
     })

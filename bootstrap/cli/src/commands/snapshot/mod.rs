@@ -13,7 +13,7 @@ pub mod source;
 pub mod stores;
 mod verify;
 
-use keelson_core::{Failure, Finding};
+use keelson_core::{Code, Failure, Finding};
 use tokio::signal::unix::{SignalKind, signal};
 use tokio_util::sync::CancellationToken;
 
@@ -60,7 +60,7 @@ fn stop_on_signal() -> Result<CancellationToken, Finding> {
     crate::signals::leave_to_command();
     let listen = |kind| {
         signal(kind).map_err(|error| {
-            Finding::error("internal", "cannot listen for signals")
+            Finding::error(Code::Internal, "cannot listen for signals")
                 .caused_by(&error)
                 .remedy("Raise the limit on open files.")
         })
@@ -78,7 +78,7 @@ fn stop_on_signal() -> Result<CancellationToken, Finding> {
 }
 
 fn usage(message: impl Into<String>, evidence: impl Into<String>, remedy: &str) -> Failure {
-    Failure::bad_input(Finding::error("usage", message).evidence(evidence).remedy(remedy))
+    Failure::bad_input(Finding::error(Code::Usage, message).evidence(evidence).remedy(remedy))
 }
 
 /// Keys and names from a snapshot are anyone's text, and must not drive the terminal.

@@ -5,7 +5,7 @@ use jiff::tz::TimeZone;
 use keelson_backup::changes::Point;
 use keelson_backup::restore::Source;
 use keelson_backup::store::Address;
-use keelson_core::{Failure, Finding, units};
+use keelson_core::{Code, Failure, Finding, units};
 
 use super::source::{SnapshotArgs, require_all};
 use super::stop_on_signal;
@@ -77,7 +77,7 @@ impl PointFlags {
 /// Drops `work` at a signal, which ends its scratch servers and removes its plain copies of the data.
 pub async fn tidily<T>(work: impl Future<Output = Result<T, Failure>>) -> Result<T, Failure> {
     stop_on_signal()?.run_until_cancelled(Box::pin(work)).await.unwrap_or_else(|| {
-        Err(Finding::error("restore-interrupted", "interrupted")
+        Err(Finding::error(Code::RestoreInterrupted, "interrupted")
             .evidence("a signal asked keelson to stop")
             .remedy("Run the command again.")
             .into())

@@ -157,7 +157,7 @@ async fn one_member(
         session.show(&provenance, || format!("Would restore {provenance}."));
     } else {
         let restored =
-            target.restore(source, |alarm| session.confirm(&alarm.to_string()), &session.events()).await?;
+            target.restore(source, |alarm| session.confirm(&[alarm.consent()]), &session.events()).await?;
         show_member(&restored, session);
     }
     Ok(())
@@ -193,7 +193,7 @@ async fn on_site(
     session: &Session,
 ) -> Result<(), Failure> {
     let report = |outline: &Outline| show(outline, flags.dry_run, session);
-    let terms = Terms { dry_run: flags.dry_run, consent: &|what| session.confirm(what), report: &report };
+    let terms = Terms { dry_run: flags.dry_run, agreement: &session.agreement(), report: &report };
     let Some(snapshot) = snapshot else {
         if !restore::undo(site, terms).await? {
             let text = || "The cluster has the data from before the last restore.".to_owned();

@@ -5,7 +5,7 @@ use keelson_backup::{
     Delivery, Destination, Included, Recipients, RefusedStore, SaveRequest, Saved, read_included, save,
 };
 use keelson_cluster::{Access, snapshots};
-use keelson_core::{Failure, Finding, units};
+use keelson_core::{Code, Failure, Finding, units};
 use serde_json::json;
 
 use super::stores::{S3Flags, Stores};
@@ -107,7 +107,7 @@ pub async fn run(args: &Args, session: &Session) -> Result<(), Failure> {
     let saved = tokio::select! {
         saved = take(flags, request.clone(), session) => saved?,
         () = async { request.cancel.cancelled().await; tokio::time::sleep(SHUTDOWN).await } => {
-            return Err(Finding::error("snapshot-interrupted", "the snapshot was interrupted")
+            return Err(Finding::error(Code::SnapshotInterrupted, "the snapshot was interrupted")
                 .evidence("a signal asked keelson to stop while it waited for a store or host")
                 .remedy("Run the command again. It clears what this one left half done.")
                 .into());

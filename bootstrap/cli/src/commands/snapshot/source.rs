@@ -4,7 +4,7 @@ use std::path::{Path, PathBuf};
 
 use keelson_backup::store::Address;
 use keelson_backup::{Keyring, Located, Unpack, Verified, open_any, resolve};
-use keelson_core::{Failure, Finding};
+use keelson_core::{Code, Failure, Finding};
 
 use super::stores::{StoreFlags, Stores};
 use crate::mounts;
@@ -27,7 +27,7 @@ pub fn require_all(stores: &Stores) -> Result<(), Finding> {
         return Ok(());
     }
     let cause = |it: &Finding| format!("{}: {}", it.host.as_deref().unwrap_or("the hosts"), it.message);
-    Err(Finding::error("latest-unknown", "a store that may hold something newer cannot be listed")
+    Err(Finding::error(Code::LatestUnknown, "a store that may hold something newer cannot be listed")
         .evidence(stores.missing.iter().map(cause).collect::<Vec<_>>().join("\n"))
         .remedy(
             "Bring the host back, or take it out of the file if it is lost. Or give the stores that count with \

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use keelson_backup::store::{Address, S3Settings, Store};
 use keelson_backup::{Destination, MacKey};
 use keelson_cluster::{Access, Site, snapshots};
-use keelson_core::{Failure, Finding};
+use keelson_core::{Code, Failure, Finding};
 
 use super::usage;
 use crate::commands::etcd::EtcdFlags;
@@ -50,7 +50,7 @@ impl S3Flags {
         let read = |path: &PathBuf| {
             mounts::check_input(path)?;
             std::fs::read_to_string(path).map_err(|error| {
-                Finding::error("s3-settings-invalid", format!("cannot read {}", path.display()))
+                Finding::error(Code::S3SettingsInvalid, format!("cannot read {}", path.display()))
                     .caused_by(&error)
                     .remedy("Give a readable PEM file as --s3-ca.")
             })
@@ -113,6 +113,8 @@ pub struct Stores {
     pub destinations: Vec<Destination>,
     pub cluster_id: Option<String>,
     pub mac_key: Option<MacKey>,
+    /// Why some of the cluster's stores are not among `destinations`.
+    pub missing: Vec<Finding>,
 }
 
 impl Stores {
@@ -122,9 +124,10 @@ impl Stores {
         if destinations.is_empty() {
             return Err(missing.into());
         }
-        missing.into_iter().for_each(|finding| site.events.warn(finding));
+        missing.iter().for_each(|finding| site.events.warn(finding.clone()));
         Ok(Self {
             destinations,
+            missing,
             cluster_id: site.state().map(|state| state.cluster_id.clone()),
             mac_key: site.state().map(|state| MacKey::new(&state.recovery.mac_key)),
         })
@@ -137,8 +140,8 @@ impl Stores {
             (Ok(site), _) => Self::of_site(&site),
             (Err(failure), None) => Err(failure),
             (Err(failure), Some(bucket)) => {
-                failure.findings.into_iter().for_each(|finding| session.events().warn(finding));
-                Ok(Self { destinations: vec![bucket], ..Self::default() })
+                failure.findings.iter().for_each(|finding| session.events().warn(finding.clone()));
+                Ok(Self { destinations: vec![bucket], missing: failure.findings, ..Self::default() })
             }
         }
     }
@@ -166,7 +169,7 @@ impl StoreFlags {
         let exists = |path: &std::path::Path| {
             mounts::check_input(path)?;
             std::fs::read_dir(path).map(drop).map_err(|error| {
-                Finding::error("store-unreadable", format!("cannot read {}", path.display()))
+                Finding::error(Code::StoreUnreadable, format!("cannot read {}", path.display()))
                     .caused_by(&error)
                     .remedy("Give a directory that holds snapshots as --from.")
             })

@@ -7,7 +7,7 @@ mod api_server;
 mod select;
 mod tidy;
 
-use keelson_core::{Events, Finding, Secret};
+use keelson_core::{Code, Events, Finding, Secret};
 use serde_json::Value;
 
 use self::api_server::ApiServer;
@@ -43,7 +43,7 @@ pub async fn extract(
     let stored = blocking(move || pick(&fetched, &wanted)).await?;
     if let Some(sealed) = stored.iter().find(|it| encryption.is_none() && it.value.starts_with(ENCRYPTED)) {
         return Err(Finding::error(
-            "object-encrypted",
+            Code::ObjectEncrypted,
             format!("{}/{} is encrypted at rest", sealed.place.kind, sealed.place.name),
         )
         .evidence("the snapshot holds no EncryptionConfiguration")
@@ -85,7 +85,7 @@ fn pick(fetched: &Fetched, selection: &Selection) -> Result<Vec<Stored>, Finding
     if stored.is_empty() {
         let similar = if near.is_empty() { "nothing similar".to_owned() } else { near.join(", ") };
         return Err(Finding::error(
-            "object-not-found",
+            Code::ObjectNotFound,
             format!("{selection} is not found at revision {}", fetched.revision()),
         )
         .evidence(format!("there is {similar}"))
@@ -95,7 +95,7 @@ fn pick(fetched: &Fetched, selection: &Selection) -> Result<Vec<Stored>, Finding
 }
 
 fn undecodable(place: &Place, why: String) -> Finding {
-    Finding::error("object-undecodable", format!("cannot decode {}/{}", place.kind, place.name))
+    Finding::error(Code::ObjectUndecodable, format!("cannot decode {}/{}", place.kind, place.name))
         .evidence(why)
         .remedy("Use a kube-apiserver of the cluster's version, and the cluster's own --encryption-provider-config.")
 }

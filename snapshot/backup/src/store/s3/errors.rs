@@ -1,10 +1,7 @@
 //! What an S3 error means to an operator.
 
 use aws_sdk_s3::error::{ProvideErrorMetadata, SdkError};
-use keelson_core::{Finding, cause_chain};
-
-/// The finding after which an upload is worth starting again.
-pub(crate) const UPLOAD_ABORTED: &str = "s3-upload-aborted";
+use keelson_core::{Code, Finding, cause_chain};
 
 /// `doing` completes "cannot …".
 pub(super) fn explain<E>(doing: String, error: &SdkError<E>) -> Finding
@@ -16,36 +13,36 @@ where
         let chain = cause_chain(error);
         // The SDK gives these two only as text.
         return if chain.contains("credentials") {
-            Finding::error("s3-credentials-missing", cannot("no S3 credentials were found"))
+            Finding::error(Code::S3CredentialsMissing, cannot("no S3 credentials were found"))
                 .remedy("Set AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY, or AWS_PROFILE, or give the host a role.")
         } else if chain.contains("certificate") {
-            Finding::error("s3-untrusted", cannot("the server's certificate is not trusted"))
+            Finding::error(Code::S3Untrusted, cannot("the server's certificate is not trusted"))
                 .remedy("Give its authority by custom_ca, --s3-ca or AWS_CA_BUNDLE, and use a name that it is valid for.")
         } else {
-            Finding::error("s3-unreachable", cannot("S3 does not answer"))
+            Finding::error(Code::S3Unreachable, cannot("S3 does not answer"))
                 .remedy("Check the endpoint, the network and any proxy. A server without TLS needs http:// in its endpoint.")
         }
         .evidence(chain);
     };
     let (status, code) = (response.status().as_u16(), error.code().unwrap_or_default());
     let finding = match (status, code, response.headers().get("x-amz-bucket-region")) {
-        (_, "NoSuchBucket", _) => Finding::error("s3-no-bucket", cannot("the bucket does not exist"))
+        (_, "NoSuchBucket", _) => Finding::error(Code::S3NoBucket, cannot("the bucket does not exist"))
             .remedy("Create the bucket, or correct its name or the endpoint."),
-        (_, "NoSuchUpload", _) => Finding::error("s3-upload-aborted", cannot("the upload was aborted by another client"))
+        (_, "NoSuchUpload", _) => Finding::error(Code::S3UploadAborted, cannot("the upload was aborted by another client"))
             .remedy("Run the command again."),
         (412, ..) | (_, "ConditionalRequestConflict", _) => {
-            Finding::error("s3-upload-aborted", cannot("another client wrote or deleted it meanwhile"))
+            Finding::error(Code::S3UploadAborted, cannot("another client wrote or deleted it meanwhile"))
                 .remedy("Run the command again.")
         }
         (301 | 307, _, region) | (_, "AuthorizationHeaderMalformed", region) => {
-            Finding::error("s3-wrong-region", cannot("the bucket is in another region"))
+            Finding::error(Code::S3WrongRegion, cannot("the bucket is in another region"))
                 .remedy(format!("Set the region to {}.", region.unwrap_or("the bucket's")))
         }
-        (_, "RequestTimeTooSkewed", _) => Finding::error("s3-denied", cannot("this clock and the server's disagree"))
+        (_, "RequestTimeTooSkewed", _) => Finding::error(Code::S3Denied, cannot("this clock and the server's disagree"))
             .remedy("Set the clocks, by NTP."),
-        (401 | 403, ..) => Finding::error("s3-denied", cannot("access is denied"))
+        (401 | 403, ..) => Finding::error(Code::S3Denied, cannot("access is denied"))
             .remedy("Check the keys, and that they may list, get, put and delete objects, and list and abort multipart uploads."),
-        _ => Finding::error("s3-failed", cannot("S3 refused the request"))
+        _ => Finding::error(Code::S3Failed, cannot("S3 refused the request"))
             .remedy("See the server's answer. If it does not know the bucket's address, set the addressing style."),
     };
     finding.evidence(format!("HTTP {status} {code} {}", error.message().unwrap_or_default()).trim_end())

@@ -16,7 +16,6 @@ use futures::{FutureExt, StreamExt, stream};
 use keelson_core::Finding;
 use tokio::sync::OnceCell;
 
-pub(crate) use self::errors::UPLOAD_ABORTED;
 use self::errors::explain;
 pub use self::settings::S3Settings;
 use super::{Body, Creation, Existing, Object, Reply, Store, check_name};

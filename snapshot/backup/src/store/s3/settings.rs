@@ -13,7 +13,7 @@ use aws_sdk_s3::config::{
 };
 use aws_smithy_http_client::proxy::ProxyConfig;
 use aws_smithy_http_client::{Connector, tls};
-use keelson_core::{Finding, Secret};
+use keelson_core::{Code, Finding, Secret};
 use rustls::pki_types::CertificateDer;
 use rustls::pki_types::pem::PemObject;
 use serde::{Deserialize, Serialize};
@@ -41,7 +41,7 @@ const ANSWER: Duration = Duration::from_secs(20);
 const ANSWER_TO_UPLOAD: Duration = Duration::from_secs(300);
 
 fn invalid(why: impl Into<String>) -> Finding {
-    Finding::error("s3-settings-invalid", "the S3 settings cannot be used")
+    Finding::error(Code::S3SettingsInvalid, "the S3 settings cannot be used")
         .evidence(why)
         .remedy("Correct the setting in the cluster file, the --s3-* flag or the AWS_* variable.")
 }
@@ -206,7 +206,7 @@ mod tests {
                 ..Default::default()
             },
         ] {
-            assert_eq!(settings.checked().unwrap_err().code, "s3-settings-invalid");
+            assert_eq!(settings.checked().unwrap_err().code.as_str(), "s3-settings-invalid");
         }
     }
 }

@@ -12,7 +12,7 @@ use bytes::Bytes;
 use futures::FutureExt;
 use futures::stream::{self, StreamExt, TryStreamExt};
 use jiff::Timestamp;
-use keelson_core::Finding;
+use keelson_core::{Code, Finding};
 use tokio::io::AsyncReadExt;
 use tokio_util::io::StreamReader;
 
@@ -69,7 +69,7 @@ impl S3 {
     async fn next_part(&self, name: &str, input: &mut Input) -> Result<Bytes, Finding> {
         let failed = |error: io::Error| {
             Finding::error(
-                "store-unwritable",
+                Code::StoreUnwritable,
                 format!("cannot {}: its source failed", self.doing("write", name)),
             )
             .caused_by(&error)
