@@ -93,6 +93,11 @@ impl Cause {
 }
 
 impl Error {
+    /// Whether the member's own certificate has run out. rustls says so only in words by the time it gets here.
+    pub fn is_certificate_expired(&self) -> bool {
+        self.cause == Cause::Tls && self.detail.contains("invalid peer certificate: certificate expired")
+    }
+
     pub fn new(endpoint: &str, cause: Cause, detail: impl Into<String>) -> Self {
         Self { endpoint: endpoint.to_owned(), cause, detail: detail.into() }
     }

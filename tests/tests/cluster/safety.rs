@@ -152,6 +152,24 @@ fn a_lone_control_plane_is_not_misled_by_its_worker_its_disk_or_a_stale_file() {
         let failed = host.keelson("snapshot restore good --config bad.yml --yes --output json");
         failed.exits(1).mentions("no-such-flag").finding("rolled-back");
         assert_secret();
+        host.keelson("etcd recover").exits(0);
+        host.sh(&format!("! ls {DATA}/etcd/*/unfinished"));
+    });
+
+    lab.check("a journal that a newcomer brings takes nothing from the cluster", || {
+        let journal = json!({"format": 1, "kept": "before-1", "members": ["node1", "node2"], "revision": 1, "founds": true});
+        worker.write(&format!("{DATA}/restore.json"), journal.to_string());
+        host.write("promoted.yml", cluster_file(&[(&host, EVERY_ROLE), (&worker, "etcd, worker")]));
+        let before = (state_on(&host), host.containers());
+        host.keelson("snapshot restore absent --config promoted.yml --yes").exits(1);
+        worker.sh(&format!("test ! -e {DATA}/restore.json"));
+        assert_eq!((state_on(&host), host.containers()), before);
+    });
+
+    lab.check("a restore does not move etcd off the only host with its data", || {
+        host.write("moved.yml", cluster_file(&[(&host, "controlplane, worker"), (&worker, "etcd")]));
+        let refused = host.keelson("snapshot restore good --config moved.yml --yes --output json");
+        refused.exits(1).finding("restore-needs-members");
     });
 
     lab.check("recovery takes no database from a worker", || {
@@ -170,5 +188,12 @@ fn a_lone_control_plane_is_not_misled_by_its_worker_its_disk_or_a_stale_file() {
     host.sh(&format!("rmdir {DATA}/etcd; mv /var/lib/unmounted {DATA}/etcd"));
     host.keelson("up").exits(0);
     eventually("the data is served", 30, || host.try_kubectl("get configmap newer").result());
+    assert_secret();
+
+    lab.step("with the only state damaged, a restore brings it back, and the worker stays");
+    host.sh(&format!("truncate -s 1000 {DATA}/state/state.json"));
+    host.keelson("up --output json").exits(1).finding("state-damaged");
+    host.keelson("snapshot restore latest --at end --yes").exits(0);
+    host.kubectl("get configmap/newer node/node2");
     assert_secret();
 }

@@ -36,8 +36,10 @@ impl Run<'_> {
             self.await_head_start().await?;
         }
         let has_stand_in = keep_stand_in(machine, container).await?;
-        let before = self.ensure(machine, container).await?;
-        let health = self.await_health(machine, container, &before).await;
+        let health = match self.ensure(machine, container).await {
+            Ok(before) => self.await_health(machine, container, &before).await,
+            Err(not_started) => Err(not_started),
+        };
         if is_pioneer {
             self.end_head_start(health.clone());
         }

@@ -1,11 +1,15 @@
 //! Whether etcd has quorum. A call that fails shows only that the call failed.
 
 use std::cell::RefCell;
+use std::net::{Ipv4Addr, SocketAddrV4};
+use std::time::Duration;
 
 use futures::future::join_all;
 use keelson_core::{Code, Finding, Progress, Wait};
-use keelson_etcd::{Cause, Error, Member, Peer, Status};
+use keelson_etcd::{Error, Member, Peer, Status};
+use keelson_host::protocol::{Outcome, Target};
 use keelson_plan::{EtcdMember, EtcdSeen};
+use keelson_spec::Role;
 
 use crate::{Machine, Site};
 
@@ -74,13 +78,21 @@ async fn ask(machine: Option<&Machine>, member: &Member) -> Answer {
 
 /// A member that starts without quorum answers no call, but its metrics say that it has no leader.
 async fn after_failed_status(machine: Option<&Machine>, error: &Error) -> Answer {
+    // A worker could make up its metrics.
+    let machine = machine.filter(|machine| machine.holds_state() || machine.node.has(Role::Etcd));
     // With an expired certificate it serves nobody, leader or not, and only a restart mends that.
-    let Some(machine) = machine.filter(|_| error.cause != Cause::Tls) else { return Answer::Down };
-    match machine.probe.http_get(METRICS_PORT, "/metrics").await {
-        Ok(Ok((_, metrics))) if metrics.lines().any(|line| line == "etcd_server_has_leader 1") => {
-            Answer::Unclear(error.detail.clone())
+    let Some(machine) = machine.filter(|_| !error.is_certificate_expired()) else { return Answer::Down };
+    let has_leader = async {
+        if let Ok((_, metrics)) = machine.probe.http_get(METRICS_PORT, "/metrics").await? {
+            return Ok(Some(metrics.lines().any(|line| line == "etcd_server_has_leader 1")));
         }
-        Ok(_) => Answer::Down,
+        let port = Target::Tcp(SocketAddrV4::new(Ipv4Addr::LOCALHOST, METRICS_PORT));
+        let is_stopped = machine.probe.reach(vec![port], Duration::from_secs(1)).await? == [Outcome::Refused];
+        Ok::<_, Finding>(is_stopped.then_some(false))
+    };
+    match has_leader.await {
+        Ok(Some(false)) => Answer::Down,
+        Ok(Some(true) | None) => Answer::Unclear(error.detail.clone()),
         Err(finding) => Answer::Unclear(finding.message),
     }
 }

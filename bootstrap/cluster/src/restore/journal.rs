@@ -19,7 +19,7 @@ pub(super) const BEFORE: &str = "before-";
 pub(super) const UNDONE: &str = "undone-";
 /// What a restore left that was cut off after its swap. An undo passes over it.
 pub(super) const RETRIED: &str = "retried-";
-/// In a kept directory, until the run that made it ends.
+/// In a kept directory, until the cluster is seen to work on the data that replaced it.
 const RUNNING: &str = "unfinished";
 
 /// Sorts by time.
@@ -27,15 +27,27 @@ pub(super) fn kept_name(start: &str, time: Timestamp) -> String {
     format!("{start}{}", time.strftime("%Y%m%dT%H%M%S%.3fZ"))
 }
 
-/// Whether the run that made `kept` never came to its end.
+/// Whether the run that made `kept` was cut off or failed, and no later one finished its work.
 pub(super) async fn was_cut_off(site: &Site, kept: &str) -> Result<bool, Failure> {
     let look = async |machine: &Machine| machine.probe.exists(&running_mark(machine, kept)).await;
     Ok(on_each(site.holders(), look).await?.contains(&true))
 }
 
-pub(super) async fn note_ended(site: &Site, kept: &str) -> Result<(), Failure> {
-    let remove = async |machine: &Machine| machine.probe.remove(&running_mark(machine, kept)).await;
-    on_each(site.machines.values(), remove).await.map(drop)
+/// Notes, once the cluster is seen to work, that no restore has anything left to do.
+pub(crate) async fn note_ended(site: &Site) -> Result<(), Failure> {
+    let unmark = async |machine: &Machine| {
+        for entry in machine.probe.list(&machine.path("etcd")).await? {
+            if is_kept_name(&entry.name) {
+                machine.probe.remove(&running_mark(machine, &entry.name)).await?;
+            }
+        }
+        Ok(())
+    };
+    on_each(site.machines.values().filter(|machine| machine.node.has(Role::Etcd)), unmark).await.map(drop)
+}
+
+fn is_kept_name(name: &str) -> bool {
+    [BEFORE, UNDONE, RETRIED].iter().any(|start| name.starts_with(start)) && !name.contains('/')
 }
 
 fn running_mark(machine: &Machine, kept: &str) -> String {
@@ -61,9 +73,7 @@ impl Journal {
 
     fn parse(bytes: &[u8]) -> Option<Self> {
         let journal: Self = serde_json::from_slice(bytes).ok()?;
-        let is_ours = [BEFORE, UNDONE, RETRIED].iter().any(|start| journal.kept.starts_with(start))
-            && !journal.kept.contains('/');
-        (journal.format == FORMAT && is_ours).then_some(journal)
+        (journal.format == FORMAT && is_kept_name(&journal.kept)).then_some(journal)
     }
 
     /// That of a swap that was cut off.
@@ -85,13 +95,23 @@ impl Journal {
         Ok(on_each(site.machines.values().filter(may_be_member), read).await?.into_iter().flatten().next())
     }
 
-    pub async fn begin(&self, machine: &Machine, before: Option<&State>) -> Result<(), Finding> {
+    pub async fn begin(&self, machine: &Machine) -> Result<(), Finding> {
         machine.probe.make_dir(&in_etcd(machine, &self.kept)).await?;
-        machine.probe.write(&running_mark(machine, &self.kept), b"").await?;
-        match before {
-            Some(state) => machine.probe.write(&state_path(machine, &self.kept), &state.to_bytes()).await,
-            None => Ok(()),
-        }
+        machine.probe.write(&running_mark(machine, &self.kept), b"").await
+    }
+
+    pub async fn keep_state(&self, machine: &Machine, before: &State) -> Result<(), Finding> {
+        machine.probe.write(&state_path(machine, &self.kept), &before.to_bytes()).await
+    }
+
+    /// Whether no host on record knows of this swap. It is then the leftover of a host that was away since, or one
+    /// that new members began and the state never named.
+    pub async fn is_unknown_to_holders(&self, site: &Site) -> Result<bool, Failure> {
+        let knows = async |machine: &Machine| {
+            let paths = [in_etcd(machine, &self.kept), state_path(machine, &self.kept)];
+            Ok(machine.probe.exists(&paths[0]).await? || machine.probe.exists(&paths[1]).await?)
+        };
+        Ok(!on_each(site.holders(), knows).await?.contains(&true))
     }
 
     pub async fn mark(&self, machine: &Machine) -> Result<(), Finding> {

@@ -21,6 +21,7 @@ use keelson_spec::Role;
 use serde::Serialize;
 
 pub use self::identity::Allow;
+pub(crate) use self::journal::note_ended;
 use self::journal::{BEFORE, Journal, RETRIED};
 pub use self::loss::Loss;
 pub use self::salvage::{Recovered, recover_quorum, undo};
@@ -78,6 +79,8 @@ pub async fn restore(
     let unfinished = swap::take_back_unfinished(site, terms).await?;
     let fetched = fetched?;
     let theirs = state_in(&fetched.snapshot)?;
+    site.check_orphans_are_of(theirs.as_ref())?;
+    check_old_data_is_kept(site).await?;
     identity::check(&identity::Claims::of(&fetched.snapshot), site.state(), allow)?;
     let next = identity::merge(
         site.state(),
@@ -96,9 +99,25 @@ pub async fn restore(
     }
     let highest = known.highest.max(unfinished.map_or(0, |journal| journal.revision));
     let now = Timestamp::now();
-    let retries = salvage::cut_off_after_swap(site, now).await?;
-    let kept = journal::kept_name(if retries.is_some() { RETRIED } else { BEFORE }, now);
-    Box::pin(replace(site, Replacement { fetched, next, highest, kept, retries }, terms)).await
+    let is_retry = salvage::cut_off_after_swap(site, now).await?.is_some();
+    let kept = journal::kept_name(if is_retry { RETRIED } else { BEFORE }, now);
+    Box::pin(replace(site, Replacement { fetched, next, highest, kept }, terms)).await
+}
+
+/// Only the new members keep their old data. A host that gives up the role loses its own.
+async fn check_old_data_is_kept(site: &Site) -> Result<(), Failure> {
+    let on_record = site.holders().filter(|machine| machine.recorded_roles.contains(&Role::Etcd));
+    let with_data =
+        async |machine: &'_ Machine| Ok(machine.has_etcd_data().await?.then(|| machine.name().to_owned()));
+    let with_data: Vec<_> = on_each(on_record, with_data).await?.into_iter().flatten().collect();
+    let stays = |name: &String| site.cluster.node(name).is_some_and(|node| node.has(Role::Etcd));
+    if with_data.is_empty() || with_data.iter().any(stays) {
+        return Ok(());
+    }
+    let refusal = Finding::error(Code::RestoreNeedsMembers, "this restore would leave no copy of the data that it replaces")
+        .evidence(format!("the data is on {}, and the file gives the etcd role only to others", with_data.join(", ")))
+        .remedy("Leave one of them its etcd role until after the restore. If that data is not needed, move etcd/member away there.");
+    Err(refusal.into())
 }
 
 struct Replacement {
@@ -108,12 +127,10 @@ struct Replacement {
     /// The highest revision that a client may have seen, besides the running members'.
     highest: i64,
     kept: String,
-    /// The kept directory of a restore that was cut off, and that this one finishes.
-    retries: Option<String>,
 }
 
 async fn replace(site: &mut Site, replacement: Replacement, terms: Terms<'_>) -> Result<(), Failure> {
-    let Replacement { fetched, next, highest, kept, retries } = replacement;
+    let Replacement { fetched, next, highest, kept } = replacement;
     require_etcdutl()?;
     let live = loss::most_advanced(site).await;
     let (provenance, corrupt_alarm) = (fetched.provenance(), fetched.snapshot.corrupt_alarm());
@@ -157,11 +174,7 @@ async fn replace(site: &mut Site, replacement: Replacement, terms: Terms<'_>) ->
     let downtime = swap::swap(site, &wanted, &journal, before).await?;
     outline.downtime_seconds = downtime.map(|span| span.as_millis() as f64 / 1e3);
     (terms.report)(&outline);
-    let mut outcome = converge(site, terms.agreement).await;
-    for kept in retries.iter().chain([&journal.kept]) {
-        outcome = outcome.and(journal::note_ended(site, kept).await);
-    }
-    outcome
+    converge(site, terms.agreement).await
 }
 
 /// A fault of a host that is in the cluster already is no reason to withhold its data, or to leave its API down.
@@ -177,7 +190,8 @@ async fn check_new_hosts(site: &mut Site, before: Option<&State>) -> Result<(), 
 }
 
 /// Works from the state that the restored cluster will have, and gives what in that needs consent.
-async fn adopt(site: &mut Site, mut next: State) -> Result<Vec<Consent>, Failure> {
+async fn adopt(site: &mut Site, next: State) -> Result<Vec<Consent>, Failure> {
+    let mut next = up::with_replaced_holders(site, &next).await?;
     // A host that is gone and no longer in the file must not count towards any majority.
     let mut reached = site.cluster.clone();
     let departed =
@@ -197,8 +211,18 @@ async fn adopt(site: &mut Site, mut next: State) -> Result<Vec<Consent>, Failure
     if let Some(from) = version.filter(|from| *from != next.images.kubernetes) {
         consents.push(Consent::ChangeVersion { from, to: next.images.kubernetes.clone() });
     }
+    let chosen = next.images.kubernetes.clone();
     site.adopt(next).await?;
     consents.extend(up::follow_file(site, up::Keep::Nothing).await?);
+    let asked = &site.standing()?.images.kubernetes;
+    if *asked != chosen {
+        let refusal =
+            Finding::error(Code::VersionSkew, format!("a restore cannot also change Kubernetes to {asked}"))
+                .evidence("every API server would change at once, with no snapshot to go back to")
+                .line(site.cluster.lines.of("kubernetes_version"))
+                .remedy(format!("Set `kubernetes_version: {chosen}` for now, and upgrade afterwards."));
+        return Err(Failure::bad_input(refusal));
+    }
     Ok(consents)
 }
 
@@ -261,7 +285,7 @@ async fn converge(site: &mut Site, agreement: &Agreement<'_>) -> Result<(), Fail
         }
     };
     findings.push(note.evidence("every member serves the restored data").remedy(
-        "Mend the cause above and run this command again, or `keelson up`, which also applies the file's addons. \
+        "Mend the cause above and run `keelson etcd recover`, which finishes this and leaves the addons alone. \
          `keelson snapshot restore --undo` goes back.",
     ));
     Err(findings.into())

@@ -23,6 +23,9 @@ const RETRY_WITHIN: SignedDuration = SignedDuration::from_hours(1);
 pub async fn undo(site: &mut Site, terms: Terms<'_>) -> Result<bool, Failure> {
     members(site)?;
     let unfinished = swap::find_unfinished(site, terms).await?;
+    if unfinished.is_none() {
+        site.check_orphans_are_of(None)?;
+    }
     if let Some(journal) = unfinished.as_ref().filter(|_| !terms.dry_run) {
         note_undone(site, journal).await?;
         swap::take_back(site, journal).await?;
@@ -54,7 +57,7 @@ pub async fn undo(site: &mut Site, terms: Terms<'_>) -> Result<bool, Failure> {
     )?;
     let highest =
         highest_now(site, scratch.path()).await?.max(unfinished.map_or(0, |journal| journal.revision));
-    let replacement = Replacement { fetched, next, highest, kept: format!("{UNDONE}{time}"), retries: None };
+    let replacement = Replacement { fetched, next, highest, kept: format!("{UNDONE}{time}") };
     Box::pin(replace(site, replacement, terms)).await?;
     Ok(true)
 }
@@ -131,22 +134,15 @@ async fn highest_now(site: &Site, scratch: &Path) -> Result<i64, Failure> {
     Ok(best_copy(site, "etcd", &scratch).await?.map_or(0, |fetched| fetched.provenance().revision))
 }
 
-/// The kept directories of swaps whose runs were cut off while something that they stop did not run yet.
-async fn left_stopped(site: &Site) -> Result<Vec<String>, Failure> {
-    let mut is_any_stopped = false;
-    for machine in site.holders() {
-        for component in Component::CONTROL_PLANE.into_iter().chain([Component::Snapshots]) {
-            is_any_stopped |=
-                machine.life(&component.container_name()).await?.is_some_and(|life| !life.running);
-        }
-    }
-    let mut cut_off = Vec::new();
+/// Whether a swap was made and the cluster has not been seen to work since. A full etcd needs room first.
+async fn has_swap_to_finish(site: &Site) -> Result<bool, Failure> {
     for kept in directories(site).await?.kept {
-        if is_any_stopped && journal::was_cut_off(site, &kept).await? {
-            cut_off.push(kept);
+        if journal::was_cut_off(site, &kept).await? {
+            let alarms = keelson_etcd::survey(&site.etcd_connection()).await.alarms;
+            return Ok(alarms.iter().all(|alarm| alarm.kind != keelson_etcd::AlarmKind::NoSpace));
         }
     }
-    Ok(cut_off)
+    Ok(false)
 }
 
 /// What `etcd recover` did about etcd's quorum.
@@ -177,14 +173,10 @@ pub async fn recover_quorum(site: &mut Site, terms: Terms<'_>) -> Result<Recover
     }
     let unfinished = swap::take_back_unfinished(site, terms).await?;
     if has_quorum(site).await? {
-        let cut_off = left_stopped(site).await?;
-        if unfinished.is_none() && cut_off.is_empty() {
+        if unfinished.is_none() && !has_swap_to_finish(site).await? {
             return Ok(Recovered::NothingNeeded);
         }
         resume(site, terms.agreement).await?;
-        for kept in &cut_off {
-            journal::note_ended(site, kept).await?;
-        }
         return Ok(Recovered::Resumed);
     }
     members(site)?;
@@ -198,7 +190,7 @@ pub async fn recover_quorum(site: &mut Site, terms: Terms<'_>) -> Result<Recover
     // Once a swap has begun, it alone knows what may run.
     let is_untouched = matches!(site.has_unfinished_restore().await, Ok(false))
         && directories(site).await.is_ok_and(|found| !found.kept.contains(&kept));
-    if is_untouched && let Err(more) = on_each(site.machines.values(), swap::start_again).await {
+    if is_untouched && let Err(more) = on_each(swap::servers(site), swap::start_again).await {
         return Err([failure.findings, more.findings].concat().into());
     }
     Err(failure)
@@ -214,7 +206,7 @@ async fn replace_from_survivor(
     terms: Terms<'_>,
 ) -> Result<(), Failure> {
     let scratch = private_directory()?;
-    on_each(site.machines.values(), async |machine| swap::halt(machine, &[Component::Etcd], 2).await).await?;
+    on_each(swap::servers(site), async |machine| swap::halt(machine, &[Component::Etcd], 2).await).await?;
     let fetched = best_copy(site, "etcd", scratch.path()).await?.ok_or_else(|| {
         Finding::error(Code::EtcdNoSurvivor, "no host that answered has usable etcd data")
             .evidence(format!(
@@ -223,12 +215,7 @@ async fn replace_from_survivor(
             ))
             .remedy("Run `keelson snapshot restore latest --at end`.")
     })?;
-    Box::pin(replace(
-        site,
-        Replacement { fetched, next, highest, kept: kept.to_owned(), retries: None },
-        terms,
-    ))
-    .await
+    Box::pin(replace(site, Replacement { fetched, next, highest, kept: kept.to_owned() }, terms)).await
 }
 
 /// Of the databases under `folder` on the hosts that are on record as members, the sound one with the highest revision.

@@ -8,13 +8,14 @@ use std::time::{Duration, Instant};
 use bollard::query_parameters::StopContainerOptions;
 use keelson_core::{Code, Consent, Failure, Finding, Progress, Wait, units};
 use keelson_etcd::survey;
+use keelson_plan::state::holds_state;
 use keelson_plan::{Component, State, Wanted, version};
 
 use super::journal::{self, Journal};
 use super::stage::STAGED;
 use super::{Terms, members, on_each};
 use crate::containers::previous_name;
-use crate::{Machine, Site, diagnose};
+use crate::{Machine, Site, diagnose, each};
 
 /// In the order in which they stop, with the seconds that each gets. The sidecar needs its to store the last
 /// changes. The others would only wait for watches that never end, or for peers that are stopping too.
@@ -30,13 +31,19 @@ pub(super) async fn swap(
     journal: &Journal,
     before: Option<State>,
 ) -> Result<Option<Duration>, Failure> {
-    on_each(members(site)?, async |machine| journal.begin(machine, before.as_ref()).await).await?;
+    on_each(members(site)?, async |machine| journal.begin(machine).await).await?;
+    if let Some(before) = &before {
+        let stays =
+            |machine: &&Machine| site.cluster.node(machine.name()).is_some_and(|it| holds_state(&it.roles));
+        on_each(servers(site).filter(stays), async |machine| journal.keep_state(machine, before).await)
+            .await?;
+    }
     let mut stopped = Instant::now();
     let forward = async {
         on_each(members(site)?, async |machine| journal.mark(machine).await).await?;
         site.events.step("stopping the API servers and etcd");
         stopped = Instant::now();
-        stop(site).await?;
+        stop_everywhere(site).await?;
         on_each(members(site)?, async |machine| move_in(machine, journal).await).await?;
         site.write_state().await?;
         site.events.step("swapped the data; starting etcd");
@@ -64,16 +71,18 @@ pub(super) async fn swap(
     let new_authority = before.iter().any(|old| old.kubernetes_authority != state.kubernetes_authority);
     let older_version =
         before.iter().any(|old| version::is_older(&state.images.kubernetes, &old.images.kubernetes));
-    let resume = async |machine: &Machine| {
-        if new_authority {
-            halt(machine, &CLIENTS, 1).await?;
-        } else if older_version {
-            // They must not be newer than the API servers. Pods run on without them.
-            halt(machine, &[Component::Kubelet, Component::Proxy], 1).await?;
-        }
-        resume(machine, wanted).await
+    let clients: &[Component] = match (new_authority, older_version) {
+        (true, _) => &CLIENTS,
+        // They must not be newer than the API servers. Pods run on without them.
+        (false, true) => &[Component::Kubelet, Component::Proxy],
+        (false, false) => &[],
     };
-    if !on_each(site.machines.values(), resume).await?.contains(&true) {
+    let halt_clients =
+        async |machine: &Machine| Some((machine.name().to_owned(), halt(machine, clients, 1).await.err()?));
+    for (name, why) in each(site.machines.values().map(halt_clients)).await.into_iter().flatten() {
+        site.leave_out(&name, why);
+    }
+    if !on_each(servers(site), async |machine| resume(machine, wanted).await).await?.contains(&true) {
         return Ok(None);
     }
     let look = async || site.ready_api().await.map_or_else(Progress::Pending, |_| Progress::Done(()));
@@ -96,11 +105,24 @@ fn unfinished(journal: &Journal) -> Finding {
         .remedy("With those hosts in the file and reachable, run the restore again, or with --undo.")
 }
 
-async fn stop(site: &Site) -> Result<(), Failure> {
+/// The hosts that run etcd or an API server, or are to. A worker's fault must not keep those stopped.
+pub(super) fn servers(site: &Site) -> impl Iterator<Item = &Machine> + Clone {
+    site.machines.values().filter(|machine| machine.holds_state() || holds_state(&machine.node.roles))
+}
+
+async fn stop<'a>(machines: impl Iterator<Item = &'a Machine> + Clone) -> Result<(), Failure> {
     for (components, seconds) in STOPS {
-        on_each(site.machines.values(), async |machine| halt(machine, components, seconds).await).await?;
+        on_each(machines.clone(), async |machine| halt(machine, components, seconds).await).await?;
     }
     Ok(())
+}
+
+/// A worker may still have an API server or a member, if the run that demoted it was cut off. One that cannot be
+/// asked must not fail the swap; converging looks at it again.
+async fn stop_everywhere(site: &Site) -> Result<(), Failure> {
+    let workers = site.machines.values().filter(|it| servers(site).all(|server| server.name() != it.name()));
+    let (stopped, _) = tokio::join!(stop(servers(site)), stop(workers));
+    stopped
 }
 
 pub(super) async fn halt(machine: &Machine, components: &[Component], seconds: i32) -> Result<(), Finding> {
@@ -229,6 +251,9 @@ pub(super) async fn take_back(site: &mut Site, journal: &Journal) -> Result<(), 
     {
         return Err([site.missing_hosts(), vec![unfinished(journal)]].concat().into());
     }
+    if site.state().is_some() && journal.is_unknown_to_holders(site).await? {
+        return take_back_on_newcomers(site, journal).await;
+    }
     let before = journal::state_before(site, &journal.kept).await?;
     let is_member = |machine: &&Machine| journal.members.iter().any(|name| name == machine.name());
     // Marks may be half removed, and the next run must not take this for a finished swap.
@@ -240,7 +265,7 @@ pub(super) async fn take_back(site: &mut Site, journal: &Journal) -> Result<(), 
             }
         }
     }
-    stop(site).await?;
+    stop_everywhere(site).await?;
     on_each(site.machines.values().filter(is_member), async |machine| move_out(machine, journal).await)
         .await?;
     match before {
@@ -251,20 +276,32 @@ pub(super) async fn take_back(site: &mut Site, journal: &Journal) -> Result<(), 
         }
         None if !journal.founds => {}
         None => {
-            on_each(site.machines.values(), async |machine| {
-                machine.probe.remove(&machine.path("state")).await
-            })
-            .await?;
+            on_each(servers(site), async |machine| machine.probe.remove(&machine.path("state")).await)
+                .await?;
             site.forget_state();
         }
     }
-    on_each(site.machines.values(), start_again).await?;
-    on_each(site.machines.values(), Journal::unmark).await?;
-    on_each(site.machines.values(), async |machine| journal.forget(machine).await).await.map(drop)
+    on_each(servers(site), start_again).await?;
+    on_each(servers(site), Journal::unmark).await?;
+    on_each(servers(site), async |machine| journal.forget(machine).await).await.map(drop)
+}
+
+/// The cluster on record took no part in this swap, so its data and its state stay as they are.
+async fn take_back_on_newcomers(site: &Site, journal: &Journal) -> Result<(), Failure> {
+    let newcomers = servers(site).filter(|machine| !machine.holds_state());
+    stop(newcomers.clone()).await?;
+    let take_back = async |machine: &Machine| {
+        move_out(machine, journal).await?;
+        Journal::unmark(machine).await?;
+        journal.forget(machine).await
+    };
+    on_each(newcomers, take_back).await?;
+    on_each(site.holders(), start_again).await?;
+    on_each(site.holders(), Journal::unmark).await.map(drop)
 }
 
 async fn has_running_api(site: &Site) -> Result<bool, Finding> {
-    for machine in site.machines.values() {
+    for machine in servers(site) {
         if machine.life(&Component::ApiServer.container_name()).await?.is_some_and(|life| life.running) {
             return Ok(true);
         }

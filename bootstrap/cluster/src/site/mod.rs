@@ -42,6 +42,10 @@ pub enum Access {
     Change(&'static str),
     /// The same for `remove`, which may also take a host whose cluster's state is gone.
     Remove,
+    /// For a restore, whose snapshot may bring the state that these hosts have lost.
+    Restore {
+        dry_run: bool,
+    },
 }
 
 pub struct Site {
@@ -60,6 +64,8 @@ pub struct Site {
     pub(crate) dialer: Dialer,
     /// The nodes that held the state when it was read.
     pub(crate) recorded_holders: Vec<String>,
+    /// With no state anywhere: the ID of the cluster whose containers each host runs, by node.
+    orphans: BTreeMap<String, String>,
     /// Beyond the first for each host that was left out.
     further_causes: Vec<Finding>,
     /// What this run works from. It is ahead of `stored` until it is written.
@@ -83,6 +89,7 @@ impl Site {
             addresses: BTreeMap::new(),
             pace: Pace::default(),
             recorded_holders: Vec::new(),
+            orphans: BTreeMap::new(),
             further_causes: Vec::new(),
             state: None,
             stored: Mutex::default(),

@@ -91,7 +91,7 @@ pub struct Claim<'a> {
     pub mac_key: Option<Secret>,
     /// How many hosts of the file should hold the state.
     pub holders: usize,
-    /// Whether containers count as ours when no host has any state.
+    /// Whether containers and damaged copies count as ours when no host has any state.
     pub takes_orphans: bool,
 }
 
@@ -154,7 +154,7 @@ pub fn judge(holdings: &[Holding], claim: &Claim) -> Result<Option<State>, Vec<F
     // A damaged copy is written again from a good one. A newer one must not be, unless a worker made it up.
     let blocks = |holding: &&Holding| match (&ours, &holding.unreadable) {
         (_, None) => false,
-        (None, Some(_)) => true,
+        (None, Some(why)) => !claim.takes_orphans || why.code == Code::StateTooNew,
         (Some(ours), Some(why)) => why.code == Code::StateTooNew && ours.is_holder(&holding.node),
     };
     let unreadable = Vec::from_iter(holdings.iter().filter(blocks).filter_map(|it| it.unreadable.clone()));
@@ -165,7 +165,9 @@ pub fn judge(holdings: &[Holding], claim: &Claim) -> Result<Option<State>, Vec<F
         let foreign =
             holding.cluster_id().filter(|id| ours.as_ref().is_none_or(|ours| ours.cluster_id != *id));
         let foreign = foreign.filter(|_| !(claim.takes_orphans && clusters.is_empty()));
-        holding.other_installer().or_else(|| Some(other_cluster(holding, foreign?)))
+        holding
+            .other_installer()
+            .or_else(|| Some(other_cluster(&holding.node, holding.state.as_ref(), foreign?)))
     };
     match Vec::from_iter(holdings.iter().filter_map(refusal)) {
         findings if findings.is_empty() => Ok(ours),
@@ -173,16 +175,17 @@ pub fn judge(holdings: &[Holding], claim: &Claim) -> Result<Option<State>, Vec<F
     }
 }
 
-fn other_cluster(holding: &Holding, id: &str) -> Finding {
-    let evidence = match &holding.state {
+pub fn other_cluster(node: &str, state: Option<&State>, id: &str) -> Finding {
+    let evidence = match state {
         Some(state) => {
             let nodes: Vec<_> = state.nodes.keys().take(10).map(String::as_str).collect();
             format!("it holds cluster \"{}\" ({id}), with nodes {}", state.cluster_name, nodes.join(", "))
         }
         None => format!("it runs containers of cluster {id}, whose state is not on the hosts that answered"),
     };
-    Finding::error(Code::ForeignCluster, "this host belongs to another keelson cluster").host(&holding.node).evidence(evidence).remedy(
-        "If it is this cluster, check `cluster_name` and `prefix_path`, and put its recovery.key beside the file. \
+    Finding::error(Code::ForeignCluster, "this host belongs to another keelson cluster").host(node).evidence(evidence).remedy(
+        "If it is this cluster, check `cluster_name` and `prefix_path`, and put its recovery.key beside the file; \
+         if its state is lost, run `keelson snapshot restore`. \
          Otherwise take the host out of the file, or clear it with `keelson remove` and a file that lists it alone.",
     )
 }

@@ -49,7 +49,8 @@ impl Site {
     /// In the order of their names, so that of two runs one gets them all.
     pub(super) async fn lock(&self, access: Access) -> Result<(), Finding> {
         let command = match access {
-            Access::Read => return Ok(()),
+            Access::Read | Access::Restore { dry_run: true } => return Ok(()),
+            Access::Restore { dry_run: false } => "snapshot restore",
             Access::Change(command) => command,
             Access::Remove => "remove",
         };
@@ -66,16 +67,25 @@ impl Site {
         Ok(())
     }
 
-    pub(super) async fn read_state(&self, access: Access) -> Result<Option<State>, Failure> {
-        let mut holdings = all_ok(each(self.machines.values().map(|it| self.holding(it))).await)?;
+    pub(super) async fn read_state(&mut self, access: Access) -> Result<Option<State>, Failure> {
+        let look = async |machine: &Machine| (machine.node.clone(), self.holding(machine).await);
+        let mut found = Vec::new();
+        for (node, holding) in each(self.machines.values().map(look)).await {
+            match holding {
+                Err(why) if !holds_state(&node.roles) => self.leave_out(&node.name, why),
+                holding => found.push(holding),
+            }
+        }
+        let mut holdings = all_ok(found)?;
         holdings.sort_by(|a, b| a.node.cmp(&b.node));
-        if let (Access::Change(_), Some(finding)) = (access, holdings.iter().find_map(Holding::being_erased))
-        {
+        let writes = matches!(access, Access::Change(_) | Access::Restore { dry_run: false });
+        if let Some(finding) = holdings.iter().find_map(Holding::being_erased).filter(|_| writes) {
             return Err(finding.into());
         }
+        let is_restore = matches!(access, Access::Restore { .. });
         let claim = Claim {
             cluster_name: &self.cluster.name,
-            takes_orphans: matches!(access, Access::Remove) && self.unreachable.is_empty(),
+            takes_orphans: is_restore || (matches!(access, Access::Remove) && self.unreachable.is_empty()),
             mac_key: files::read_recovery_key(&self.path)?.map(|key| key.mac_key()),
             holders: self.cluster.nodes.iter().filter(|node| holds_state(&node.roles)).count(),
         };
@@ -86,8 +96,21 @@ impl Site {
             let changed_keys = recorded.map(|state| self.dialer.review_host_keys(&state.host_keys));
             [self.missing_hosts(), changed_keys.unwrap_or_default(), refusals].concat()
         })?;
+        if ours.is_none() {
+            let labelled =
+                holdings.iter().filter_map(|it| Some((it.node.clone(), it.cluster_id()?.to_owned())));
+            self.orphans = labelled.collect();
+        }
         holdings.into_iter().filter_map(|holding| holding.unreadable).for_each(|why| self.events.warn(why));
         Ok(ours)
+    }
+
+    /// Refuses hosts that run a cluster whose state is gone, unless `state` is that cluster's.
+    pub(crate) fn check_orphans_are_of(&self, state: Option<&State>) -> Result<(), Failure> {
+        let foreign =
+            self.orphans.iter().filter(|(_, id)| state.is_none_or(|state| state.cluster_id != **id));
+        let refusals: Vec<_> = foreign.map(|(node, id)| ownership::other_cluster(node, None, id)).collect();
+        if refusals.is_empty() { Ok(()) } else { Err(refusals.into()) }
     }
 
     /// Takes a newer state from a holder that left the file, and leaves alone a host that is now someone else's.

@@ -1,5 +1,6 @@
 //! Observe, plan and apply, until nothing is left.
 
+use std::collections::BTreeSet;
 use std::time::Duration;
 
 use keelson_addons::{Addon, Change, Options};
@@ -125,13 +126,13 @@ async fn advance(site: &mut Site) -> Result<bool, Failure> {
     if complete && state.key_rotation == Some(KeyRotation::Writing) {
         site.measuring(rewrite_secrets(site)).await?;
     }
+    let settled = settled_hosts(site).await?;
     let next = state.changed(|next| {
         next.forget_departed(&site.cluster);
         // A host that missed a phase would be locked out by the next one.
         let advanced = if complete { next.advance(&site.cluster, now()) } else { Ok(()) };
-        // The plan is empty, so a host that answered holds no more than it should.
         next.forget_former_holders(|name, address| {
-            site.machines.contains_key(name) && site.addresses.get(name) == Some(&address)
+            settled.contains(name) && site.addresses.get(name) == Some(&address)
         });
         advanced
     });
@@ -149,6 +150,20 @@ async fn advance(site: &mut Site) -> Result<bool, Failure> {
     let moved = next.generation != state.generation;
     site.adopt(next).await?;
     Ok(moved)
+}
+
+/// The former holders that are holders again, or have no keys left. The plan is empty, so those that answered have
+/// no state; but snapshots are never deleted unasked, and each has the state of its time.
+async fn settled_hosts(site: &Site) -> Result<BTreeSet<String>, Failure> {
+    let (state, directory) = (site.standing()?, keelson_plan::snapshot_directory(&site.cluster));
+    let mut settled = BTreeSet::new();
+    for machine in state.former_holders.keys().filter_map(|name| site.machines.get(name)) {
+        let holds_again = site.cluster.node(machine.name()).is_some() && state.is_holder(machine.name());
+        if holds_again || machine.probe.list(&directory).await?.iter().all(|entry| entry.is_dir) {
+            settled.insert(machine.name().to_owned());
+        }
+    }
+    Ok(settled)
 }
 
 fn does_not_hold(plan: &Plan) -> Finding {

@@ -1,10 +1,12 @@
 //! The state that the cluster file asks for.
 
+use std::collections::{BTreeMap, BTreeSet};
+use std::net::Ipv4Addr;
 use std::time::Duration;
 
 use keelson_backup::RecoveryKey;
 use keelson_core::{Code, Consent, Failure, Finding, Secret, units};
-use keelson_plan::state::{Inputs, Recovery};
+use keelson_plan::state::{Inputs, Recovery, holds_state};
 use keelson_plan::{State, Tuning, version};
 use keelson_spec::Role;
 
@@ -40,14 +42,15 @@ pub(crate) async fn follow_file(site: &mut Site, keep: Keep) -> Result<Vec<Conse
         application_images: crate::images::applications(site).await?,
         images,
         applied_file: Secret::new(applied_file),
-        addresses: site.addresses.clone(),
+        addresses: addresses_to_record(site),
         tuning: tuning(site).await,
         host_keys: site.dialer.host_keys(),
         now: now(),
     };
     let (next, consents) = match site.state() {
         Some(state) => {
-            let next = state.follow(&inputs).map_err(Failure::bad_input)?;
+            let next =
+                with_replaced_holders(site, state).await?.follow(&inputs).map_err(Failure::bad_input)?;
             let consents = state.consents_for(&next);
             (next, consents)
         }
@@ -58,6 +61,33 @@ pub(crate) async fn follow_file(site: &mut Site, keep: Keep) -> Result<Vec<Conse
     };
     site.adopt(next).await?;
     Ok(consents)
+}
+
+/// A worker that did not answer stays on record as it was. Promoted unseen, it would be believed with whatever
+/// copy of the state it has.
+fn addresses_to_record(site: &Site) -> BTreeMap<String, Ipv4Addr> {
+    let is_unseen_promotion = |name: &str| {
+        let is_worker =
+            site.state().is_some_and(|state| state.nodes.contains_key(name) && !state.is_holder(name));
+        let is_promoted = site.cluster.node(name).is_some_and(|node| holds_state(&node.roles));
+        is_worker && is_promoted && !site.machines.contains_key(name)
+    };
+    site.addresses.clone().into_iter().filter(|(name, _)| !is_unseen_promotion(name)).collect()
+}
+
+/// A holder that keeps its name at another address, and has no state there, is a new host. The old one has the keys.
+pub(crate) async fn with_replaced_holders(site: &Site, state: &State) -> Result<State, Finding> {
+    let has_moved = |name: &str, recorded| site.addresses.get(name).is_some_and(|now| *now != recorded);
+    let mut brought_state = BTreeSet::new();
+    for (name, node) in state.nodes.iter().filter(|(name, node)| has_moved(name, node.cluster_address)) {
+        if let Some(machine) = site.machines.get(name).filter(|_| holds_state(&node.roles())) {
+            brought_state.extend(machine.read_state().await?.map(|_| name.as_str()));
+        }
+    }
+    state.changed(|next| {
+        next.note_holders_gone(|name, recorded| has_moved(name, recorded) && !brought_state.contains(name));
+        Ok(())
+    })
 }
 
 /// A new cluster would start on that data with new keys, and could read none of its Secrets.

@@ -10,7 +10,7 @@ use keelson_spec::Role;
 
 pub(crate) use self::converge::UserAddons;
 use self::converge::{Round, converge};
-pub(crate) use self::follow::{Keep, follow_file};
+pub(crate) use self::follow::{Keep, follow_file, with_replaced_holders};
 use crate::preflight::preflight;
 use crate::{Site, addons, verify};
 
@@ -71,6 +71,7 @@ pub(crate) async fn bring_up(
     if !findings.is_empty() {
         return Err(findings.into());
     }
+    crate::restore::note_ended(site).await?;
     let reminders = site.standing()?.exposed_keys().into_iter().chain(site.recovery_reminder());
     reminders.for_each(|reminder| site.events.warn(reminder));
     Ok(())

@@ -548,7 +548,7 @@ codes! {
             "An upgrade begins with a snapshot, and etcd has no quorum.",
             "Run `keelson up` at the old version first.";
         KeysExposed = "keys-exposed",
-            "Warning: an etcd or control-plane host left the cluster without being cleaned, and holds keys that are in use.",
+            "Warning: a former etcd or control-plane host still has keys that are in use: it could not be cleaned, or it keeps its snapshots.",
             "Run the `keelson cert rotate` that it names.";
         RotationUnfinished = "rotation-unfinished",
             "Warning: a rotation was interrupted, or waits for a host.",
@@ -910,8 +910,8 @@ codes! {
             "A signal stopped the command.",
             "Run it again.";
         RestoreNeedsMembers = "restore-needs-members",
-            "An etcd host of the file does not answer.",
-            "Bring it back, or take it out of the file.";
+            "An etcd host of the file does not answer, or none of them has the data that the restore would replace.",
+            "Bring the host back or take it out of the file; keep one member that has the data.";
         RestoreNoSpace = "restore-no-space",
             "A member has no room for the new data beside the old.",
             "Free some space.";
@@ -923,10 +923,10 @@ codes! {
             "Mend the cause, and restore again.";
         RestoredAddonsPending = "restored-addons-pending",
             "The data is restored, and CoreDNS is not ready.",
-            "Mend the cause, and restore again or run `up`.";
+            "Mend the cause, and run `etcd recover` or `up`.";
         RestoredNotConverged = "restored-not-converged",
             "The data is restored, and a later step failed.",
-            "Mend the cause and run `up`, or use `--undo`.";
+            "Mend the cause and run `etcd recover` or `up`, or use `--undo`.";
         SnapshotHadCorrupt = "snapshot-had-corrupt",
             "The snapshot carries the alarm CORRUPT, so `latest` does not take it. A warning if it was named.",
             "Name an earlier one, give `latest --at end`, or name this one and agree.";

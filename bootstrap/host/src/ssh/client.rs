@@ -227,6 +227,15 @@ impl Client {
             {
                 Ok(Ok(session)) => return Ok(session),
                 Ok(Err(Fault::HostKey(finding))) => return Err(*finding),
+                // russh turns this one down before it asks for a check of the key.
+                Ok(Err(Fault::Protocol(russh::Error::UnknownKey))) => {
+                    return Err(Finding::error(
+                        Code::SshHostCertificate,
+                        format!("the host certificate of {hop} is not valid"),
+                    )
+                    .evidence("it is a user's certificate")
+                    .remedy("Sign the host's key again, with `ssh-keygen -h`."));
+                }
                 Ok(Err(Fault::Protocol(error))) => evidence = cause_chain(&error),
                 Err(_) => {
                     evidence = format!("connected, then nothing for {}", units::duration(HANDSHAKE));

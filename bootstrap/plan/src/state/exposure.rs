@@ -60,12 +60,16 @@ impl State {
 
     /// Notes the holders from which the file takes that part. Call it before `nodes` follows the file.
     pub(super) fn note_former_holders(&mut self, cluster: &Cluster) {
-        let still_holds = |name: &str| cluster.node(name).is_some_and(|node| holds_state(&node.roles));
+        self.note_holders_gone(|name, _| !cluster.node(name).is_some_and(|node| holds_state(&node.roles)));
+    }
+
+    /// Notes the holders, given by name and recorded address, whose hosts no longer have that part.
+    pub fn note_holders_gone(&mut self, is_gone: impl Fn(&str, Ipv4Addr) -> bool) {
         let keys: BTreeSet<_> = self.keys_in_use().into_iter().map(|key| key.name).collect();
         for (name, node) in &self.nodes {
-            if holds_state(&node.roles()) && !still_holds(name) {
-                let former = FormerHolder { address: node.cluster_address, keys: keys.clone() };
-                self.former_holders.entry(name.clone()).or_insert(former);
+            if holds_state(&node.roles()) && is_gone(name, node.cluster_address) {
+                let former = FormerHolder { address: node.cluster_address, keys: BTreeSet::new() };
+                self.former_holders.entry(name.clone()).or_insert(former).keys.extend(keys.clone());
             }
         }
     }
@@ -78,7 +82,7 @@ impl State {
         });
     }
 
-    /// A warning for each host that was let go unseen, until the keys on it are retired.
+    /// A warning for each host that may still have keys, until the keys on it are retired.
     pub fn exposed_keys(&self) -> Vec<Finding> {
         let in_use = self.keys_in_use();
         let warning = |(name, former): (&String, &FormerHolder)| {
@@ -88,12 +92,12 @@ impl State {
             (!kinds.is_empty()).then(|| {
                 Finding::warning(
                     Code::KeysExposed,
-                    "this host was not cleaned, and holds keys that are in use",
+                    "a host that no longer holds the state still has keys that are in use",
                 )
                 .host(name)
-                .evidence(format!("{} has {}", former.address, list(KeyKind::description).join(", ")))
+                .evidence(format!("{} has, in the state or in its snapshots, {}", former.address, list(KeyKind::description).join(", ")))
                 .remedy(format!(
-                    "Run `keelson cert rotate {}`. If snapshots go to a bucket, also change its credentials.",
+                    "Run `keelson cert rotate {}`. It also has the key that authenticates snapshots, so change the credentials of any bucket.",
                     list(KeyKind::rotation_flag).join(" ")
                 ))
             })

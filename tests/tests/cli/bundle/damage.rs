@@ -107,7 +107,8 @@ fn a_bundle_made_again_without_a_key_is_unsigned_rather_than_forged() {
     let desk = Desk::new();
     desk.sh("minisign -G -W -p ours.pub -s ours.key");
     two_images(&desk, "--sign-key ours.key");
-    two_images(&desk, &format!("--bundle {}", system_bundle().path().display()));
+    let system = system_bundle();
+    two_images(&desk, &format!("--bundle {}", system.path().display()));
     desk.keelson("bundle verify a.tar --public-key ours.pub").exits(1).finding("bundle-unsigned");
     desk.sh("sha256sum -c a.tar.sha256");
 }

@@ -138,6 +138,10 @@ async fn make_room(connection: &Connection, copy: &str, session: &Session) -> Re
 }
 
 fn nothing_to_do(findings: Vec<Finding>, session: &Session) -> Result<(), Failure> {
+    // Such an etcd has quorum, and yet takes no writes or gives wrong answers.
+    if findings.iter().any(|finding| matches!(finding.code, Code::EtcdCorrupt | Code::EtcdDiverged)) {
+        return Err(findings.into());
+    }
     findings.into_iter().for_each(|finding| session.events().warn(finding));
     session.show(&json!({ "recovered": null }), || {
         "etcd has quorum and room: there is nothing to recover.".to_owned()

@@ -179,7 +179,7 @@ async fn cluster(snapshot: Option<&str>, flags: &Flags, session: &Session) -> Re
     if !flags.dry_run && session.config_path().exists() {
         mounts::check_output(session.directory()).map_err(Failure::bad_input)?;
     }
-    let access = if flags.dry_run { Access::Read } else { Access::Change("snapshot restore") };
+    let access = Access::Restore { dry_run: flags.dry_run };
     let mut site = site::open_with(session, access, flags.bundles.verified()?).await?;
     let outcome = Box::pin(on_site(&mut site, snapshot, flags, session)).await;
     site.close().await;
