@@ -4,6 +4,7 @@ mod drain;
 mod etcd;
 mod head_start;
 mod health;
+mod in_place;
 mod nodes;
 mod replace;
 mod secrets;
@@ -131,7 +132,11 @@ impl<'a> Run<'a> {
             Step::RemoveMember { peer_url, .. } => self.remove_member(peer_url).await?,
             Step::Start { node, component } => self.start(node, *component).await?,
             Step::GrantAccess => self.grant_access().await?,
-            Step::MarkNode { node } => self.mark_node(node).await?,
+            Step::MarkNode { node } => {
+                if !self.is_node_marked(node).await? {
+                    self.mark_node(node).await?;
+                }
+            }
             Step::Snapshot => {
                 crate::snapshots::before_version_change(site, self.wanted.version_change).await?
             }
@@ -159,6 +164,9 @@ impl<'a> Run<'a> {
 
     async fn grant_access(&self) -> Result<(), Failure> {
         let client = self.site.kube_client().await?;
+        if self.is_access_granted().await? {
+            return Ok(());
+        }
         keelson_addons::apply_objects(
             &client,
             &access::objects().0,
