@@ -114,14 +114,16 @@ fn recovery(site: &Site, keep: Keep) -> Result<Recovery, Finding> {
     Ok(Recovery { recipient: key.recipient(), mac_key: key.mac_key(), confirmed: false })
 }
 
-/// From a running etcd's whole life, which one busy minute does not move; else from a short probe of its disks.
+/// A new cluster is judged by a short probe of its disks. A higher level restarts a standing one and stays for
+/// good, so there the disk has to be seen slow both for long and now.
 async fn tuning(site: &Site) -> Tuning {
-    let typical = async |name: &str| match site.state() {
-        Some(_) => {
-            let (_, metrics) = site.machines.get(name)?.probe.http_get(2381, "/metrics").await.ok()?.ok()?;
-            mean_fsync(&metrics)
-        }
-        None => Some(site.machines.get(name)?.probe.fsync_latency(&site.cluster.data_dir()).await.ok()?.mean),
+    let typical = async |name: &str| {
+        let (probe, data_dir) = (&site.machines.get(name)?.probe, site.cluster.data_dir());
+        let Some(state) = site.state() else { return Some(probe.fsync_latency(&data_dir).await.ok()?.mean) };
+        let (_, metrics) = probe.http_get(2381, "/metrics").await.ok()?.ok()?;
+        let lasting = lasting_fsync(&metrics).filter(|mean| Tuning::for_fsync(*mean) > state.tuning)?;
+        let probed = probe.fsync_latency(&format!("{data_dir}/etcd")).await.ok()?.mean;
+        Tuning::is_still_slow(probed).then_some(lasting)
     };
     let measured = each(site.cluster.nodes_with(Role::Etcd).map(|node| typical(&node.name))).await;
     let slowest = measured.into_iter().flatten().max().unwrap_or_default();
@@ -136,12 +138,10 @@ async fn tuning(site: &Site) -> Tuning {
     tuning
 }
 
-fn mean_fsync(metrics: &str) -> Option<Duration> {
-    /// Fewer would let the writes of a start-up decide.
-    const LEAST_SAMPLES: f64 = 1000.0;
+fn lasting_fsync(metrics: &str) -> Option<Duration> {
     let value = |part: &str| {
         let name = format!("etcd_disk_wal_fsync_duration_seconds_{part} ");
         metrics.lines().find_map(|line| line.strip_prefix(&name)?.parse::<f64>().ok())
     };
-    Duration::try_from_secs_f64(value("sum")? / value("count").filter(|count| *count >= LEAST_SAMPLES)?).ok()
+    Tuning::lasting_fsync(Duration::try_from_secs_f64(value("sum")?).ok()?, value("count")? as u32)
 }
