@@ -25,6 +25,8 @@ pub(crate) enum ApiError {
     Status { code: u16, message: String },
     #[error("the API server does not answer: {0}")]
     NoAnswer(String),
+    #[error("the API server does not answer: silent for {0}")]
+    Silent(String),
     #[error("the cluster serves no kind {kind} in {api_version}")]
     NotServed { api_version: String, kind: String },
 }
@@ -78,7 +80,7 @@ impl Api {
                 Err(ApiError::Status { code: status.code, message: status.message })
             }
             Ok(Err(error)) => Err(ApiError::NoAnswer(cause_chain(&error))),
-            Err(_) => Err(ApiError::NoAnswer(format!("silent for {}", units::duration(limit)))),
+            Err(_) => Err(ApiError::Silent(units::duration(limit))),
         }
     }
 

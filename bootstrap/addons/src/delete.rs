@@ -12,7 +12,7 @@ use crate::object::{Id, Stage, stamp_of};
 use crate::readiness::owns;
 use crate::refusal::{self, Refusal};
 use crate::run::{Scope, Streak, together};
-use crate::write::passing;
+use crate::write::after_error;
 
 /// How long somebody else's finalizer may stand before it counts as stuck.
 const FINALIZER_PATIENCE: Duration = Duration::from_secs(10);
@@ -76,7 +76,7 @@ impl Scope<'_> {
                 Err(error) if refusal::classify(&error, id) == Refusal::Final => {
                     Progress::Failed(refusal::finding(&error, id, error.to_string()))
                 }
-                Err(error) => Progress::Pending(passing(&error.to_string())),
+                Err(error) => after_error(&error),
             }
         };
         self.wait(format!("an answer about {id}")).until(look).await
@@ -101,7 +101,7 @@ impl Scope<'_> {
             let holder = match self.holder(id, path, seen).await {
                 Ok(None) => return Progress::Done(()),
                 Ok(Some(holder)) => holder,
-                Err(error) => return Progress::Pending(passing(&error.to_string())),
+                Err(error) => return after_error(&error),
             };
             if streak.note(holder.foreign.then_some(&holder.text)) <= self.grace(FINALIZER_PATIENCE) {
                 return self.unless_abandoned(Progress::Pending(holder.text));

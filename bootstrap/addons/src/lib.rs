@@ -32,5 +32,6 @@ pub use change::{Change, Summary};
 pub use dns::coredns;
 pub use load::{bundle_key, download, load, urls};
 pub use record::Timing;
+pub use refusal::is_etcd_late;
 pub use run::{Gate, Options};
 pub use troubles::troubles;

@@ -25,9 +25,23 @@ fn is_webhook_away(message: &str) -> bool {
     message.contains("failed calling webhook") || message.contains("conversion webhook")
 }
 
+/// Whether an API server's error, by its HTTP status and message, comes of waiting for etcd.
+pub fn is_etcd_late(status: u16, message: &str) -> bool {
+    !is_webhook_away(message) && (matches!(status, 429 | 504) || message.contains("etcdserver:"))
+}
+
+pub(crate) fn awaits_etcd(error: &ApiError) -> bool {
+    match error {
+        ApiError::Status { code, message } => is_etcd_late(*code, message),
+        // A webhook's limit is shorter than ours, and the server would have named it.
+        ApiError::Silent(_) => true,
+        ApiError::NoAnswer(_) | ApiError::NotServed { .. } => false,
+    }
+}
+
 pub(crate) fn classify(error: &ApiError, id: &Id) -> Refusal {
     let (code, message) = match error {
-        ApiError::NoAnswer(_) => return Refusal::Passing,
+        ApiError::NoAnswer(_) | ApiError::Silent(_) => return Refusal::Passing,
         ApiError::NotServed { .. } => return if id.is_built_in() { SHORT } else { LONG },
         ApiError::Status { code, message } => (*code, message),
     };
@@ -75,6 +89,14 @@ mod tests {
     use super::*;
     use crate::object::Object;
     use crate::object::tests::body;
+
+    #[test]
+    fn a_webhook_or_a_refused_connection_is_not_a_wait_for_etcd() {
+        assert!(is_etcd_late(500, "etcdserver: request timed out"));
+        assert!(is_etcd_late(504, "Timeout: request did not complete within requested timeout"));
+        assert!(!is_etcd_late(504, "failed calling webhook \"w\": context deadline exceeded"));
+        assert!(!awaits_etcd(&ApiError::NoAnswer("connection refused".into())));
+    }
 
     #[test]
     fn only_what_time_can_cure_is_repeated() {

@@ -15,7 +15,7 @@ use crate::logs::{self, Follower};
 use crate::object::Object;
 use crate::readiness::{self, Readiness, owns};
 use crate::run::{Scope, Streak};
-use crate::write::passing;
+use crate::write::after_error;
 
 /// The pause between looks at statuses, shared by all workloads of a run.
 const GLANCE: Duration = Duration::from_millis(40);
@@ -47,8 +47,7 @@ impl Scope<'_> {
         });
         let look = || async {
             let mut watch = watch.lock().await;
-            let progress =
-                watch.look().await.unwrap_or_else(|error| Progress::Pending(passing(&error.to_string())));
+            let progress = watch.look().await.unwrap_or_else(|error| after_error(&error));
             watch.scope.unless_abandoned(progress)
         };
         let wait = self.wait_for_controllers(object.id.to_string(), readiness::declared_start(&object.body));
@@ -57,6 +56,14 @@ impl Scope<'_> {
             self.run.events.warn(warning);
         }
         outcome
+    }
+}
+
+/// With no pod to point to, only the controllers' writes are missing.
+fn left_to_controllers(progress: Progress<()>) -> Progress<()> {
+    match progress {
+        Progress::Pending(state) => Progress::AwaitsEtcd(state),
+        other => other,
     }
 }
 
@@ -108,7 +115,11 @@ impl Watch<'_> {
                 return Ok(Progress::Done(()));
             }
             Readiness::Failed(reason) => return Ok(Progress::Failed(self.failure(&live, &reason).await?)),
-            Readiness::Unseen => return Ok(self.report("its controller has not seen it yet".into(), false)),
+            Readiness::Unseen => {
+                return Ok(left_to_controllers(
+                    self.report("its controller has not seen it yet".into(), false),
+                ));
+            }
             Readiness::Waiting(status) => status,
         };
         let (current, old) = self.pods(&live).await?;
@@ -289,7 +300,8 @@ impl Watch<'_> {
         let Some(cause) = seen.cause.filter(|_| !was_restarted) else {
             self.streak.note(None);
             let state = seen.detail.iter().fold(status, |status, detail| format!("{status}; {detail}"));
-            return Ok(self.report(state, seen.working));
+            let progress = self.report(state, seen.working);
+            return Ok(if seen.detail.is_none() { left_to_controllers(progress) } else { progress });
         };
         let lasted = self.streak.note((!is_excused).then_some(&cause.summary));
         if !is_excused && (cause.kind == Kind::Denied || lasted >= self.scope.grace(cause.kind.patience())) {

@@ -116,7 +116,9 @@ impl Scope<'_> {
     pub fn unless_abandoned<T>(&self, progress: Progress<T>) -> Progress<T> {
         let is_over = self.run.first_failure.get().is_some_and(|failed| failed.elapsed() > AFTER_FAILURE);
         match progress {
-            Progress::Pending(state) | Progress::Working(state) if is_over && !self.essential => {
+            Progress::Pending(state) | Progress::AwaitsEtcd(state) | Progress::Working(state)
+                if is_over && !self.essential =>
+            {
                 Progress::Failed(
                     Finding::warning(Code::AddonUnfinished, "not waited for, because another addon failed")
                         .evidence(format!("last seen: {state}"))

@@ -63,7 +63,10 @@ impl Scope<'_> {
             match self.attempt(object, &body).await {
                 Ok(written) => Progress::Done(Some(written)),
                 Err(error) => match refusal::classify(&error, &object.id) {
-                    Refusal::Passing => Progress::Pending(passing(&object.redact(&error.to_string()))),
+                    Refusal::Passing => Progress::pending(
+                        passing(&object.redact(&error.to_string())),
+                        refusal::awaits_etcd(&error),
+                    ),
                     Refusal::Early(_) => Progress::Done(None),
                     Refusal::Final => Progress::Failed(refused(object, &error)),
                 },
@@ -85,7 +88,7 @@ impl Scope<'_> {
             let state = passing(&object.redact(&error.to_string()));
             let is_excused = task.others() > Activity::Blocked || !self.run.options.joined.is_open();
             match refusal::classify(&error, &object.id) {
-                Refusal::Passing => Progress::Pending(state),
+                Refusal::Passing => Progress::pending(state, refusal::awaits_etcd(&error)),
                 Refusal::Early(_) if is_excused => {
                     streak.note(None);
                     self.unless_abandoned(Progress::Working(state))
@@ -104,7 +107,7 @@ impl Scope<'_> {
         let look = || async {
             let live = match self.run.api.get(path).await {
                 Ok(live) => live.unwrap_or_default(),
-                Err(error) => return Progress::Pending(passing(&error.to_string())),
+                Err(error) => return after_error(&error),
             };
             match (live.condition("NamesAccepted", "False"), live.condition("Established", "True")) {
                 (Some(clash), _) => Progress::Failed(
@@ -120,7 +123,7 @@ impl Scope<'_> {
                     ),
                 ),
                 (None, Some(_)) => Progress::Done(()),
-                (None, None) => Progress::Pending("not established".into()),
+                (None, None) => Progress::AwaitsEtcd("not established".into()),
             }
         };
         self.wait(object.id.to_string()).until(look).await
@@ -131,8 +134,13 @@ fn refused(object: &Object, error: &ApiError) -> Finding {
     object.locate(refusal::finding(error, &object.id, object.redact(&error.to_string())))
 }
 
+/// Where a wait stands after a request that is worth repeating.
+pub(crate) fn after_error<T>(error: &ApiError) -> Progress<T> {
+    Progress::pending(passing(&error.to_string()), refusal::awaits_etcd(error))
+}
+
 /// An error as a state of a wait. A socket error names a new local port each time, which is no progress.
-pub(crate) fn passing(error: &str) -> String {
+fn passing(error: &str) -> String {
     let without_port = |word: &str| match word.split_once("->") {
         Some((_, peer)) => peer.to_owned(),
         None => word.to_owned(),

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use tokio::time::{Instant, sleep, timeout};
 
-use crate::{Code, Deadline, Events, Finding, Latency, Pace, deadline, units};
+use crate::{Code, Deadline, Events, Finding, Pace, deadline, units};
 
 /// What one look showed.
 #[derive(Debug)]
@@ -14,10 +14,19 @@ pub enum Progress<T> {
     /// Not yet. A text that was not seen before counts as progress, so keep clocks and counters of
     /// attempts out of it.
     Pending(String),
+    /// The same, where what is missing is an answer from etcd or a write to it, and nothing names another cause.
+    /// Only a wait that ends in this state can blame etcd's disk.
+    AwaitsEtcd(String),
     /// Visibly at work, as a running Job is: progress although nothing changes.
     Working(String),
     /// A cause that time cannot cure.
     Failed(Finding),
+}
+
+impl<T> Progress<T> {
+    pub fn pending(state: String, awaits_etcd: bool) -> Self {
+        if awaits_etcd { Self::AwaitsEtcd(state) } else { Self::Pending(state) }
+    }
 }
 
 const FIRST_PAUSE: Duration = Duration::from_millis(50);
@@ -64,7 +73,7 @@ impl Wait {
         F: Future<Output = Progress<T>>,
     {
         let started = Instant::now();
-        let mut clock = Clock { started, progressed: started, granted: self.deadline() };
+        let mut clock = Clock { started, progressed: started, granted: self.deadline(), awaits_etcd: false };
         let mut seen = HashSet::new();
         let mut last = "no answer yet".to_owned();
         loop {
@@ -75,10 +84,11 @@ impl Wait {
                     Err(_) => self.check(&mut clock, &last)?,
                 }
             };
+            clock.awaits_etcd = matches!(progress, Progress::AwaitsEtcd(_));
             let (state, working) = match progress {
                 Progress::Done(value) => return Ok(value),
                 Progress::Failed(finding) => return Err(finding),
-                Progress::Pending(state) => (state, false),
+                Progress::Pending(state) | Progress::AwaitsEtcd(state) => (state, false),
                 Progress::Working(state) => (state, true),
             };
             // A crash loop goes round the same few states, which is not progress.
@@ -103,7 +113,7 @@ impl Wait {
         }
         let quiet = clock.progressed.elapsed();
         let finding = if quiet > clock.granted.limit {
-            self.stalled(quiet, now.latency)
+            self.stalled(quiet, clock.awaits_etcd && now.latency.is_slow())
         } else if clock.started.elapsed() > clock.granted.ceiling() {
             let waited = units::duration(clock.started.elapsed());
             Finding::error(Code::WaitCeiling, format!("still waiting for {} after {waited}", self.name))
@@ -115,9 +125,9 @@ impl Wait {
         Err(Finding { host, ..finding.evidence(format!("last seen: {last}\n{}", clock.granted)) })
     }
 
-    fn stalled(&self, quiet: Duration, latency: Latency) -> Finding {
+    fn stalled(&self, quiet: Duration, is_etcd_to_blame: bool) -> Finding {
         let what = format!("no progress for {} while waiting for {}", units::duration(quiet), self.name);
-        if latency.is_slow() {
+        if is_etcd_to_blame {
             Finding::error(Code::StalledOnSlowEtcd, format!("{what}, and etcd's disk is slow"))
                 .remedy("Give etcd a faster disk, or run the command again: it goes on from here.")
         } else {
@@ -132,6 +142,7 @@ struct Clock {
     started: Instant,
     progressed: Instant,
     granted: Deadline,
+    awaits_etcd: bool,
 }
 
 #[cfg(test)]
@@ -139,6 +150,7 @@ mod tests {
     use std::future::{pending, ready};
 
     use super::*;
+    use crate::Latency;
 
     fn wait(pace: &Pace) -> Wait {
         Wait::new("a test", pace, &Events::discard().on("a")).objects(100)
@@ -168,6 +180,22 @@ mod tests {
             ready(done_after(start, 200, Progress::Pending("same".into())))
         };
         assert_eq!(wait(&pace).until(look).await, Ok(()));
+    }
+
+    #[tokio::test(start_paused = true)]
+    async fn etcd_is_blamed_only_if_it_is_slow_and_the_last_thing_seen_waits_for_it() {
+        for (commit_millis, ends_with_etcd, code) in
+            [(80, true, Code::StalledOnSlowEtcd), (80, false, Code::Stalled), (5, true, Code::Stalled)]
+        {
+            let (pace, start, commit) =
+                (Pace::default(), Instant::now(), Duration::from_millis(commit_millis));
+            pace.set(Latency { commit, commit_p99: commit });
+            let look = || {
+                let has_turned = start.elapsed().as_secs() >= 10;
+                ready(Progress::<()>::pending("same".into(), has_turned == ends_with_etcd))
+            };
+            assert_eq!(wait(&pace).until(look).await.unwrap_err().code, code);
+        }
     }
 
     #[tokio::test(start_paused = true)]

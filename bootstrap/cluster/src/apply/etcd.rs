@@ -154,7 +154,7 @@ impl Run<'_> {
         };
         match change(via, members).await {
             Ok(value) => Progress::Done(value),
-            Err(error) if error.is_transient() => Progress::Pending(error.detail),
+            Err(error) if error.is_transient() => diagnose::etcd_failed(error),
             Err(error) => Progress::Failed(error.into()),
         }
     }

@@ -81,8 +81,9 @@ impl Run<'_> {
         let started = Instant::now();
         let (searches, inspected) = (Cell::new(1), Cell::new(started));
         let look = async || {
-            let problem = self.problem(machine, container, before).await;
-            if problem.is_none() || inspected.get().elapsed() > INSPECT_EVERY {
+            let health = self.health(machine, container, before).await;
+            let works = matches!(health, Progress::Done(()));
+            if works || inspected.get().elapsed() > INSPECT_EVERY {
                 inspected.set(Instant::now());
                 if let Ok(Some(crash)) | Err(crash) =
                     diagnose::crash(self.site, machine, component, before.restarts).await
@@ -90,8 +91,7 @@ impl Run<'_> {
                     return Progress::Failed(crash);
                 }
             }
-            let Some(problem) = problem else { return Progress::Done(()) };
-            if started.elapsed() > SEARCH_EVERY * searches.get() {
+            if !works && started.elapsed() > SEARCH_EVERY * searches.get() {
                 searches.set(searches.get() + 1);
                 if let Some(finding) =
                     diagnose::blocked(self.site, machine, container, started.elapsed()).await
@@ -99,7 +99,7 @@ impl Run<'_> {
                     return Progress::Failed(finding);
                 }
             }
-            Progress::Pending(problem)
+            health
         };
         // A new API server writes some two hundred objects before it is ready.
         let objects = if component == Component::ApiServer { 200 } else { 5 };
@@ -111,27 +111,18 @@ impl Run<'_> {
         }
     }
 
-    /// Why the component does not work yet, if it does not.
-    async fn problem(&self, machine: &Machine, container: &Container, before: &Before) -> Option<String> {
+    /// Whether the component works, or why not yet.
+    pub(super) async fn health(
+        &self,
+        machine: &Machine,
+        container: &Container,
+        before: &Before,
+    ) -> Progress<()> {
         let node = machine.name();
         let port = |flag, default| container.flag(flag).and_then(|port| port.parse().ok()).unwrap_or(default);
-        match container.component {
-            Component::Etcd => {
-                let member = self.site.etcd_on(node)?;
-                // A read that arrives before the first leader waits out etcd's retry of half a second.
-                match member.status().await {
-                    Ok(status) if status.leader.is_none() => Some("it has no leader".to_owned()),
-                    Ok(_) => member.revision().await.err().map(|error| error.detail),
-                    Err(error) => Some(error.detail),
-                }
-            }
-            Component::ApiServer => {
-                let problem = self.site.api_on(node)?.ready().await.err()?;
-                if problem.answers {
-                    self.end_head_start(Ok(()));
-                }
-                Some(problem.reason)
-            }
+        let problem = match container.component {
+            Component::Etcd => return self.etcd_health(node).await,
+            Component::ApiServer => return self.api_health(node).await,
             Component::ControllerManager => listening(machine, container, port("secure-port", 10257)).await,
             Component::Scheduler => listening(machine, container, port("secure-port", 10259)).await,
             Component::Containerd => match machine.probe.exists(CONTAINERD_SOCKET).await {
@@ -150,7 +141,27 @@ impl Run<'_> {
                 answering(machine, port.unwrap_or(10256), "/livez").await
             }
             Component::Snapshots => None,
+        };
+        problem.map_or(Progress::Done(()), Progress::Pending)
+    }
+
+    async fn etcd_health(&self, node: &str) -> Progress<()> {
+        let Some(member) = self.site.etcd_on(node) else { return Progress::Done(()) };
+        // A read that arrives before the first leader waits out etcd's retry of half a second.
+        match member.status().await {
+            Ok(status) if status.leader.is_none() => Progress::Pending("it has no leader".to_owned()),
+            Ok(_) => member.revision().await.map_or_else(diagnose::etcd_failed, |_| Progress::Done(())),
+            Err(error) => diagnose::etcd_failed(error),
         }
+    }
+
+    async fn api_health(&self, node: &str) -> Progress<()> {
+        let Some(api) = self.site.api_on(node) else { return Progress::Done(()) };
+        let Err(why) = api.ready().await else { return Progress::Done(()) };
+        if why.answers {
+            self.end_head_start(Ok(()));
+        }
+        diagnose::api_unready(why)
     }
 
     async fn lease(&self, node: &str) -> Result<Option<String>, String> {

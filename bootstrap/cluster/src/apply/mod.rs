@@ -17,7 +17,7 @@ use keelson_plan::{Component, Container, Plan, State, Step, Task, Wanted, access
 pub(crate) use secrets::{reissue_token_secrets, rewrite_secrets};
 
 use crate::api::{Api, ApiError};
-use crate::{HOSTS_AT_ONCE, Site};
+use crate::{HOSTS_AT_ONCE, Site, diagnose};
 
 pub(crate) struct Run<'a> {
     site: &'a Site,
@@ -201,12 +201,12 @@ async fn through_api<T>(
     doing: &str,
     act: impl AsyncFn(&Api) -> Result<T, ApiError>,
 ) -> Result<T, Finding> {
-    let attempt = async || match site.ready_api().await {
-        Err(reason) => Progress::Pending(reason),
+    let attempt = async || match site.find_ready_api().await {
+        Err(why) => diagnose::api_unready(why),
         Ok(api) => match act(api).await {
             Ok(value) => Progress::Done(value),
             Err(error) if error.is_final() => Progress::Failed(error.finding(doing)),
-            Err(error) => Progress::Pending(error.text),
+            Err(error) => diagnose::api_failed(error),
         },
     };
     Wait::new(format!("the API, to {doing}"), &site.pace, events).until(&attempt).await

@@ -1,6 +1,7 @@
 //! Why a component does not work: its own last words, and behind them the root cause.
 
 mod log;
+mod waiting;
 
 use std::net::SocketAddrV4;
 use std::time::Duration;
@@ -12,6 +13,7 @@ use keelson_plan::{Component, Container, ETCD_LOG, EtcdSeen};
 use keelson_spec::Role;
 pub use log::extras;
 use serde_json::Value;
+pub use waiting::{api_failed, api_unready, etcd_failed};
 
 use crate::api::{condition, text};
 use crate::{Machine, Site, observe};

@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 
 use bollard::query_parameters::StopContainerOptions;
 use keelson_core::{Code, Consent, Failure, Finding, Progress, Wait, units};
-use keelson_etcd::survey;
+use keelson_etcd::{Cause, survey};
 use keelson_plan::state::holds_state;
 use keelson_plan::{Component, State, Wanted, version};
 
@@ -176,7 +176,10 @@ async fn await_agreement(site: &Site, journal: &Journal) -> Result<(), Failure> 
                 });
             return match crashes.await.unwrap_or_default().into_iter().flatten().next() {
                 Some(crash) => Progress::Failed(crash),
-                None => Progress::Pending(format!("{}: {}", machine.name(), error.detail)),
+                None => Progress::pending(
+                    format!("{}: {}", machine.name(), error.detail),
+                    error.cause == Cause::Silent,
+                ),
             };
         }
         Progress::Done(())

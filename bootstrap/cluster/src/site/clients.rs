@@ -14,7 +14,7 @@ use keelson_plan::{Component, State};
 use keelson_spec::Role;
 
 use super::{Machine, Site};
-use crate::api::Api;
+use crate::api::{Api, Unready};
 use crate::{diagnose, now};
 
 const MEASURE_EVERY: Duration = Duration::from_secs(2);
@@ -122,9 +122,13 @@ impl Site {
 
     /// An API server that is ready now. The error is the last one's reason.
     pub(crate) async fn ready_api(&self) -> Result<&Api, String> {
+        self.find_ready_api().await.map_err(|why| why.reason)
+    }
+
+    pub(crate) async fn find_ready_api(&self) -> Result<&Api, Unready> {
         let all: Vec<_> = self.clients.api.values().map(|(api, _)| api).collect();
         if all.is_empty() {
-            return Err("no control-plane host answered".to_owned());
+            return Err(Unready { answers: false, reason: "no control-plane host answered".to_owned() });
         }
         let preferred = || self.clients.preferred.lock().unwrap_or_else(PoisonError::into_inner);
         let last = preferred().filter(|(index, _)| *index < all.len());
@@ -136,9 +140,10 @@ impl Site {
                 index
             }
             _ => {
-                let tries = all.iter().enumerate().map(|(index, api)| {
-                    Box::pin(async move { api.ready().await.map(|()| index).map_err(|why| why.reason) })
-                });
+                let tries = all
+                    .iter()
+                    .enumerate()
+                    .map(|(index, api)| Box::pin(async move { api.ready().await.map(|()| index) }));
                 select_ok(tries).await?.0
             }
         };
@@ -158,10 +163,11 @@ impl Site {
     pub async fn kube_client(&self) -> Result<kube::Client, Finding> {
         let api = match self.api().await {
             Err(finding) if finding.code == Code::ApiNotReady => {
-                let look = async || self.ready_api().await.map_or_else(Progress::Pending, Progress::Done);
+                let look =
+                    async || self.find_ready_api().await.map_or_else(diagnose::api_unready, Progress::Done);
                 let waited =
                     self.measuring(Wait::new("the API", &self.pace, &self.events).until(&look)).await;
-                waited.map_err(|stall| if self.pace.get().is_slow() { stall } else { finding })
+                waited.map_err(|stall| if stall.code == Code::Stalled { finding } else { stall })
             }
             other => other,
         };
