@@ -62,6 +62,12 @@ impl Cause {
         Self { kind, node, summary, evidence: format!("{}: {detail}", place(pod)) }
     }
 
+    /// The kubelet ran out of time for a sandbox or a volume, as it does on a starved host.
+    pub fn is_timeout(&self) -> bool {
+        self.kind == Kind::Setup
+            && ["deadline exceeded", "timed out"].iter().any(|it| self.evidence.contains(it))
+    }
+
     pub fn finding(&self, id: &Id, selinux_enforcing: &BTreeSet<String>) -> Finding {
         let message = format!("{id}: {}", self.summary);
         let finding = match self.kind {

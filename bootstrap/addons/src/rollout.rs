@@ -305,7 +305,11 @@ impl Watch<'_> {
         };
         let lasted = self.streak.note((!is_excused).then_some(&cause.summary));
         if !is_excused && (cause.kind == Kind::Denied || lasted >= self.scope.grace(cause.kind.patience())) {
-            return Ok(Progress::Failed(cause.finding(&self.object.id, &run.options.selinux_enforcing)));
+            let is_late = cause.is_timeout() && run.options.pace.is_starved(cause.node.as_deref()).await;
+            if !is_late {
+                return Ok(Progress::Failed(cause.finding(&self.object.id, &run.options.selinux_enforcing)));
+            }
+            self.streak.note(None);
         }
         let state = format!("{status}; {}", starting.unwrap_or(cause.summary));
         Ok(self.report(state, is_excused && others_coming))

@@ -1,9 +1,9 @@
 //! How long to wait, as a pure function of etcd's latency and the amount of work.
 
-use std::sync::{Arc, PoisonError, RwLock};
+use std::sync::{Arc, PoisonError, RwLock, Weak};
 use std::time::Duration;
 
-use crate::units;
+use crate::{Effort, Lookout, Subject, units};
 
 /// What etcd's disk costs, on the slowest member.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
@@ -20,17 +20,52 @@ impl Latency {
     }
 }
 
-/// The latest measurement: one task renews it, and every wait reads it.
+/// What every wait goes by: etcd's latency, which one task renews, and a way to look at the hosts.
 #[derive(Debug, Clone, Default)]
-pub struct Pace(Arc<RwLock<Latency>>);
+pub struct Pace {
+    latency: Arc<RwLock<Latency>>,
+    lookouts: Arc<RwLock<Vec<Weak<dyn Lookout>>>>,
+}
 
 impl Pace {
     pub fn get(&self) -> Latency {
-        *self.0.read().unwrap_or_else(PoisonError::into_inner)
+        *self.latency.read().unwrap_or_else(PoisonError::into_inner)
     }
 
     pub fn set(&self, latency: Latency) {
-        *self.0.write().unwrap_or_else(PoisonError::into_inner) = latency;
+        *self.latency.write().unwrap_or_else(PoisonError::into_inner) = latency;
+    }
+
+    /// Waits ask it for as long as the result is kept, unless an earlier one is still there.
+    #[must_use]
+    pub fn watch_with(&self, lookout: impl Lookout + 'static) -> Arc<dyn Lookout> {
+        let lookout: Arc<dyn Lookout> = Arc::new(lookout);
+        let mut lookouts = self.lookouts.write().unwrap_or_else(PoisonError::into_inner);
+        lookouts.retain(|earlier| earlier.strong_count() > 0);
+        lookouts.push(Arc::downgrade(&lookout));
+        lookout
+    }
+
+    fn lookout(&self) -> Option<Arc<dyn Lookout>> {
+        self.lookouts.read().unwrap_or_else(PoisonError::into_inner).iter().find_map(Weak::upgrade)
+    }
+
+    pub(crate) async fn effort(&self, subject: &Subject) -> Effort {
+        /// A lookout that hangs must not keep a wait from ending.
+        const LIMIT: Duration = Duration::from_secs(40);
+        let Some(lookout) = self.lookout() else { return Effort::default() };
+        let effort = tokio::time::timeout(LIMIT, lookout.look(subject)).await;
+        effort.unwrap_or_else(|_| Effort {
+            unseen: vec!["the hosts do not say what they are doing".to_owned()],
+            ..Effort::default()
+        })
+    }
+
+    /// Whether a host that matters to this one, or with `None` any host, is seen to lack processor time. It takes
+    /// seconds, so ask only before giving up on something that may merely be late.
+    pub async fn is_starved(&self, host: Option<&str>) -> bool {
+        let subject = Subject { host: host.map(str::to_owned), container: None };
+        !self.effort(&subject).await.starved.is_empty()
     }
 }
 

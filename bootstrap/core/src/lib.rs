@@ -3,6 +3,7 @@
 mod code;
 mod consent;
 mod deadline;
+mod effort;
 mod event;
 mod finding;
 pub mod node;
@@ -13,6 +14,7 @@ mod wait;
 pub use code::Code;
 pub use consent::{Agreement, Consent, ObjectCounts, ObjectName};
 pub use deadline::{Deadline, Latency, Pace, deadline};
+pub use effort::{Advance, Effort, Load, Lookout, Process, StarvedHost, Subject};
 pub use event::{Event, Events};
 pub use finding::{Failure, Finding, Severity, cause_chain};
 pub use secret::Secret;

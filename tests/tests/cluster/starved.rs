@@ -1,6 +1,8 @@
 //! `up` on a cluster that something holds back.
 
-use keelson_tests::{EVERY_ROLE, Lab, cluster_file};
+use std::time::Duration;
+
+use keelson_tests::{EVERY_ROLE, Lab, cluster_file, eventually};
 
 const DEAD_WEBHOOK: &str = "{apiVersion: admissionregistration.k8s.io/v1, kind: ValidatingWebhookConfiguration, \
     metadata: {name: dead}, webhooks: [{name: dead.example.com, admissionReviewVersions: [v1], sideEffects: None, \
@@ -19,4 +21,16 @@ fn up_finishes_in_one_run_on_a_cluster_that_is_held_back() {
     node.keelson("up").exits(0);
     node.try_kubectl("label node node1 written=yes").exits(1).mentions("failed calling webhook");
     node.kubectl("delete validatingwebhookconfiguration dead");
+
+    lab.step("an API server that gets no processor time is named, and waited for past its deadline");
+    node.sh("docker restart -t 0 keelson-kube-apiserver
+        docker update --cpu-period 1000000 --cpu-quota 2000 keelson-kube-apiserver");
+    let mut run = node.spawn_keelson("", "up --output json");
+    let told = |text: &str| eventually(text, 240, || run.output().find(text).ok_or_else(|| run.output()));
+    told("still waiting for kube-apiserver: it waits for a processor");
+    std::thread::sleep(Duration::from_secs(8));
+    assert!(!run.has_ended(), "{}", run.output());
+    node.sh("docker update --cpu-quota -1 keelson-kube-apiserver");
+    let outcome = run.finish();
+    assert!(!outcome.exits(0).stdout.contains("stalled"), "{outcome}");
 }

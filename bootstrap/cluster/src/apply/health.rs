@@ -28,6 +28,9 @@ const SEARCH_EVERY: Duration = Duration::from_secs(5);
 /// Asking Docker at every look would take the processor from what is starting. A crash stays on record.
 const INSPECT_EVERY: Duration = Duration::from_millis(700);
 
+/// How often a component may give up on its own timeouts, on a starved host, before that counts as a crash.
+const STARVED_RESTARTS: i64 = 3;
+
 impl Run<'_> {
     pub(super) async fn start(&self, node: &str, component: Component) -> Result<(), Failure> {
         let (machine, container) = (self.site.machine(node)?, self.container(node, component)?);
@@ -80,15 +83,22 @@ impl Run<'_> {
         let component = container.component;
         let started = Instant::now();
         let (searches, inspected) = (Cell::new(1), Cell::new(started));
+        let restarts = Cell::new(before.restarts);
         let look = async || {
             let health = self.health(machine, container, before).await;
             let works = matches!(health, Progress::Done(()));
             if works || inspected.get().elapsed() > INSPECT_EVERY {
                 inspected.set(Instant::now());
                 if let Ok(Some(crash)) | Err(crash) =
-                    diagnose::crash(self.site, machine, component, before.restarts).await
+                    diagnose::crash(self.site, machine, component, restarts.get()).await
                 {
-                    return Progress::Failed(crash);
+                    let excused = diagnose::restarts_for_starvation(self.site, machine, component).await;
+                    let Some(count) = excused.filter(|count| *count <= before.restarts + STARVED_RESTARTS)
+                    else {
+                        return Progress::Failed(crash);
+                    };
+                    restarts.set(count);
+                    return Progress::Pending(format!("it timed out on a starved host; restart {count}"));
                 }
             }
             if !works && started.elapsed() > SEARCH_EVERY * searches.get() {
@@ -103,7 +113,8 @@ impl Run<'_> {
         };
         // A new API server writes some two hundred objects before it is ready.
         let objects = if component == Component::ApiServer { 200 } else { 5 };
-        match self.wait(machine.name(), component.as_str()).objects(objects).until(&look).await {
+        let wait = self.wait(machine.name(), component.as_str()).container(component.container_name());
+        match wait.objects(objects).until(&look).await {
             Err(finding) if finding.component.is_none() => {
                 Err(diagnose::with_log(finding, machine, component).await)
             }

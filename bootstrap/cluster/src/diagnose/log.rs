@@ -1,5 +1,8 @@
 //! Reads components' logs, and traces what they say to the cluster file. Pure.
 
+use std::collections::HashSet;
+
+use jiff::Timestamp;
 use keelson_plan::Component;
 use keelson_spec::{Cluster, Extras};
 
@@ -45,6 +48,41 @@ pub fn last_errors(log: &str, count: usize) -> Vec<String> {
         log.lines().rev().filter(|line| is_error(line)).take(count).map(shorten).collect();
     lines.reverse();
     lines
+}
+
+/// When a log last said something new that is no error. Its lines begin with Docker's timestamps, and it was cut
+/// to its last `most_lines`.
+pub fn last_news(log: &str, most_lines: usize) -> Option<Timestamp> {
+    // What opens a cut log may have been said before.
+    let known = if log.lines().count() >= most_lines { most_lines / 2 } else { 0 };
+    let (mut said, mut last) = (HashSet::new(), None);
+    for (position, line) in log.lines().enumerate() {
+        let Some((time, text)) = line.split_once(' ') else { continue };
+        if said.insert(gist(text)) && position >= known && !is_error(text) {
+            last = time.parse().ok().or(last);
+        }
+    }
+    last
+}
+
+/// A line's first words, without the times, counters and ids that make a repeated line look new.
+fn gist(line: &str) -> Vec<&str> {
+    let words = line.split(|c: char| !c.is_alphanumeric());
+    words.filter(|word| !word.is_empty() && !word.contains(|c: char| c.is_ascii_digit())).take(16).collect()
+}
+
+/// Whether a line tells of an answer that did not come in time, or of a server that is not there yet.
+pub fn is_about_lateness(line: &str) -> bool {
+    let marks = [
+        "deadline exceeded",
+        "timeout",
+        "timed out",
+        "leaderelection lost",
+        "poststarthook",
+        "connection refused",
+    ];
+    let line = line.to_lowercase();
+    marks.iter().any(|mark| line.contains(mark))
 }
 
 fn is_error(line: &str) -> bool {
@@ -133,6 +171,20 @@ mod tests {
         );
         assert_eq!(fatal_line("é"), "é");
         assert_eq!(fatal_line(""), "its log is empty");
+    }
+
+    #[test]
+    fn only_a_new_kind_of_line_that_is_no_error_is_news() {
+        let line = |second: u32, text: &str| format!("1970-01-01T00:00:{second:02}.000000000Z {text}\n");
+        let retry = |second| {
+            line(second, &format!("I0101 00:00:{second} 1 a.go:7] retry {second} of pod-x{second}f"))
+        };
+        let retries: String = (10..50).map(retry).collect();
+        let news = |log: String, most_lines| last_news(&log, most_lines).map(Timestamp::as_second);
+        assert_eq!(news(line(1, "I0101 starting") + &retries, 600), Some(10));
+        assert_eq!(news(retries.clone() + &line(50, "E0101 a new error"), 600), Some(10));
+        assert_eq!(news(retries.clone() + &line(50, "I0101 caches are synced"), 41), Some(50));
+        assert_eq!([news(retries, 40), news("no time here\n\n".into(), 600)], [None, None]);
     }
 
     #[test]

@@ -1,6 +1,8 @@
 //! Why a component does not work: its own last words, and behind them the root cause.
 
 mod log;
+mod lookout;
+mod threads;
 mod waiting;
 
 use std::net::SocketAddrV4;
@@ -12,6 +14,7 @@ use keelson_host::protocol::{Outcome, Target};
 use keelson_plan::{Component, Container, ETCD_LOG, EtcdSeen};
 use keelson_spec::Role;
 pub use log::extras;
+pub use lookout::HostLookout;
 use serde_json::Value;
 pub use waiting::{api_failed, api_unready, etcd_failed};
 
@@ -74,6 +77,16 @@ pub async fn crash(
         )),
     };
     Ok(Some(finding.host(machine.name()).component(component.as_str()).evidence(fatal)))
+}
+
+/// How often Docker has restarted a component, if it gave up on a timeout of its own while a host is starved.
+pub async fn restarts_for_starvation(site: &Site, machine: &Machine, component: Component) -> Option<i64> {
+    let name = component.container_name();
+    let life = machine.life(&name).await.ok()?.filter(|life| life.error.is_empty() && !life.out_of_memory)?;
+    let fatal = log::fatal_line(&machine.log_tail(&name, LOG_LINES).await);
+    let may_be_late =
+        log::is_about_lateness(&fatal) && log::blamed_key(&site.cluster, component, &fatal).is_none();
+    (may_be_late && site.pace.is_starved(Some(machine.name())).await).then_some(life.restarts)
 }
 
 fn data_missing(machine: &Machine) -> Finding {
@@ -165,8 +178,12 @@ pub async fn blocked(
             };
             let log = machine.log_tail(&Component::Kubelet.container_name(), LOG_LINES).await;
             let refused = log::last_with(&log, &["Unable to register node", "Failed to ensure lease exists"]);
-            let evidence =
-                closed.or(refused.filter(|_| !site.pace.get().is_slow() && age > START_UP + START_UP / 2))?;
+            let refused = refused.filter(|_| !site.pace.get().is_slow() && age > START_UP + START_UP / 2);
+            let may_be_late = closed.is_none() && refused.as_deref().is_some_and(log::is_about_lateness);
+            if may_be_late && site.pace.is_starved(Some(machine.name())).await {
+                return None;
+            }
+            let evidence = closed.or(refused)?;
             let blamed = log::blamed_key(&site.cluster, Component::Kubelet, &evidence);
             Finding::error(Code::KubeletCannotRegister, "the kubelet cannot register with the API server")
                 .line(blamed.and_then(|key| site.cluster.lines.of(&key)))

@@ -174,8 +174,9 @@ impl Site {
         Ok(api?.client.clone())
     }
 
-    /// Does `work` while etcd's latency is measured into [`Site::pace`].
+    /// Does `work` while etcd's latency is measured into [`Site::pace`], and waits can look at the hosts' load.
     pub async fn measuring<T>(&self, work: impl Future<Output = T>) -> T {
+        let _lookout = self.pace.watch_with(diagnose::HostLookout::new(self));
         let measure = async {
             let mut meter = Meter::new(self.etcd_members().map(|(_, member)| member.clone()));
             loop {
