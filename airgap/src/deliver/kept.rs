@@ -6,6 +6,7 @@ use std::time::Duration;
 use keelson_core::{Code, Events, Finding, Pace, Progress, Wait};
 use serde::{Deserialize, Serialize};
 
+use super::send::Unpacking;
 use super::{Target, read_index};
 use crate::parse_name;
 use crate::store::{PodImage, pod_images};
@@ -44,7 +45,9 @@ pub async fn await_kept(target: &Target<'_>, names: &[String], events: &Events) 
             Err(finding) => Progress::Failed(finding),
         }
     };
-    let wait = Wait::new("containerd to import images", &Pace::default(), &events.on(target.host.name()));
+    let pace = Pace::default();
+    let _lookout = pace.watch_with(Unpacking(target.probe.clone()));
+    let wait = Wait::new("containerd to import images", &pace, &events.on(target.host.name()));
     wait.floor(Duration::from_secs(60)).until(look).await.map_err(|finding| finding.host(target.host.name()))
 }
 

@@ -1,5 +1,7 @@
 //! The sending end of a delivery.
 
+mod unpacking;
+
 use std::collections::HashMap;
 use std::io;
 use std::sync::Arc;
@@ -10,6 +12,7 @@ use keelson_core::{Code, Events, Finding, Pace, Progress, Wait, units};
 use keelson_host::Inlet;
 use tokio::io::{AsyncBufRead, AsyncBufReadExt, AsyncWrite, AsyncWriteExt, BufReader};
 
+pub(super) use self::unpacking::Unpacking;
 use super::wire::{self, Reply, Request};
 use super::{Delivered, Target};
 use crate::digest::{CHUNK, Digest};
@@ -86,6 +89,7 @@ pub struct Meter {
     pub sent: Arc<AtomicU64>,
     /// `None` while the host looks at what it has; it stays so where the amount is not known.
     pub total: std::sync::OnceLock<u64>,
+    pace: Pace,
 }
 
 impl Meter {
@@ -97,8 +101,7 @@ impl Meter {
         work: impl Future<Output = Result<T, Finding>>,
     ) -> Result<T, Finding> {
         // A quiet host may be hashing or unpacking all of it, on a disk of 10 MB/s.
-        let wait =
-            Wait::new(what, &Pace::default(), events).floor(Duration::from_secs(120 + size / 10_000_000));
+        let wait = Wait::new(what, &self.pace, events).floor(Duration::from_secs(120 + size / 10_000_000));
         tokio::select! {
             outcome = work => outcome,
             outcome = wait.until(|| std::future::ready(self.look())) => outcome,
@@ -145,6 +148,7 @@ pub async fn send(
     let mut suspect = None;
     loop {
         let meter = Meter::default();
+        let _lookout = meter.pace.watch_with(Unpacking(target.probe.clone()));
         let attempt = async {
             let mut inlet = target.probe.receive_images(target.data_dir, target.docker_socket).await?;
             let outcome =
