@@ -23,14 +23,20 @@ fn up_finishes_in_one_run_on_a_cluster_that_is_held_back() {
     node.kubectl("delete validatingwebhookconfiguration dead");
 
     lab.step("an API server that gets no processor time is named, and waited for past its deadline");
+    node.sh("docker pause keelson-agent");
     node.sh("docker restart -t 0 keelson-kube-apiserver
         docker update --cpu-period 1000000 --cpu-quota 2000 keelson-kube-apiserver");
     let mut run = node.spawn_keelson("", "up --output json");
     let told = |text: &str| eventually(text, 240, || run.output().find(text).ok_or_else(|| run.output()));
     told("still waiting for kube-apiserver: it waits for a processor");
+
+    lab.step("a frozen agent is a stall all the same, which is not reported once it is over");
+    told("start agent: failed: stalled");
+    node.sh("docker unpause keelson-agent");
     std::thread::sleep(Duration::from_secs(8));
     assert!(!run.has_ended(), "{}", run.output());
     node.sh("docker update --cpu-quota -1 keelson-kube-apiserver");
     let outcome = run.finish();
     assert!(!outcome.exits(0).stdout.contains("stalled"), "{outcome}");
+    outcome.mentions("start agent: done after all");
 }

@@ -7,6 +7,7 @@ mod health;
 mod in_place;
 mod nodes;
 mod replace;
+mod resolved;
 mod secrets;
 
 use futures::StreamExt;
@@ -72,7 +73,7 @@ impl<'a> Run<'a> {
         }
     }
 
-    /// Gives the steps that failed, in the order in which they did.
+    /// Gives the steps that failed, in the order in which they did, but for stalls that have ended since.
     pub async fn apply<'p>(&self, plan: &'p Plan) -> Vec<(&'p Step, Failure)> {
         let mut fates = vec![Fate::Waiting; plan.tasks.len()];
         let mut running = FuturesUnordered::new();
@@ -106,7 +107,9 @@ impl<'a> Run<'a> {
             {
                 self.end_head_start(Ok(()));
             }
-            let Some((id, step, outcome)) = running.next().await else { return failed };
+            let Some((id, step, outcome)) = running.next().await else {
+                return Box::pin(self.without_resolved(failed)).await;
+            };
             fates[id] = if outcome.is_ok() { Fate::Done } else { Fate::Lost };
             match outcome {
                 Ok(()) => self.site.events.step(format!("{step}: done")),
