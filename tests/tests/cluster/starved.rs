@@ -24,8 +24,11 @@ fn up_finishes_in_one_run_on_a_cluster_that_is_held_back() {
 
     lab.step("an API server that gets no processor time is named, and waited for past its deadline");
     node.sh("docker pause keelson-agent");
-    node.sh("docker restart -t 0 keelson-kube-apiserver
-        docker update --cpu-period 1000000 --cpu-quota 2000 keelson-kube-apiserver");
+    // It gets just enough for Docker to start it, and then a thousandth of a processor.
+    node.sh("docker stop -t 0 keelson-kube-apiserver
+        docker update --cpu-period 1000000 --cpu-quota 50000 keelson-kube-apiserver
+        docker start keelson-kube-apiserver
+        docker update --cpu-quota 1000 keelson-kube-apiserver");
     let mut run = node.spawn_keelson("", "up --output json");
     let told = |text: &str| eventually(text, 240, || run.output().find(text).ok_or_else(|| run.output()));
     told("still waiting for kube-apiserver: it waits for a processor");
