@@ -94,7 +94,9 @@ async fn network(site: &Site, machine: &Machine, ready: &[&Machine], dns: bool) 
         let needs_watches =
             finding.code == Code::ClusterDnsFails || finding.code == Code::ServiceRulesMissing;
         let settling = if needs_watches { DNS_SETTLING } else { SETTLING };
-        match failing_since.get_or_init(Instant::now).elapsed() > settling + site.pace.get().commit * 20 {
+        let is_overdue =
+            failing_since.get_or_init(Instant::now).elapsed() > settling + site.pace.get().commit * 20;
+        match is_overdue && !site.pace.is_starved(Some(machine.name())).await {
             true => Progress::Failed(finding.host(machine.name())),
             false => Progress::Pending(finding.message),
         }

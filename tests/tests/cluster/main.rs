@@ -14,4 +14,5 @@ mod restore;
 mod safety;
 mod slow_disk;
 mod snapshots;
+mod starved;
 mod upgrade;

@@ -2,11 +2,10 @@
 //! still goes through the admission webhooks, which may be down with it.
 
 use keelson_core::Finding;
-use keelson_plan::access;
 
 use super::{Run, through_api};
-use crate::api::{Api, ApiError, node_path};
-use crate::observe::marks;
+use crate::api::{Api, node_path};
+use crate::observe::{has_access, marks};
 
 impl Run<'_> {
     pub(super) async fn is_access_granted(&self) -> Result<bool, Finding> {
@@ -19,14 +18,4 @@ impl Run<'_> {
         let found = through_api(self.site, &self.events(node), "read the Node", read).await?;
         Ok(found.as_ref().map(marks).is_some_and(|current| current.following(&wanted.marks) == current))
     }
-}
-
-/// Whether the cluster has all of the components' rights, as this release writes them.
-async fn has_access(api: &Api) -> Result<bool, ApiError> {
-    let (objects, digest) = access::objects();
-    let [roles, bindings] = ["clusterroles", "clusterrolebindings"].map(|kind| {
-        format!("/apis/rbac.authorization.k8s.io/v1/{kind}?labelSelector={}%3D{digest}", access::LABEL)
-    });
-    let (roles, bindings) = tokio::try_join!(api.list(&roles), api.list(&bindings))?;
-    Ok(roles.len() + bindings.len() == objects.len())
 }

@@ -11,6 +11,7 @@ use keelson_host::protocol::{Outcome, Target};
 use keelson_plan::{EtcdMember, EtcdSeen};
 use keelson_spec::Role;
 
+use crate::diagnose::HostLookout;
 use crate::{Machine, Site};
 
 const METRICS_PORT: u16 = 2381;
@@ -55,6 +56,7 @@ pub async fn etcd_when_known(site: &Site) -> Result<EtcdView, Finding> {
         unknown.replace(Some(finding));
         Progress::Pending("a member that may have quorum does not answer".to_owned())
     };
+    let _lookout = site.pace.watch_with(HostLookout::new(site));
     let known = Wait::new("etcd's members", &site.pace, &site.events).until(&look).await;
     known.map_err(|stall| unknown.take().unwrap_or(stall))
 }

@@ -12,7 +12,7 @@ use keelson_spec::Taint;
 use serde_json::Value;
 
 pub use self::etcd::{etcd, etcd_when_known};
-use crate::api::{Api, items, text};
+use crate::api::{Api, ApiError, items, text};
 use crate::containers::{self, previous_name};
 use crate::{Machine, Site, all_ok, each};
 
@@ -121,16 +121,11 @@ impl Machine {
 }
 
 async fn cluster(api: &Api, addons: &[Addon]) -> Result<(ApiSeen, Vec<Change>), Finding> {
-    let (objects, digest) = access::objects();
-    let granted = |kind| {
-        format!("/apis/rbac.authorization.k8s.io/v1/{kind}?labelSelector={}%3D{digest}", access::LABEL)
-    };
-    let (roles, bindings) = (granted("clusterroles"), granted("clusterrolebindings"));
     let lists = async {
-        let lists = tokio::try_join!(api.list("/api/v1/nodes"), api.list(&roles), api.list(&bindings));
+        let lists = tokio::try_join!(api.list("/api/v1/nodes"), has_access(api));
         lists.map_err(|error| error.finding("list the Nodes"))
     };
-    let ((nodes, roles, bindings), changes) =
+    let ((nodes, access_granted), changes) =
         tokio::try_join!(lists, keelson_addons::pending(&api.client, addons))?;
     let name = |node: &Value| text(&node["metadata"]["name"]).to_owned();
     let seen = ApiSeen {
@@ -140,10 +135,20 @@ async fn cluster(api: &Api, addons: &[Addon]) -> Result<(ApiSeen, Vec<Change>), 
             .filter(|node| node["metadata"]["annotations"][CORDONED].is_string())
             .map(name)
             .collect(),
-        access_granted: roles.len() + bindings.len() == objects.len(),
+        access_granted,
         addon_changes: changes.iter().map(ToString::to_string).collect(),
     };
     Ok((seen, changes))
+}
+
+/// Whether the cluster has all of the components' rights, as this release writes them.
+pub async fn has_access(api: &Api) -> Result<bool, ApiError> {
+    let (objects, digest) = access::objects();
+    let [roles, bindings] = ["clusterroles", "clusterrolebindings"].map(|kind| {
+        format!("/apis/rbac.authorization.k8s.io/v1/{kind}?labelSelector={}%3D{digest}", access::LABEL)
+    });
+    let (roles, bindings) = tokio::try_join!(api.list(&roles), api.list(&bindings))?;
+    Ok(roles.len() + bindings.len() == objects.len())
 }
 
 pub fn marks(node: &Value) -> Marks {

@@ -18,10 +18,10 @@ codes! {
             "In the container, an output would vanish with it.",
             "Add the `-v` that the finding gives.";
         Stalled = "stalled",
-            "A wait showed no progress for its whole deadline, and etcd's disk is not slow.",
+            "A wait showed no progress for its whole deadline, and neither etcd's disk nor a busy processor explains it.",
             "Start from what was last seen, or run `keelson doctor`.";
         StalledOnSlowEtcd = "stalled-on-slow-etcd",
-            "The same, while etcd's commits take 50 ms or more.",
+            "A wait for etcd showed no progress for its whole deadline, while etcd's commits take 50 ms or more.",
             "Give etcd a faster disk, or run the command again.";
         WaitCeiling = "wait-ceiling",
             "A wait kept moving for an hour, or ten deadlines, without finishing.",
@@ -29,6 +29,9 @@ codes! {
         Internal = "internal",
             "keelson met a state that it should not reach, or the system refused it threads.",
             "Report it with the evidence.";
+        StalledOnBusyHost = "stalled-on-busy-host",
+            "A wait showed no progress for ten deadlines, while a host's components lacked processor time.",
+            "Stop what else keeps that host busy, or give it more processor time, and run the command again.";
     }
     "The cluster file" {
         ConfigEncoding = "config-encoding",
