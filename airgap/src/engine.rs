@@ -8,11 +8,11 @@ use std::time::Duration;
 
 use bollard::Docker;
 use bollard::errors::Error;
-use bollard::models::ImageInspect;
+use bollard::models::{BuildInfo, ImageInspect};
 use bollard::query_parameters::{ImportImageOptions, ListImagesOptions};
 use bytes::Bytes;
 use futures::TryStreamExt;
-use keelson_host::Engine;
+use keelson_host::{Engine, with_negotiated_api};
 use keelson_images::{OWN_PREFIX, Reference, engine_name};
 use serde::{Deserialize, Serialize};
 use tokio::sync::mpsc;
@@ -24,6 +24,7 @@ use crate::image::Image;
 
 /// The client's timeout covers the upload. Stalls are for the caller's wait to call.
 pub const NO_TIMEOUT: Duration = Duration::from_secs(7 * 86_400);
+const REQUEST_SECONDS: u64 = 120;
 /// That of Docker 23, the first to read zstd.
 const ZSTD_API: (u32, u32) = (1, 42);
 
@@ -55,6 +56,13 @@ pub enum Link {
     Socket,
     /// What has to be decompressed for an old engine is worth compressing again with gzip.
     Network,
+}
+
+/// A client for the engine behind a socket of this machine.
+pub async fn connect(socket: &str) -> Result<Docker, Error> {
+    let docker = Docker::connect_with_unix(socket, REQUEST_SECONDS, bollard::API_DEFAULT_VERSION)?;
+    let version = docker.version().await?;
+    Ok(with_negotiated_api(docker, &version))
 }
 
 pub async fn inspect(docker: &Docker, name: &str) -> Result<Option<ImageInspect>, Error> {
@@ -163,7 +171,16 @@ async fn upload(
         (Err(Error::DockerStreamError { error }), _) => {
             Err(io::Error::other(format!("Docker says: {error}")))
         }
-        (loaded, _) => loaded.map(drop).map_err(io::Error::other),
+        (loaded, _) => check_unpacked(&loaded.map_err(io::Error::other)?),
+    }
+}
+
+/// With containerd's image store, Docker reports a failed unpacking as one more line of a load that succeeds.
+fn check_unpacked(replies: &[BuildInfo]) -> io::Result<()> {
+    let mut lines = replies.iter().filter_map(|reply| reply.stream.as_deref()).flat_map(str::lines);
+    match lines.find(|line| line.starts_with("Error unpacking image")) {
+        Some(line) => Err(io::Error::other(format!("Docker says: {line}"))),
+        None => Ok(()),
     }
 }
 
@@ -190,6 +207,15 @@ impl Write for Pipe {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn a_load_whose_image_was_not_unpacked_has_failed() {
+        let reply = |line: &str| BuildInfo { stream: Some(format!("{line}\n")), ..Default::default() };
+        let replies =
+            [reply("Loaded image: a:1"), reply("Error unpacking image a:1: no space left on device")];
+        assert!(check_unpacked(&replies[..1]).is_ok());
+        assert!(check_unpacked(&replies).unwrap_err().to_string().ends_with("no space left on device"));
+    }
 
     #[test]
     fn zstd_is_sent_only_to_engines_known_to_read_it() {

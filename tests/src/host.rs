@@ -7,7 +7,7 @@ use crate::lab::{self, script};
 use crate::{Outcome, Running, WORKLOAD_IMAGE, eventually, run};
 
 /// The documented way to run the appliance, up to the image's name.
-const DOCKER_RUN: &str = "docker run --rm --net=host --security-opt label=disable \
+const DOCKER_RUN: &str = "docker run --rm --net=host --userns=host --security-opt label=disable \
     -v /var/run/docker.sock:/var/run/docker.sock -v \"$PWD\":/cluster -v ~/.ssh:/root/.ssh:ro";
 const KUBECTL: &str = "/lab/tools/kubectl --kubeconfig kube_config_cluster.yml";
 

@@ -4,7 +4,6 @@ use std::collections::{HashMap, HashSet};
 use std::fs::File;
 use std::io::{self, BufWriter, Read};
 
-use bollard::Docker;
 use futures::TryStreamExt;
 use keelson_core::{Code, Events, Finding, cause_chain, units};
 use keelson_images::Reference;
@@ -44,8 +43,7 @@ pub async fn save(
             .evidence(format!("{socket}: {}", cause_chain(error)))
             .remedy("Check that you may use the socket, or leave the engine out with `--from registry`.")
     };
-    let docker = Docker::connect_with_unix(&socket, 120, bollard::API_DEFAULT_VERSION)
-        .map_err(|error| failed(&error))?;
+    let docker = engine::connect(&socket).await.map_err(|error| failed(&error))?;
     let (mut present, mut for_zstd, mut for_gzip) = (Vec::new(), HashSet::new(), HashSet::new());
     for name in names {
         let found = engine::inspect(&docker, &name.to_string()).await.map_err(|error| failed(&error))?;

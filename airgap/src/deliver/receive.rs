@@ -30,8 +30,7 @@ pub fn receive(data_dir: &Path, docker_socket: &str, input: impl Read, mut outpu
 
 fn load(store: &Store, images: &[Image], reads: Reads, socket: &str) -> io::Result<()> {
     tokio::runtime::Builder::new_current_thread().enable_all().build()?.block_on(async {
-        let docker = bollard::Docker::connect_with_unix(socket, 120, bollard::API_DEFAULT_VERSION)
-            .map_err(io::Error::other)?;
+        let docker = engine::connect(socket).await.map_err(io::Error::other)?;
         engine::load(&docker, store.files(), images, reads, Link::Socket, &Default::default()).await
     })
 }

@@ -213,6 +213,8 @@ impl Machine {
         };
         if container.component.enters_host() {
             env.push(format!("{FILES_VARIABLE}={directory}"));
+            // Pods would inherit the engine's default, and their setuid programs would stop working.
+            config.security_opt.get_or_insert_default().push("no-new-privileges=false".into());
             config.pid_mode = Some("host".into());
             config.uts_mode = Some("host".into());
             config.ipc_mode = Some("host".into());

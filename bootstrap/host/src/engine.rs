@@ -1,6 +1,8 @@
 //! What a Docker engine says of itself and its host.
 
 use bollard::models::{SystemInfo, SystemVersion};
+use bollard::{API_DEFAULT_VERSION, BollardRequest, Docker};
+use http::Uri;
 use jiff::{SignedDuration, Timestamp};
 use keelson_core::{Code, Finding};
 use serde::Serialize;
@@ -79,21 +81,56 @@ impl Engine {
     }
 }
 
-/// There is no upper limit: requests name no version, and use only what 1.41 has.
+/// There is no upper limit: requests use only what 1.41 has.
 pub(crate) fn supported_api(version: &SystemVersion) -> Result<(u32, u32), Finding> {
     let name = version.version.as_deref().unwrap_or("of an unknown version");
     let api = version.api_version.as_deref().unwrap_or("none");
-    let parsed = api.split_once('.').and_then(|(major, minor)| major.parse().ok().zip(minor.parse().ok()));
     if let Some(os) = version.os.as_deref().filter(|os| *os != "linux") {
         return Err(Finding::error(Code::DockerNotLinux, format!("Docker runs {os} containers"))
             .evidence(format!("the engine reports version {name} on {os}"))
             .remedy("Use a Linux host."));
     }
-    parsed.filter(|api| *api >= OLDEST_API).ok_or_else(|| {
+    parse_api(api).filter(|api| *api >= OLDEST_API).ok_or_else(|| {
         Finding::error(Code::DockerTooOld, format!("Docker {name} is older than 20.10"))
             .evidence(format!("its API version is {api}; keelson needs 1.41"))
             .remedy("Upgrade Docker on this host to 20.10 or later.")
     })
+}
+
+fn parse_api(text: &str) -> Option<(u32, u32)> {
+    let (major, minor) = text.split_once('.')?;
+    major.parse().ok().zip(minor.parse().ok())
+}
+
+/// The newest version that both sides know, or the engine's oldest once it has dropped all of those.
+fn negotiated_api(version: &SystemVersion) -> (u32, u32) {
+    let ours = (API_DEFAULT_VERSION.major_version as u32, API_DEFAULT_VERSION.minor_version as u32);
+    let newest = version.api_version.as_deref().and_then(parse_api).unwrap_or(OLDEST_API);
+    let oldest = version.min_api_version.as_deref().and_then(parse_api).unwrap_or_default();
+    newest.min(ours).max(oldest)
+}
+
+/// The client, with each request naming the API version that suits the engine which gave this reply.
+pub fn with_negotiated_api(docker: Docker, version: &SystemVersion) -> Docker {
+    let api = negotiated_api(version);
+    docker.with_request_modifier(move |mut request: BollardRequest| {
+        if let Some(uri) = versioned(request.uri(), api) {
+            *request.uri_mut() = uri;
+        }
+        request
+    })
+}
+
+/// bollard 0.21 loses the version that it is given. One that a later bollard names is replaced.
+fn versioned(uri: &Uri, (major, minor): (u32, u32)) -> Option<Uri> {
+    let target = uri.path_and_query()?.as_str().strip_prefix('/')?;
+    let unversioned = match target.split_once('/') {
+        Some((first, rest)) if first.strip_prefix('v').and_then(parse_api).is_some() => rest,
+        _ => target,
+    };
+    let mut parts = uri.clone().into_parts();
+    parts.path_and_query = Some(format!("/v{major}.{minor}/{unversioned}").parse().ok()?);
+    Uri::from_parts(parts).ok()
 }
 
 #[cfg(test)]
@@ -114,6 +151,20 @@ mod tests {
         }
         for api in ["1.41", "1.53", "1.100", "2.0"] {
             assert!(supported_api(&version("any", api)).is_ok(), "{api}");
+        }
+    }
+
+    #[test]
+    fn requests_name_a_version_that_the_engine_serves() {
+        for (oldest, newest, named) in
+            [("1.12", "1.41", (1, 41)), ("1.44", "1.999", (1, 53)), ("1.900", "1.999", (1, 900))]
+        {
+            let reply = from_value(json!({"ApiVersion": newest, "MinAPIVersion": oldest})).unwrap();
+            assert_eq!(negotiated_api(&reply), named);
+        }
+        for path in ["/volumes/a?force=1", "/v1.53/volumes/a?force=1"] {
+            let uri = versioned(&format!("http://docker{path}").parse().unwrap(), (1, 41)).unwrap();
+            assert_eq!(uri.to_string(), "http://docker/v1.41/volumes/a?force=1");
         }
     }
 

@@ -7,13 +7,14 @@ use std::time::Duration;
 
 use bollard::Docker;
 use bollard::errors::Error;
-use bollard::models::HostConfig;
+use bollard::models::{HostConfig, SystemVersion};
 use jiff::Timestamp;
 use keelson_core::{Code, Finding, cause_chain, units};
 use tokio::net::UnixStream;
+use tokio::time::error::Elapsed;
 use tokio::time::timeout;
 
-use crate::engine::{Engine, supported_api};
+use crate::engine::{Engine, supported_api, with_negotiated_api};
 use crate::ssh::Link;
 use crate::transport::{NO_TIMEOUT, REQUEST_SECONDS, Transport};
 
@@ -27,6 +28,7 @@ struct Inner {
     name: String,
     transport: Transport,
     docker: Docker,
+    version: SystemVersion,
     engine: Engine,
     refuses_privileged: AtomicBool,
 }
@@ -52,18 +54,23 @@ impl Host {
     pub(crate) async fn open(name: Option<&str>, transport: Transport) -> Result<Self, Finding> {
         let failed = |error: Error| docker_error("ask Docker for its version", &error);
         let docker = transport.docker(REQUEST_SECONDS).map_err(failed)?;
-        let asked = Timestamp::now();
-        let replies = timeout(FIRST_ANSWER, async { tokio::join!(docker.version(), docker.info()) }).await;
-        let answered = Timestamp::now();
-        let (version, info) =
-            replies.map_err(|_| unresponsive("ask Docker for its version", FIRST_ANSWER))?;
-        let version = version.map_err(failed)?;
-        // Before `info` is looked at: an old engine's may not even parse.
+        let silent = |_: Elapsed| unresponsive("ask Docker for its version", FIRST_ANSWER);
+        let version = timeout(FIRST_ANSWER, docker.version()).await.map_err(silent)?.map_err(failed)?;
         supported_api(&version)?;
-        let info = info.map_err(failed)?;
+        let docker = with_negotiated_api(docker, &version);
+        let asked = Timestamp::now();
+        let info = timeout(FIRST_ANSWER, docker.info()).await.map_err(silent)?.map_err(failed)?;
+        let answered = Timestamp::now();
         let engine = Engine::from_replies(&version, &info, asked, answered)?;
         let name = name.map(str::to_owned).or(info.name).unwrap_or_else(|| "localhost".into());
-        Ok(Self(Arc::new(Inner { name, transport, docker, engine, refuses_privileged: false.into() })))
+        Ok(Self(Arc::new(Inner {
+            name,
+            transport,
+            docker,
+            version,
+            engine,
+            refuses_privileged: false.into(),
+        })))
     }
 
     pub fn name(&self) -> &str {
@@ -98,7 +105,8 @@ impl Host {
             None => None,
         };
         let transport = link.clone().map_or_else(|| self.0.transport.clone(), Transport::Ssh);
-        Ok((link, transport.docker(NO_TIMEOUT).map_err(|error| self.error("connect to Docker", &error))?))
+        let docker = transport.docker(NO_TIMEOUT).map_err(|error| self.error("connect to Docker", &error))?;
+        Ok((link, with_negotiated_api(docker, &self.0.version)))
     }
 
     /// `doing` completes "cannot …".

@@ -10,7 +10,7 @@ mod transport;
 
 pub use attached::{Attached, SHORT_LIVED_LABEL};
 pub use dialer::Dialer;
-pub use engine::Engine;
+pub use engine::{Engine, with_negotiated_api};
 pub use host::Host;
 pub use probe::protocol::{Disk, Entry, Facts, FsyncLatency, Interface, Lock, Route};
 pub use probe::{Forward, Inlet, Probe, protocol};

@@ -318,3 +318,8 @@ fn no_secret_of_the_file_is_in_a_command() {
         assert!(!container.command.join(" ").contains("hush"), "{}", container.component);
     }
 }
+
+#[test]
+fn cadvisor_asks_the_containerd_that_runs_the_pods() {
+    with("").has_flags(Component::Kubelet, &[("containerd", "/run/keelson/containerd.sock")]);
+}

@@ -2,6 +2,7 @@
 
 pub(crate) mod cni_plugins;
 mod host;
+mod hybrid;
 pub(crate) mod runtime;
 
 use std::convert::Infallible;
@@ -40,6 +41,12 @@ impl Program {
 /// Becomes `program`, and returns only if it cannot. The process must have one thread.
 pub fn run(data_dir: &Path, program: Program, args: &[OsString]) -> Result<Infallible, Finding> {
     let failed = |error| not_started(program.name(), &error);
+    if program == Program::Containerd && hybrid::needs_supervisor() {
+        let child = hybrid::start_child().map_err(failed)?;
+        // So that `docker exec` lands in the host's file system here too.
+        enter_host()?;
+        return hybrid::supervise(child).map_err(failed);
+    }
     let image = Image::open().map_err(failed)?;
     enter_host()?;
     link_files(program.name()).map_err(failed)?;
@@ -48,6 +55,7 @@ pub fn run(data_dir: &Path, program: Program, args: &[OsString]) -> Result<Infal
     match program {
         Program::Containerd => {
             host::make_shim_cgroup().map_err(failed)?;
+            hybrid::leave_container().map_err(failed)?;
             host::load_module(tools, "overlay");
             let _lock = lock().map_err(failed)?;
             cni_plugins::install(data_dir, home).map_err(failed)?;

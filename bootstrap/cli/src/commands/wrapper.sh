@@ -25,5 +25,5 @@ passed='(AWS|ETCDCTL|KEELSON)_[A-Z0-9_]+|RKE_CONFIG|MINISIGN_PASSWORD|(HTTPS?|NO
 for name in $(env | sed -nE "s/^($passed)=.*/\\1/p"); do
   set -- -e "$name" "$@"
 done
-exec docker run --rm -i --net=host --security-opt label=disable \
+exec docker run --rm -i --net=host --userns=host --security-opt label=disable \
   -v /var/run/docker.sock:/var/run/docker.sock -v "$PWD:/cluster" "$@"

@@ -5,7 +5,10 @@ use serde_json::json;
 use super::Setting;
 use super::builder::Builder;
 use crate::state::Identity;
-use crate::{Component, Container, Resolver};
+use crate::{Component, Container, Resolver, version};
+
+/// The first Kubernetes whose kubelet has no `--containerd`.
+const WITHOUT_CADVISOR_FLAGS: &str = "1.37";
 
 pub fn container(setting: &Setting) -> Result<Container, Finding> {
     let Setting { cluster, traits, .. } = setting;
@@ -46,6 +49,10 @@ pub fn container(setting: &Setting) -> Result<Container, Finding> {
     kubelet.flag("cert-dir", format!("{KUBELET_DIR}/pki/{}", setting.leaf(Identity::Kubelet)?.serial));
     kubelet.flag("hostname-override", &setting.node.name);
     kubelet.flag("node-ip", setting.address);
+    // cAdvisor does not follow the runtime's endpoint. It would ask Docker's containerd, which knows no pod's name.
+    if version::is_older(&setting.state.images.kubernetes, WITHOUT_CADVISOR_FLAGS) {
+        kubelet.flag("containerd", CONTAINERD_SOCKET);
+    }
     if cluster.external_cloud_provider {
         kubelet.flag("cloud-provider", "external");
     }
