@@ -70,6 +70,12 @@ impl Puller {
         if let Some(path) = lent {
             target.probe.remove(&path).await?;
         }
+        let is_plain_to_keelson_alone = registry.is_some_and(|registry| registry.plain_http)
+            && !target.host.engine().insecure_registries.contains(from.registry());
+        let first_remedy = match is_plain_to_keelson_alone {
+            true => format!("Add {} to Docker's `insecure-registries`", from.registry()),
+            false => "Check `private_registries`".to_owned(),
+        };
         pulled.map_err(|error| {
             let evidence = match error {
                 Error::DockerStreamError { error } => error,
@@ -81,7 +87,7 @@ impl Puller {
             )
             .host(target.host.name())
             .evidence(evidence)
-            .remedy("Check `private_registries`, or put the image in a bundle and give that to --bundle.")
+            .remedy(format!("{first_remedy}, or put the image in a bundle and give that to --bundle."))
         })?;
         events.step(format!("pulled {from}"));
         Ok(())

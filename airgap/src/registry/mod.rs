@@ -38,7 +38,8 @@ pub(crate) struct Connection {
 
 impl Registries {
     pub fn new(private: &[Registry]) -> Self {
-        Self { private: private.to_vec(), ..Self::default() }
+        let plain_http = private.iter().filter(|it| it.plain_http).map(|it| it.host().to_owned()).collect();
+        Self { private: private.to_vec(), plain_http, ..Self::default() }
     }
 
     /// Asks `location`, a `host[:port][/path]`, in place of `registry`.
@@ -231,8 +232,13 @@ mod tests {
 
     #[test]
     fn a_login_goes_only_to_the_registry_and_path_that_it_is_for() {
-        let entry =
-            |url: &str| Registry { url: url.to_owned(), login: None, is_default: false, custom_ca: None };
+        let entry = |url: &str| Registry {
+            url: url.to_owned(),
+            plain_http: false,
+            login: None,
+            is_default: false,
+            custom_ca: None,
+        };
         let registries = Registries::new(&[entry("site.lan"), entry("site.lan/team"), entry("docker.io")]);
         for (name, url) in [
             ("site.lan/team/app", Some("site.lan/team")),

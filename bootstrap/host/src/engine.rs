@@ -1,8 +1,11 @@
 //! What a Docker engine says of itself and its host.
 
+use std::collections::BTreeSet;
+
 use bollard::models::{SystemInfo, SystemVersion};
 use bollard::{API_DEFAULT_VERSION, BollardRequest, Docker};
 use http::Uri;
+use ipnet::IpNet;
 use jiff::{SignedDuration, Timestamp};
 use keelson_core::{Code, Finding};
 use serde::Serialize;
@@ -35,6 +38,12 @@ pub struct Engine {
     pub http_proxy: Option<String>,
     pub https_proxy: Option<String>,
     pub no_proxy: Option<String>,
+    /// The `host[:port]` entries of `insecure-registries`.
+    pub insecure_registries: BTreeSet<String>,
+    /// Its ranges of addresses, but for the loopback's, which every engine lists.
+    pub insecure_ranges: Vec<IpNet>,
+    /// The URLs of `registry-mirrors`.
+    pub registry_mirrors: Vec<String>,
     /// The host's clock minus ours, give or take `clock_uncertainty`.
     pub clock_offset: SignedDuration,
     pub clock_uncertainty: SignedDuration,
@@ -55,6 +64,9 @@ impl Engine {
         };
         let clock_uncertainty = answered.duration_since(asked) / 2;
         let theirs = info.system_time.as_deref().and_then(|time| time.parse::<Timestamp>().ok());
+        let registries = info.registry_config.clone().unwrap_or_default();
+        let indexes = registries.index_configs.into_iter().flatten();
+        let ranges = registries.insecure_registry_cidrs.into_iter().flatten();
         Ok(Self {
             id: text(&info.id),
             version: text(&version.version),
@@ -74,6 +86,15 @@ impl Engine {
             http_proxy: set(&info.http_proxy),
             https_proxy: set(&info.https_proxy),
             no_proxy: set(&info.no_proxy),
+            insecure_registries: indexes
+                .filter(|(_, index)| index.secure == Some(false))
+                .map(|(host, _)| host)
+                .collect(),
+            insecure_ranges: ranges
+                .filter_map(|range| range.parse::<IpNet>().ok())
+                .filter(|range| !range.addr().is_loopback())
+                .collect(),
+            registry_mirrors: registries.mirrors.unwrap_or_default(),
             clock_offset: theirs
                 .map_or(SignedDuration::ZERO, |time| time.duration_since(asked) - clock_uncertainty),
             clock_uncertainty,

@@ -19,6 +19,6 @@ pub use components::{snapshot_directory, snapshot_recipients};
 pub use seen::{ApiSeen, ContainerSeen, EtcdMember, EtcdSeen, HostSeen, Seen};
 pub use state::State;
 pub use steps::{Plan, Step, Task, plan};
-pub use traits::{CgroupDriver, HostTraits, Resolver};
+pub use traits::{CgroupDriver, DockerRegistries, HostTraits, Resolver};
 pub use tuning::Tuning;
 pub use wanted::{VersionChange, Wanted, WantedNode, peer_url};

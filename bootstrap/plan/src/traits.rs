@@ -1,5 +1,7 @@
 //! What differs between hosts, decided from what their engines and probes report.
 
+use std::collections::{BTreeMap, BTreeSet};
+
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum CgroupDriver {
     Cgroupfs,
@@ -64,6 +66,18 @@ pub struct HostTraits {
     pub resolver: Resolver,
     /// The engine's `HTTP_PROXY`, `HTTPS_PROXY` and `NO_PROXY`, as `NAME=value`, for pulling images.
     pub proxy_env: Vec<String>,
+    pub docker_registries: DockerRegistries,
+}
+
+/// What the host's Docker is told of registries, which holds for pods too.
+#[derive(Debug, Clone, Default, PartialEq, Eq)]
+pub struct DockerRegistries {
+    /// The `host[:port]` entries of `insecure-registries`.
+    pub insecure: BTreeSet<String>,
+    /// The URLs of `registry-mirrors`, which stand in for Docker Hub.
+    pub mirrors: Vec<String>,
+    /// By registry, the names of the files in its directory under `/etc/docker/certs.d`.
+    pub certificates: BTreeMap<String, Vec<String>>,
 }
 
 impl HostTraits {
@@ -86,6 +100,7 @@ impl Default for HostTraits {
             selinux: false,
             resolver: Resolver::Host,
             proxy_env: Vec::new(),
+            docker_registries: DockerRegistries::default(),
         }
     }
 }

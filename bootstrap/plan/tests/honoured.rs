@@ -9,7 +9,7 @@ use std::net::Ipv4Addr;
 use keelson_core::Secret;
 use keelson_images::{Role as Image, SystemImages};
 use keelson_plan::state::{Inputs, Recovery};
-use keelson_plan::{Component, Container, HostTraits, State, Tuning, Wanted};
+use keelson_plan::{Component, Container, DockerRegistries, HostTraits, State, Tuning, Wanted};
 use keelson_spec::Unavailable;
 use serde_json::{Value, json};
 
@@ -23,6 +23,10 @@ struct Rendered {
 }
 
 fn render(file: &str) -> Rendered {
+    render_on(&HostTraits::default(), file)
+}
+
+fn render_on(host: &HostTraits, file: &str) -> Rendered {
     let reading = keelson_spec::read(file.as_bytes(), &[]);
     assert_eq!(reading.findings, []);
     let cluster = reading.cluster.unwrap();
@@ -46,7 +50,7 @@ fn render(file: &str) -> Rendered {
     let recovery =
         Recovery { recipient: "age1recovery".into(), mac_key: Secret::new("00"), confirmed: false };
     let state = State::found(&inputs, recovery).unwrap().follow(&inputs).unwrap();
-    let traits = cluster.nodes.iter().map(|node| (node.name.clone(), HostTraits::default())).collect();
+    let traits = cluster.nodes.iter().map(|node| (node.name.clone(), host.clone())).collect();
     Rendered { wanted: Wanted::render(&cluster, &state, &traits).unwrap(), state }
 }
 
@@ -74,6 +78,24 @@ impl Rendered {
 
     fn json(&self, component: Component, flag: &str) -> Value {
         serde_json::from_str(self.text(component, flag)).unwrap()
+    }
+
+    fn containerd_file(&self, name: &str) -> Value {
+        toml::from_str(self.container(Component::Containerd).files[name].expose()).unwrap()
+    }
+
+    fn cri(&self) -> Value {
+        self.containerd_file("containerd.toml")["plugins"]["io.containerd.grpc.v1.cri"].take()
+    }
+
+    fn hosts(&self, registry: &str) -> Value {
+        self.containerd_file(&format!("hosts/{registry}/hosts.toml"))
+    }
+
+    /// In the order in which containerd asks them.
+    fn mirrors(&self, registry: &str) -> Vec<&str> {
+        let file = &self.container(Component::Containerd).files[&format!("hosts/{registry}/hosts.toml")];
+        file.expose().lines().filter_map(|line| line.strip_prefix("[host.\"")?.strip_suffix("\"]")).collect()
     }
 
     fn agent(&self) -> Value {
@@ -257,14 +279,17 @@ system_images:
   {etcd: r.test/a:1, kube_apiserver: r.test/b:1, kube_controller_manager: r.test/c:1, kube_scheduler: r.test/d:1,
    kube_proxy: r.test/e:1, coredns: r.test/f:1, pod_infra_container: r.test/g:1}"#,
     );
-    let config = rendered.text(Component::Containerd, "config");
-    for part in [
-        "\"r.test:5000\".auth]\nusername = \"me\"\npassword = \"p\\\"\\nq\"\n",
-        "ca_file = ",
-        "sandbox_image = \"r.test/g:1\"",
-    ] {
-        assert!(config.contains(part), "{part} in {config}");
-    }
+    let cri = rendered.cri();
+    assert_eq!(
+        cri["registry"]["configs"]["r.test:5000"]["auth"],
+        json!({"username": "me", "password": "p\"\nq"})
+    );
+    assert_eq!(cri["sandbox_image"], "r.test/g:1");
+    let authority = "/run/keelson/files/containerd/hosts/r.test:5000/ca-0.crt";
+    assert_eq!(
+        rendered.hosts("r.test:5000"),
+        json!({"server": "https://r.test:5000", "ca": [authority], "host": {}})
+    );
     let components = [
         Component::Etcd,
         Component::ApiServer,
@@ -322,4 +347,89 @@ fn no_secret_of_the_file_is_in_a_command() {
 #[test]
 fn cadvisor_asks_the_containerd_that_runs_the_pods() {
     with("").has_flags(Component::Kubelet, &[("containerd", "/run/keelson/containerd.sock")]);
+}
+
+#[test]
+fn only_registries_that_are_not_listed_go_through_the_default_one() {
+    let rendered =
+        with("private_registries: [{url: docker.io}, {url: 'http://site:5000/k8s', is_default: true}]");
+    assert_eq!(rendered.mirrors("_default"), ["http://site:5000/v2/k8s"]);
+    assert_eq!(rendered.hosts("docker.io"), json!({"host": {}}));
+    assert_eq!(rendered.hosts("site:5000"), json!({"server": "http://site:5000", "host": {}}));
+}
+
+#[test]
+fn mirrors_keep_their_order_and_get_no_login_but_their_own() {
+    let rendered = with(
+        "private_registries: [{url: docker.io, user: me, password: hush}]
+services:
+  containerd:
+    registries: [{url: docker.io, mirrors: [z.test/hub, 'http://a.test']}, {url: z.test, skip_verify: true}]",
+    );
+    assert_eq!(rendered.mirrors("docker.io"), ["https://z.test/v2/hub", "http://a.test/v2"]);
+    assert_eq!(
+        rendered.hosts("docker.io")["host"]["https://z.test/v2/hub"],
+        json!({"capabilities": ["pull", "resolve"], "override_path": true, "skip_verify": true})
+    );
+    assert_eq!(
+        rendered.cri()["registry"]["configs"],
+        json!({"registry-1.docker.io": {"auth": {"username": "me", "password": "hush"}}})
+    );
+}
+
+#[test]
+fn dockers_registries_serve_pods_but_expose_no_login() {
+    let files = ["ca.crt", "me.cert", "me.key"].map(String::from).to_vec();
+    let docker_registries = DockerRegistries {
+        insecure: ["open.test:5000", "login.test"].map(String::from).into(),
+        mirrors: ["http://login.test/", "https://tls.test/cache/"].map(String::from).into(),
+        certificates: [("tls.test".to_owned(), files)].into(),
+    };
+    let file = format!("{ONE_NODE}private_registries: [{{url: login.test, user: me, password: hush}}]");
+    let rendered = render_on(&HostTraits { docker_registries, ..HostTraits::default() }, &file);
+    assert_eq!(
+        rendered.hosts("open.test:5000"),
+        json!({"server": "http://open.test:5000", "skip_verify": true, "host": {}})
+    );
+    assert_eq!(rendered.hosts("login.test"), json!({"host": {}}));
+    assert_eq!(rendered.mirrors("docker.io"), ["https://tls.test/cache/v2"]);
+    let [ca, certificate, key] =
+        ["ca.crt", "me.cert", "me.key"].map(|it| format!("/etc/docker/certs.d/tls.test/{it}"));
+    let tls = rendered.hosts("tls.test");
+    assert_eq!(json!([tls["ca"], tls["client"]]), json!([[ca], [[certificate, key]]]));
+}
+
+#[test]
+fn the_users_settings_are_merged_over_keelsons() {
+    let rendered = with(
+        r#"services:
+  kubelet: {config: {maxPods: 77, authentication: {webhook: {cacheTTL: 1m}}}}
+  containerd:
+    runtimes: [{name: gpu, binary_name: /usr/bin/gpu}, {name: sandbox, runtime_type: io.containerd.runsc.v1}]
+    default_runtime: gpu
+    extra_env: [OWN=1]
+    config: |
+      [plugins."io.containerd.grpc.v1.cri".containerd.runtimes.runc.options]
+      NoNewKeyring = true
+"#,
+    );
+    let kubelet = rendered.json(Component::Kubelet, "config");
+    let login = &kubelet["authentication"];
+    assert_eq!(
+        json!([kubelet["maxPods"], login["webhook"]["cacheTTL"], login["anonymous"]["enabled"]]),
+        json!([77, "1m", false])
+    );
+    let cri = rendered.cri();
+    assert_eq!(json!([cri["enable_cdi"], cri["containerd"]["default_runtime_name"]]), json!([true, "gpu"]));
+    let runtimes = &cri["containerd"]["runtimes"];
+    assert_eq!(
+        runtimes["gpu"]["options"],
+        json!({"BinaryName": "/usr/bin/gpu", "SystemdCgroup": true, "ShimCgroup": "/keelson-shims"})
+    );
+    assert_eq!(
+        runtimes["runc"]["options"],
+        json!({"NoNewKeyring": true, "SystemdCgroup": true, "ShimCgroup": "/keelson-shims"})
+    );
+    assert_eq!(runtimes["sandbox"], json!({"runtime_type": "io.containerd.runsc.v1"}));
+    assert_eq!(rendered.container(Component::Containerd).env, ["OWN=1"]);
 }

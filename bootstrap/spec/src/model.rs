@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use ipnet::Ipv4Net;
 use keelson_core::Secret;
-use serde_json::Value;
+use serde_json::{Map, Value};
 
 #[derive(Debug, Clone, PartialEq)]
 pub struct Cluster {
@@ -27,6 +27,7 @@ pub struct Cluster {
     pub scheduler: Extras,
     pub kubelet: Kubelet,
     pub kube_proxy: Extras,
+    pub containerd: Containerd,
     /// `None` when snapshots are switched off.
     pub backup: Option<Backup>,
     pub addons: Addons,
@@ -48,6 +49,13 @@ impl Cluster {
 
     pub fn node(&self, name: &str) -> Option<&Node> {
         self.nodes.iter().find(|node| node.name == name)
+    }
+
+    /// Whether the file has a login for this registry, and does not let it travel without verified TLS.
+    pub fn guards_login_of(&self, host: &str) -> bool {
+        let is_guarded = |it: &Registry| it.host() == host && it.login.is_some() && !it.plain_http;
+        self.registries.iter().any(is_guarded)
+            && !self.containerd.registries.iter().any(|it| it.host == host && it.skip_verify)
     }
 
     /// Where keelson keeps its data on every host.
@@ -235,6 +243,66 @@ pub struct Webhook {
 pub struct Kubelet {
     pub extras: Extras,
     pub fail_swap_on: bool,
+    /// Fields of a KubeletConfiguration, merged over keelson's.
+    pub config: Map<String, Value>,
+    pub registration: Registration,
+}
+
+/// What the kubelet's flags ask for on a Node when it is created.
+#[derive(Debug, Clone, Default, PartialEq)]
+pub struct Registration {
+    pub labels: BTreeMap<String, String>,
+    pub taints: Vec<Taint>,
+    pub provider_id: Option<String>,
+}
+
+#[derive(Debug, Clone, PartialEq)]
+pub struct Containerd {
+    pub runtimes: Vec<Runtime>,
+    pub default_runtime: String,
+    pub cdi: bool,
+    pub registries: Vec<RegistryHost>,
+    /// The user's own configuration as JSON text, merged over keelson's.
+    pub config: Option<Secret>,
+    /// `NAME=value`. A proxy's address may hold a password.
+    pub env: Vec<Secret>,
+}
+
+/// The `runtime_type` of runc, and of the programs that stand in for it.
+pub const RUNC_TYPE: &str = "io.containerd.runc.v2";
+/// The section of containerd's configuration that serves the kubelet.
+pub const CRI_PLUGIN: &str = "io.containerd.grpc.v1.cri";
+
+#[derive(Debug, Clone, PartialEq)]
+pub struct Runtime {
+    /// A RuntimeClass's `handler`.
+    pub name: String,
+    pub runtime_type: String,
+    /// A program of the host's, in place of runc.
+    pub binary_name: Option<String>,
+}
+
+/// How pods reach one registry.
+#[derive(Debug, Clone, PartialEq)]
+pub struct RegistryHost {
+    /// `host[:port]`, as in images' names.
+    pub host: String,
+    pub plain_http: bool,
+    pub skip_verify: bool,
+    /// PEM.
+    pub custom_ca: Option<String>,
+    /// Asked in this order, before the registry itself.
+    pub mirrors: Vec<Location>,
+}
+
+/// A place in a registry.
+#[derive(Debug, Clone, PartialEq)]
+pub struct Location {
+    /// `host[:port]`.
+    pub host: String,
+    /// What comes before the repositories: empty, or starting with a slash.
+    pub path: String,
+    pub plain_http: bool,
 }
 
 #[derive(Debug, Clone, PartialEq)]
@@ -298,10 +366,19 @@ pub struct Addons {
 pub struct Registry {
     /// `host[:port][/path]`, without a scheme.
     pub url: String,
+    /// The file says `http://`.
+    pub plain_http: bool,
     pub login: Option<(String, Secret)>,
     pub is_default: bool,
     /// PEM.
     pub custom_ca: Option<String>,
+}
+
+impl Registry {
+    /// `host[:port]`.
+    pub fn host(&self) -> &str {
+        self.url.split('/').next().unwrap_or_default()
+    }
 }
 
 #[derive(Debug, Clone, PartialEq)]

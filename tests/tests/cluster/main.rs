@@ -11,6 +11,7 @@ mod lifecycle;
 mod network;
 mod released;
 mod restore;
+mod runtime;
 mod safety;
 mod slow_disk;
 mod snapshots;

@@ -9,7 +9,7 @@ use std::path::Path;
 use ipnet::Ipv4Net;
 use keelson_host::{Facts, Interface, Route};
 
-use super::{kernel, ports};
+use super::{files, kernel, ports};
 
 /// Empty if it cannot be read: most of these files are absent on some host.
 pub fn text(path: impl AsRef<Path>) -> String {
@@ -33,8 +33,22 @@ pub fn gather() -> io::Result<Facts> {
         swap: kernel::swap(&text("/proc/swaps")),
         listening: ports::listening().into_iter().map(|(port, _)| port).collect(),
         cgroup_controllers: kernel::cgroup_controllers(),
+        docker_certificates: docker_certificates(Path::new("/etc/docker/certs.d"))?,
         selinux_enforcing: text("/sys/fs/selinux/enforce") == "1",
     })
+}
+
+fn docker_certificates(root: &Path) -> io::Result<BTreeMap<String, Vec<String>>> {
+    let mut by_registry = BTreeMap::<String, Vec<String>>::new();
+    for registry in files::list(root)? {
+        for file in files::list(&root.join(&registry.name))? {
+            // keelson lends Docker this one for the length of a pull.
+            if !file.is_dir && file.name != "keelson.crt" {
+                by_registry.entry(registry.name.clone()).or_default().push(file.name);
+            }
+        }
+    }
+    Ok(by_registry)
 }
 
 fn interfaces() -> io::Result<Vec<Interface>> {

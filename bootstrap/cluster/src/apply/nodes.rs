@@ -1,5 +1,7 @@
 //! The Node objects.
 
+use std::collections::BTreeSet;
+
 use http::Method;
 use keelson_core::{Code, Finding};
 use keelson_plan::labels::{CORDONED, OWNED};
@@ -31,7 +33,14 @@ impl Run<'_> {
     }
 
     fn new_node(&self, name: &str, wanted: &WantedNode) -> Value {
-        let mut taints: Vec<_> = wanted.marks.taints.iter().map(taint_json).collect();
+        // The kubelet applies these flags only to a Node that it makes itself. The node's own entry wins over them.
+        let registration = &self.site.cluster.kubelet.registration;
+        let mut labels = registration.labels.clone();
+        labels.extend(wanted.marks.labels.clone());
+        let mut seen = BTreeSet::new();
+        let all = wanted.marks.taints.iter().chain(&registration.taints);
+        let mut taints: Vec<_> =
+            all.filter(|it| seen.insert([it.key.clone(), it.effect.clone()])).map(taint_json).collect();
         if self.site.cluster.external_cloud_provider {
             // The kubelet adds this only to a Node that it makes itself.
             taints.push(json!({"key": "node.cloudprovider.kubernetes.io/uninitialized", "value": "true", "effect": "NoSchedule"}));
@@ -39,8 +48,8 @@ impl Run<'_> {
         json!({
             "apiVersion": "v1",
             "kind": "Node",
-            "metadata": {"name": name, "labels": wanted.marks.labels, "annotations": {OWNED: wanted.marks.owned}},
-            "spec": {"taints": taints},
+            "metadata": {"name": name, "labels": labels, "annotations": {OWNED: wanted.marks.owned}},
+            "spec": {"taints": taints, "providerID": registration.provider_id},
             // kube-proxy and the agents need it, and need not wait for the kubelet.
             "status": {"addresses": [{"type": "InternalIP", "address": wanted.address}]},
         })

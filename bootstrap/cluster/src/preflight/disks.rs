@@ -5,7 +5,7 @@ use std::time::Duration;
 use keelson_core::node::KUBELET_DIR;
 use keelson_core::{Code, Finding, units};
 use keelson_host::{Disk, FsyncLatency};
-use keelson_spec::Cluster;
+use keelson_spec::{Cluster, Kubelet};
 
 use super::survey::Survey;
 
@@ -19,14 +19,14 @@ const SLOW_FSYNC: Duration = Duration::from_millis(10);
 
 pub fn check(cluster: &Cluster, survey: &Survey) -> Vec<Finding> {
     let (measured, data_dir) = (&survey.measured, cluster.data_dir());
-    let thresholds = cluster.kubelet.extras.args.get("eviction-hard").map_or(EVICTION, String::as_str);
+    let thresholds = thresholds(&cluster.kubelet);
     let disks =
         [("imagefs", data_dir.as_str(), measured.data_disk), ("nodefs", KUBELET_DIR, measured.kubelet_disk)];
     let mut findings = Vec::new();
     let mut named = None;
     for (signal, path, disk) in disks {
         let Some(disk) = disk else { continue };
-        let finding = unusable(path, &disk).or_else(|| pressure(thresholds, signal, path, &disk));
+        let finding = unusable(path, &disk).or_else(|| pressure(&thresholds, signal, path, &disk));
         // Both paths are mostly on one disk, which is named once.
         if let Some(finding) = finding.filter(|_| named != Some(disk.device)) {
             named = Some(disk.device);
@@ -38,6 +38,24 @@ pub fn check(cluster: &Cluster, survey: &Survey) -> Vec<Finding> {
     }
     findings.extend(measured.fsync.and_then(|latency| slow(&data_dir, latency)));
     findings
+}
+
+/// In the form of the flag, which wins over the configuration.
+fn thresholds(kubelet: &Kubelet) -> String {
+    if let Some(flag) = kubelet.extras.args.get("eviction-hard") {
+        return flag.clone();
+    }
+    let Some(own) = kubelet.config.get("evictionHard").and_then(|own| own.as_object()) else {
+        return EVICTION.to_owned();
+    };
+    let mut all: Vec<String> =
+        own.iter().filter_map(|(signal, limit)| Some(format!("{signal}<{}", limit.as_str()?))).collect();
+    if kubelet.config.get("mergeDefaultEvictionSettings").and_then(|merge| merge.as_bool()) == Some(true) {
+        let is_left =
+            |default: &&str| default.split_once('<').is_some_and(|(signal, _)| !own.contains_key(signal));
+        all.extend(EVICTION.split(',').filter(is_left).map(str::to_owned));
+    }
+    all.join(",")
 }
 
 fn unusable(path: &str, disk: &Disk) -> Option<Finding> {

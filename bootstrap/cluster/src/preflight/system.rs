@@ -28,7 +28,52 @@ pub fn check(cluster: &Cluster, survey: &Survey) -> Vec<Finding> {
     [rootless, cgroup_driver, cgroup_controllers, kernel_modules, swap, memory, selinux, resolver, other_cni]
         .into_iter()
         .filter_map(|check| check(cluster, survey))
+        .chain(docker_settings(cluster, survey))
         .collect()
+}
+
+/// What Docker is told and containerd cannot be. A pull that needs it fails, and says so.
+fn docker_settings(cluster: &Cluster, survey: &Survey) -> Vec<Finding> {
+    let engine = &survey.engine;
+    let not_carried = |what: &str| {
+        Finding::warning(Code::DockerSettingNotCarried, format!("pods do not get Docker's {what}"))
+    };
+    let mut findings = Vec::new();
+    if !engine.insecure_ranges.is_empty() && cluster.containerd.registries.is_empty() {
+        findings.push(
+            not_carried("insecure ranges of addresses")
+                .evidence(format!("`insecure-registries` has {}; containerd takes only names", some_of(&engine.insecure_ranges)))
+                .remedy("List those registries in `services.containerd.registries`, with `http://` or `skip_verify`."),
+        );
+    }
+    for registry in cluster.registries.iter().filter(|registry| registry.custom_ca.is_none()) {
+        let host = registry.host();
+        let is_plain_mirror =
+            engine.registry_mirrors.iter().any(|url| url.starts_with(&format!("http://{host}/")));
+        if (engine.insecure_registries.contains(host) || is_plain_mirror) && cluster.guards_login_of(host) {
+            findings.push(
+                not_carried(&format!("permission to reach {host} without verified TLS"))
+                    .evidence("the file has a login for it, which would travel unprotected")
+                    .remedy(
+                        "In `private_registries`, give its `custom_ca`, or start its `url` with `http://`.",
+                    ),
+            );
+        }
+    }
+    let is_given = |name: &str| {
+        let mut names = cluster.containerd.env.iter().filter_map(|entry| entry.expose().split('=').next());
+        names.any(|given| given.eq_ignore_ascii_case(name))
+    };
+    for (name, proxy) in [("HTTP_PROXY", &engine.http_proxy), ("HTTPS_PROXY", &engine.https_proxy)] {
+        if proxy.as_ref().is_some_and(|url| url.contains('@')) && !is_given(name) {
+            findings.push(
+                not_carried(name)
+                    .evidence("the proxy has a login, which Docker does not reveal")
+                    .remedy(format!("Give `{name}` in `services.containerd.extra_env`.")),
+            );
+        }
+    }
+    findings
 }
 
 fn rootless(_: &Cluster, survey: &Survey) -> Option<Finding> {

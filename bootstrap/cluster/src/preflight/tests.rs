@@ -248,6 +248,28 @@ fn settings_that_a_host_cannot_meet_are_traced_to_their_line() {
 }
 
 #[test]
+fn dockers_settings_that_pods_cannot_have_are_named_until_the_file_has_them() {
+    let findings = |rest: &str| {
+        let mut world = world(&[ALL], rest);
+        let engine = &mut world.hosts[0].engine;
+        engine.insecure_registries.insert("r.test".into());
+        engine.insecure_ranges.push("192.0.2.0/24".parse().unwrap());
+        engine.https_proxy = Some("http://xxxxx:xxxxx@proxy.test".into());
+        brief(&world.findings())
+    };
+    let login = "private_registries: [{url: r.test, user: a, password: b}]\n";
+    assert_eq!(findings(login), ["Warning docker-setting-not-carried n1"; 3]);
+    let own = "services: {containerd: {registries: [{url: r.test, skip_verify: true}], extra_env: [https_proxy=a]}}";
+    assert_eq!(findings(&format!("{login}{own}")), Vec::<String>::new());
+}
+
+#[test]
+fn the_kubelets_configuration_sets_the_room_that_is_needed() {
+    let world = world(&[ALL], "services: {kubelet: {config: {evictionHard: {nodefs.available: 60%}}}}");
+    assert_eq!(brief(&world.findings()), ["Error disk-pressure n1"]);
+}
+
+#[test]
 fn a_waived_error_warns_and_a_waived_warning_is_silent() {
     let mut world = world(&[ALL], "waived_checks: [memory-low, selinux-enabled]");
     (world.hosts[0].engine.memory, world.hosts[0].engine.selinux) = (1 << 30, true);

@@ -6,7 +6,7 @@ use std::net::{IpAddr, Ipv4Addr};
 use keelson_core::{Code, Finding};
 use keelson_host::{Facts, Host, Probe};
 use keelson_plan::state::holds_state;
-use keelson_plan::{CgroupDriver, HostTraits, Resolver};
+use keelson_plan::{CgroupDriver, DockerRegistries, HostTraits, Resolver};
 use keelson_spec::{Node, Role};
 
 pub struct Machine {
@@ -60,6 +60,11 @@ impl Machine {
             selinux: engine.selinux || facts.selinux_enforcing,
             resolver: Resolver::choose(&facts.nameservers, &facts.resolved_nameservers),
             proxy_env: proxies.map(|(name, value)| format!("{name}={value}")).collect(),
+            docker_registries: DockerRegistries {
+                insecure: engine.insecure_registries.clone(),
+                mirrors: engine.registry_mirrors.clone(),
+                certificates: facts.docker_certificates.clone(),
+            },
         }
     }
 

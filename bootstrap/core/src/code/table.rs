@@ -154,6 +154,9 @@ codes! {
         ConfigProtectionLost = "config-protection-lost",
             "The file asks for protection that the cluster would not get: a protective key is misspelt, misplaced or below a `---`, or keelson cannot honour it. A warning in commands that only look at a cluster, and in `remove`.",
             "Mend the key, remove it to go without, or run `config migrate`.";
+        ConfigReservedSetting = "config-reserved-setting",
+            "The file sets something of containerd's or the kubelet's that the rest of a node depends on.",
+            "Use the key that the finding names, or remove it.";
     }
     "Hosts and SSH" {
         SshDns = "ssh-dns",
@@ -306,7 +309,7 @@ codes! {
             "A new node has under 2 GiB of room.",
             "Free some, or set `prefix_path`.";
         DiskUnusable = "disk-unusable",
-            "The data directory's file system is read-only or `noexec`.",
+            "The data directory's file system is read-only or `noexec`, or that of the kubelet or the CNI plugins is read-only.",
             "Remount it, or set `prefix_path`.";
         EtcdDiskSlow = "etcd-disk-slow",
             "A synced write where etcd keeps its data takes over 10 ms.",
@@ -362,6 +365,24 @@ codes! {
         ReportPath = "report-path",
             "`--report` names a missing directory, or a file that is not a report.",
             "Name a new file.";
+        DockerSettingNotCarried = "docker-setting-not-carried",
+            "Warning: pods do not get one of Docker's settings: an insecure range of addresses, an insecure registry that has a login, or a proxy with a login.",
+            "Give it in `services.containerd` or `private_registries`.";
+        DockerSnap = "docker-snap",
+            "Docker is the snap, which cannot mount the data directory.",
+            "Install Docker from a package.";
+        DockerDiskFull = "docker-disk-full",
+            "A disk of Docker's has under 512 MiB free.",
+            "Free some space.";
+        DiskNoExec = "disk-no-exec",
+            "`/opt/cni/bin` or `/var/lib/kubelet` is mounted `noexec`.",
+            "Run the bind mount that the finding prints.";
+        FapolicydDenies = "fapolicyd-denies",
+            "fapolicyd enforces, and has no rule for a node's programs.",
+            "Add the rules that the finding prints.";
+        LocalhostUnknown = "localhost-unknown",
+            "`/etc/hosts` is absent, or does not name `localhost`.",
+            "Add `127.0.0.1 localhost`.";
     }
     "Components and membership" {
         NoCluster = "no-cluster",

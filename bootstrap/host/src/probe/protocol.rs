@@ -3,7 +3,7 @@
 //! A frame is two big-endian `u32` lengths, a JSON header and a body of bytes. Replies come in any
 //! order, each with its request's `id`. The probe speaks first, with a [`Hello`] under id 0.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::io;
 use std::net::{Ipv4Addr, SocketAddrV4};
 use std::time::Duration;
@@ -216,6 +216,9 @@ pub struct Facts {
     pub swap: u64,
     pub listening: BTreeSet<Port>,
     pub cgroup_controllers: BTreeSet<String>,
+    /// By registry, the names of the files in its directory under `/etc/docker/certs.d`.
+    #[serde(default)]
+    pub docker_certificates: BTreeMap<String, Vec<String>>,
     pub selinux_enforcing: bool,
 }
 

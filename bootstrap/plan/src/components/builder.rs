@@ -6,6 +6,7 @@ use keelson_core::node::files_link;
 use keelson_core::{Finding, Secret};
 use keelson_images::Role as Image;
 use keelson_spec::Extras;
+use serde_json::Value;
 
 use super::Setting;
 use crate::state::Identity;
@@ -98,6 +99,22 @@ impl<'a> Builder<'a> {
         self.container.env.extend(extras.env.clone());
         keep_cluster_traffic_off_the_proxy(&mut self.container.env, self.setting);
         self.container
+    }
+}
+
+/// Maps merge key by key, a null removes its key, and any other value replaces ours.
+pub(super) fn merge(ours: &mut Value, theirs: Value) {
+    match (ours, theirs) {
+        (Value::Object(ours), Value::Object(theirs)) => {
+            for (key, value) in theirs {
+                if value.is_null() {
+                    ours.remove(&key);
+                } else {
+                    merge(ours.entry(key).or_insert(Value::Null), value);
+                }
+            }
+        }
+        (ours, theirs) => *ours = theirs,
     }
 }
 

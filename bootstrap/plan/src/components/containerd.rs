@@ -1,121 +1,92 @@
-use keelson_core::Finding;
+//! containerd's configuration: keelson's settings, with the user's merged over them.
+
+mod registries;
+
 use keelson_core::node::{CNI_BIN_DIR, CNI_CONFIG_DIR, CONTAINERD_SOCKET, CONTAINERD_STATE, SHIM_CGROUP};
+use keelson_core::{Code, Finding};
 use keelson_images::Role as Image;
-use keelson_spec::{Extras, Registry};
+use keelson_spec::{CRI_PLUGIN, Containerd, Extras, RUNC_TYPE};
+use serde_json::{Value, json};
 
 use super::Setting;
-use super::builder::Builder;
+use super::builder::{Builder, merge};
 use crate::{CgroupDriver, Component, Container};
 
-const CRI: &str = r#"plugins."io.containerd.grpc.v1.cri""#;
+/// The first would write to /opt/containerd; the others probe for storage that is not used.
+const DISABLED_PLUGINS: [&str; 5] = [
+    "io.containerd.internal.v1.opt",
+    "io.containerd.snapshotter.v1.aufs",
+    "io.containerd.snapshotter.v1.btrfs",
+    "io.containerd.snapshotter.v1.devmapper",
+    "io.containerd.snapshotter.v1.zfs",
+];
 
 pub fn container(setting: &Setting) -> Result<Container, Finding> {
+    let wanted = &setting.cluster.containerd;
     let mut containerd = Builder::launched(setting, Component::Containerd)?;
-    let mut config = format!(
-        r#"version = 2
-root = {root}
-state = "{CONTAINERD_STATE}"
-# The first would write to /opt/containerd; the others probe for storage that is not used.
-disabled_plugins = [
-  "io.containerd.internal.v1.opt", "io.containerd.snapshotter.v1.aufs", "io.containerd.snapshotter.v1.btrfs",
-  "io.containerd.snapshotter.v1.devmapper", "io.containerd.snapshotter.v1.zfs",
-]
+    let registry = registries::configure(&mut containerd, setting)?;
+    let cri = json!({
+        "sandbox_image": setting.image(Image::Pause)?,
+        "restrict_oom_score_adj": !setting.traits.can_lower_oom_score,
+        "enable_cdi": wanted.cdi,
+        "cni": {"bin_dir": CNI_BIN_DIR, "conf_dir": CNI_CONFIG_DIR},
+        "containerd": {"default_runtime_name": wanted.default_runtime, "runtimes": runtimes(wanted)},
+        "registry": registry,
+    });
+    let mut config = json!({
+        "version": 2,
+        "root": format!("{}/containerd", setting.cluster.data_dir()),
+        "state": CONTAINERD_STATE,
+        "disabled_plugins": DISABLED_PLUGINS,
+        "grpc": {"address": CONTAINERD_SOCKET},
+        "plugins": {CRI_PLUGIN: cri},
+    });
+    if let Some(own) = &wanted.config {
+        merge(&mut config, serde_json::from_str(own.expose()).map_err(unwritable)?);
+    }
+    place_in_cgroups(&mut config, setting.cgroup_driver());
+    // TOML's own type puts a table's values before the tables inside it.
+    let config = toml::Value::try_from(config).map_err(unwritable)?;
+    containerd.file_flag("config", "containerd.toml", toml::to_string(&config).map_err(unwritable)?);
+    Ok(containerd.finish(&Extras { env: environment(setting), ..Extras::default() }))
+}
 
-[grpc]
-address = "{CONTAINERD_SOCKET}"
+fn runtimes(wanted: &Containerd) -> Value {
+    let mut runtimes = json!({"runc": {"runtime_type": RUNC_TYPE}});
+    for runtime in &wanted.runtimes {
+        let mut table = json!({"runtime_type": runtime.runtime_type});
+        if let Some(program) = &runtime.binary_name {
+            table["options"] = json!({"BinaryName": program});
+        }
+        runtimes[&runtime.name] = table;
+    }
+    runtimes
+}
 
-[{CRI}]
-sandbox_image = {pause}
-restrict_oom_score_adj = {restrict}
-
-[{CRI}.cni]
-bin_dir = "{CNI_BIN_DIR}"
-conf_dir = "{CNI_CONFIG_DIR}"
-
-[{CRI}.containerd.runtimes.runc]
-runtime_type = "io.containerd.runc.v2"
-
-[{CRI}.containerd.runtimes.runc.options]
-SystemdCgroup = {systemd}
-ShimCgroup = "{SHIM_CGROUP}"
-"#,
-        root = quoted(&format!("{}/containerd", setting.cluster.data_dir())),
-        pause = quoted(&setting.image(Image::Pause)?),
-        restrict = !setting.traits.can_lower_oom_score,
-        systemd = setting.cgroup_driver() == CgroupDriver::Systemd,
-    );
-    let mut hosts = std::collections::BTreeSet::new();
-    for registry in &setting.cluster.registries {
-        let (host, _) = endpoint(registry);
-        if hosts.insert(host) {
-            config += &access(&mut containerd, host, registry, hosts.len());
+/// Every runtime of runc's type agrees with the kubelet, and has shims that outlive containerd's container.
+fn place_in_cgroups(config: &mut Value, driver: CgroupDriver) {
+    let runtimes = config.pointer_mut(&format!("/plugins/{CRI_PLUGIN}/containerd/runtimes"));
+    for runtime in runtimes.and_then(Value::as_object_mut).into_iter().flat_map(|all| all.values_mut()) {
+        if runtime["runtime_type"] == RUNC_TYPE {
+            let options =
+                json!({"SystemdCgroup": driver == CgroupDriver::Systemd, "ShimCgroup": SHIM_CGROUP});
+            merge(runtime, json!({"options": options}));
         }
     }
-    config += &mirrors(&setting.cluster.registries);
-    containerd.file_flag("config", "containerd.toml", config);
-    Ok(containerd.finish(&Extras { env: setting.traits.proxy_env.clone(), ..Extras::default() }))
 }
 
-/// The host that is spoken to, and the path before the repositories there.
-fn endpoint(registry: &Registry) -> (&str, &str) {
-    match registry.url.split_at(registry.url.find('/').unwrap_or(registry.url.len())) {
-        ("docker.io", path) => ("registry-1.docker.io", path),
-        other => other,
-    }
+/// Docker's proxy settings, but for those that the file gives.
+fn environment(setting: &Setting) -> Vec<String> {
+    let name = |entry: &str| entry.split('=').next().unwrap_or_default().to_ascii_uppercase();
+    let own = &setting.cluster.containerd.env;
+    let mut env = setting.traits.proxy_env.clone();
+    env.retain(|entry| own.iter().all(|given| name(given.expose()) != name(entry)));
+    env.extend(own.iter().map(|given| given.expose().to_owned()));
+    env
 }
 
-/// The default registry is asked first for the images of those that are not listed, as `bundle push` names them.
-fn mirrors(registries: &[Registry]) -> String {
-    let Some(default) = registries.iter().find(|registry| registry.is_default) else { return String::new() };
-    let (host, path) = endpoint(default);
-    let mut urls = std::collections::BTreeMap::from([("*", format!("https://{host}/v2{path}"))]);
-    for registry in registries {
-        let name = registry.url.split('/').next().unwrap_or_default();
-        urls.insert(name, format!("https://{}", endpoint(registry).0));
-    }
-    let table = |(name, url): (&str, String)| {
-        format!("\n[{CRI}.registry.mirrors.{}]\nendpoint = [{}]\n", quoted(name), quoted(&url))
-    };
-    urls.into_iter().map(table).collect()
-}
-
-/// In containerd's own configuration, so that it holds for the pause image too.
-fn access(containerd: &mut Builder, host: &str, registry: &Registry, number: usize) -> String {
-    let table = format!("{CRI}.registry.configs.{}", quoted(host));
-    let mut text = String::new();
-    if let Some((user, password)) = &registry.login {
-        text += &format!(
-            "\n[{table}.auth]\nusername = {}\npassword = {}\n",
-            quoted(user),
-            quoted(password.expose())
-        );
-    }
-    if let Some(authority) = &registry.custom_ca {
-        let path = containerd.file(&format!("registry-{number}.crt"), authority);
-        text += &format!("\n[{table}.tls]\nca_file = {}\n", quoted(&path));
-    }
-    text
-}
-
-/// A JSON string is a TOML string, once DEL is escaped too.
-fn quoted(text: &str) -> String {
-    serde_json::json!(text).to_string().replace('\u{7f}', r"\u007f")
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn only_registries_that_are_not_listed_go_through_the_default_one() {
-        let entry =
-            |url: &str, is_default| Registry { url: url.into(), login: None, is_default, custom_ca: None };
-        assert_eq!(mirrors(&[entry("quay.io", false)]), "");
-        let text = mirrors(&[entry("docker.io", false), entry("site:5000/k8s", true)]);
-        for (name, url) in
-            [("*", "site:5000/v2/k8s"), ("site:5000", "site:5000"), ("docker.io", "registry-1.docker.io")]
-        {
-            assert!(text.contains(&format!("mirrors.\"{name}\"]\nendpoint = [\"https://{url}\"]")), "{text}");
-        }
-    }
+fn unwritable(error: impl std::error::Error) -> Finding {
+    Finding::error(Code::ConfigInvalidValue, "containerd's configuration cannot be written as TOML")
+        .caused_by(&error)
+        .remedy("Mend `services.containerd.config`.")
 }

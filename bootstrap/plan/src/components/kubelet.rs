@@ -3,7 +3,7 @@ use keelson_core::node::{CONTAINERD_SOCKET, KUBELET_DIR};
 use serde_json::json;
 
 use super::Setting;
-use super::builder::Builder;
+use super::builder::{Builder, merge};
 use crate::state::Identity;
 use crate::{Component, Container, Resolver, version};
 
@@ -41,6 +41,7 @@ pub fn container(setting: &Setting) -> Result<Container, Finding> {
     if !traits.can_lower_oom_score {
         config["oomScoreAdj"] = json!(0);
     }
+    merge(&mut config, cluster.kubelet.config.clone().into());
     kubelet.file_flag("config", "kubelet.json", format!("{config:#}"));
     let kubeconfig = kubelet.kubeconfig(Identity::Kubelet)?;
     kubelet.flag("kubeconfig", kubeconfig);

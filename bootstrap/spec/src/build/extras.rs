@@ -49,7 +49,12 @@ pub(super) fn extras(root: &At, service: &str, minor: u32, report: &mut Report) 
     if service != "kubelet" {
         mount_rkes_directory(root, &mut extras);
     }
-    for variable in at.get("extra_env").items() {
+    check_variables(&at.get("extra_env"), report);
+    extras
+}
+
+pub(super) fn check_variables(at: &At, report: &mut Report) {
+    for variable in at.items() {
         let is_named = |text: &str| {
             text.split_once('=').is_some_and(|(name, _)| !name.is_empty() && !name.contains(' '))
         };
@@ -57,7 +62,6 @@ pub(super) fn extras(root: &At, service: &str, minor: u32, report: &mut Report) 
             report.invalid_because(&variable, "`NAME=value`", "it does not start with a name and `=`");
         }
     }
-    extras
 }
 
 /// etcd takes its directories from repeated flags and from variables too.

@@ -6,7 +6,7 @@ use keelson_core::{Code, Finding};
 
 use super::names;
 use crate::cursor::At;
-use crate::model::Registry;
+use crate::model::{Location, Registry};
 use crate::report::{Edit, Report};
 
 const ROLES: [(&str, &str); 7] = [
@@ -98,16 +98,23 @@ pub(super) fn registries(at: &At, report: &mut Report) -> Vec<Registry> {
     registries
 }
 
-fn registry(at: &At, report: &mut Report) -> Registry {
-    let text = at.get("url").text().unwrap_or("docker.io");
-    let text = text.trim_start_matches("https://").trim_start_matches("http://").trim_end_matches('/');
+/// Docker Hub where nothing is written.
+pub(super) fn location(at: &At, report: &mut Report) -> Location {
+    let written = at.text().unwrap_or("docker.io");
+    let plain = written.strip_prefix("http://");
+    let text = plain.unwrap_or(written.trim_start_matches("https://")).trim_end_matches('/');
     let (host, path) = text.split_at(text.find('/').unwrap_or(text.len()));
     let host = host.to_ascii_lowercase();
     let is_path =
         path.chars().all(|c| c.is_ascii_alphanumeric() || "-_./".contains(c)) && !path.contains("..");
     if !names::is_host_and_port(&host) || !is_path {
-        report.invalid(&at.get("url"), "`host[:port][/path]`");
+        report.invalid(at, "`host[:port][/path]`, after `http://` if it has no TLS");
     }
+    Location { host, path: path.to_owned(), plain_http: plain.is_some() }
+}
+
+fn registry(at: &At, report: &mut Report) -> Registry {
+    let Location { host, path, plain_http } = location(&at.get("url"), report);
     let (user, password) = (at.get("user"), at.get("password"));
     if password.is_set() {
         report.require(&user, "Name the user that the password is for.");
@@ -116,6 +123,7 @@ fn registry(at: &At, report: &mut Report) -> Registry {
     }
     Registry {
         url: format!("{host}{path}"),
+        plain_http,
         login: user.string().zip(password.secret()),
         is_default: at.get("is_default").is_true(),
         custom_ca: names::certificates(&at.get("custom_ca"), report),

@@ -2,8 +2,10 @@
 
 mod api_server;
 mod backup;
+mod containerd;
 mod extras;
 mod images;
+mod kubelet;
 mod names;
 mod network;
 mod nodes;
@@ -50,11 +52,9 @@ pub(crate) fn cluster(tree: &Item, versions_at_hand: &[String], report: &mut Rep
         api_server: api_server::api_server(&root, service("kube-api", report), report),
         controller_manager: service("kube-controller", report),
         scheduler: service("scheduler", report),
-        kubelet: Kubelet {
-            extras: service("kubelet", report),
-            fail_swap_on: root.get("services.kubelet.fail_swap_on").is_true(),
-        },
+        kubelet: kubelet::kubelet(&root, service("kubelet", report), version.minor, report),
         kube_proxy: service("kubeproxy", report),
+        containerd: containerd::containerd(&root, report),
         backup: backup::backup(&root.get("services.etcd"), report),
         addons: Addons {
             inline: root.get("addons").secret(),

@@ -73,6 +73,7 @@ authentication: {strategy: x509|webhook, webhook: {config_file: a}}
 services:
   etcd: {backup_config: {s3backupconfig: {bucket_name: a, access_key: a, secret_key: b}}}
   kube-api: {event_rate_limit: {enabled: true}}
+  containerd: {runtimes: [{name: other}], registries: [{url: docker.io}]}
 ";
 
 /// Honoured keys that ask for what keelson always does.
@@ -87,7 +88,10 @@ fn sample(key: &Key) -> &'static str {
     match (key.name(), key.kind) {
         _ if ALWAYS_ON.contains(&key.path.as_str()) => "true",
         (_, Kind::Any | Kind::Section) => "other",
-        ("enabled" | "snapshot" | "record_changes" | "network_policy", _) => "false",
+        ("enabled" | "snapshot" | "record_changes" | "network_policy" | "cdi", _) => "false",
+        ("config", Kind::Object) => "{maxPods: 1}",
+        ("config", _) => "oom_score = 1",
+        ("runtime_type", _) => "io.containerd.other.v1",
         ("kubernetes_version", _) => "1.34",
         ("prefix_path" | "docker_socket" | "directory" | "path", _) => "/srv/other",
         ("service_cluster_ip_range" | "cluster_cidr" | "reversecidrs", _) => "10.9.0.0/16",

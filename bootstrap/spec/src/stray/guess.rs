@@ -74,6 +74,10 @@ fn elsewhere(root: &At, scope: Option<&str>, at: &At, candidates: &[Candidate]) 
         parts.take_while(|(ours, theirs)| ours == theirs).count()
     };
     let is_plausible = |key: &Key| {
+        // Out of its place, this is more likely short for `backup_config` or `configuration`.
+        if key.name() == "config" {
+            return false;
+        }
         if protection::of_key(key).is_none() || protection::is_distinctive(key) {
             return true;
         }

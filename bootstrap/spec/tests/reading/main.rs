@@ -8,6 +8,7 @@ mod meaning;
 mod migration;
 mod properties;
 mod protection;
+mod runtime;
 mod saved;
 
 use keelson_core::Finding;
