@@ -33,7 +33,25 @@ fn the_runtime_follows_the_file_and_the_host() {
     node.sh("chmod +x /root/second-runc");
 
     let registries = format!("private_registries: [{{url: 'http://{}'}}]", registry(IN_FILE));
-    node.up(&(cluster_file(&[(&node, EVERY_ROLE)]) + &registries + SERVICES));
+    let file = cluster_file(&[(&node, EVERY_ROLE)]) + &registries + SERVICES;
+
+    lab.step("a host without localhost and with noexec mounts is refused, and the remedies work");
+    node.write("cluster.yml", &file);
+    node.sh("hosts=$(grep -v localhost /etc/hosts || true); echo \"$hosts\" >/etc/hosts
+        for path in /opt /var/lib/kubelet; do mkdir -p $path; done
+        mount -t tmpfs -o noexec tmpfs /opt
+        mount --bind /var/lib/kubelet /var/lib/kubelet
+        mount -o remount,bind,noexec /var/lib/kubelet");
+    let report = node.keelson("check --output json").json();
+    let errors: Vec<_> =
+        report["findings"].as_array().unwrap().iter().filter(|it| it["severity"] == "error").collect();
+    let codes: Vec<_> = errors.iter().map(|it| it["code"].as_str().unwrap()).collect();
+    assert_eq!(codes, ["localhost-unknown", "disk-no-exec", "disk-no-exec"], "{report}");
+    for finding in errors {
+        node.sh(finding["remedy"].as_str().unwrap().split('`').nth(1).unwrap());
+    }
+
+    node.up(&file);
     node.start_pod("plain", &node);
 
     lab.check("the kubelet's configuration and flags reach its Node", || {

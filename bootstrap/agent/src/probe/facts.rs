@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::fs;
 use std::io;
-use std::net::Ipv4Addr;
+use std::net::{IpAddr, Ipv4Addr};
 use std::path::Path;
 
 use ipnet::Ipv4Net;
@@ -14,6 +14,13 @@ use super::{files, kernel, ports};
 /// Empty if it cannot be read: most of these files are absent on some host.
 pub fn text(path: impl AsRef<Path>) -> String {
     fs::read(path).map(|bytes| String::from_utf8_lossy(&bytes).trim().to_owned()).unwrap_or_default()
+}
+
+/// Empty only if there is no such file.
+fn text_if_present(path: &str) -> io::Result<String> {
+    let bytes = files::read(Path::new(path))
+        .map_err(|error| io::Error::new(error.kind(), format!("{path}: {error}")))?;
+    Ok(String::from_utf8_lossy(&bytes.unwrap_or_default()).into_owned())
 }
 
 pub fn gather() -> io::Result<Facts> {
@@ -34,6 +41,8 @@ pub fn gather() -> io::Result<Facts> {
         listening: ports::listening().into_iter().map(|(port, _)| port).collect(),
         cgroup_controllers: kernel::cgroup_controllers(),
         docker_certificates: docker_certificates(Path::new("/etc/docker/certs.d"))?,
+        lacks_localhost: !names_localhost(&text_if_present("/etc/hosts")?),
+        fapolicyd_allows: fapolicyd_allows()?,
         selinux_enforcing: text("/sys/fs/selinux/enforce") == "1",
     })
 }
@@ -49,6 +58,50 @@ fn docker_certificates(root: &Path) -> io::Result<BTreeMap<String, Vec<String>>>
         }
     }
     Ok(by_registry)
+}
+
+fn names_localhost(hosts: &str) -> bool {
+    hosts.lines().any(|line| {
+        let mut words = line.split('#').next().unwrap_or_default().split_whitespace();
+        let address = words.next().and_then(|word| word.parse::<IpAddr>().ok());
+        address.is_some_and(|address| address.is_ipv4() && address.is_loopback())
+            && words.any(|name| name.eq_ignore_ascii_case("localhost"))
+    })
+}
+
+fn fapolicyd_allows() -> io::Result<Option<Vec<String>>> {
+    let pid = text_if_present("/run/fapolicyd.pid")?;
+    let is_running =
+        pid.trim().parse::<u32>().is_ok_and(|pid| text(format!("/proc/{pid}/comm")) == "fapolicyd");
+    if !is_running {
+        return Ok(None);
+    }
+    let settings = text_if_present("/etc/fapolicyd/fapolicyd.conf")?;
+    if settings.lines().any(|line| line.split_whitespace().collect::<String>() == "permissive=1") {
+        return Ok(None);
+    }
+    // Before version 1.1 the rules were one file, which still wins where it exists.
+    let mut rules = text_if_present("/etc/fapolicyd/fapolicyd.rules")?;
+    if rules.is_empty() {
+        rules = text_if_present("/etc/fapolicyd/compiled.rules")?;
+    }
+    Ok(allowed_directories(&rules))
+}
+
+/// The first rule that matches decides. `None` if no rule denies programs as a whole.
+fn allowed_directories(rules: &str) -> Option<Vec<String>> {
+    let mut allowed = Vec::new();
+    for rule in rules.lines() {
+        let words: Vec<&str> = rule.split_whitespace().collect();
+        let [decision, "perm=any" | "perm=execute", "all", ":", object] = words[..] else { continue };
+        match object.strip_prefix("dir=") {
+            Some(list) if decision.starts_with("allow") => allowed.extend(list.split(',').map(str::to_owned)),
+            None if object == "all" && decision.starts_with("allow") => return None,
+            None if object == "all" && decision.starts_with("deny") => return Some(allowed),
+            _ => {}
+        }
+    }
+    None
 }
 
 fn interfaces() -> io::Result<Vec<Interface>> {
@@ -96,6 +149,24 @@ fn nameservers(resolv_conf: &str) -> Vec<String> {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn localhost_counts_only_at_a_loopback_address() {
+        assert!(names_localhost("192.0.2.1 one\n127.0.0.1\tone LocalHost # own"));
+        for hosts in
+            ["", "# 127.0.0.1 localhost", "127.0.0.1 one # localhost", "::1 localhost", "192.0.2.1 localhost"]
+        {
+            assert!(!names_localhost(hosts), "{hosts}");
+        }
+    }
+
+    #[test]
+    fn fapolicyds_rules_count_up_to_the_one_that_denies_everything() {
+        let rules = "allow perm=any all : dir=/a/,/b/\nallow perm=execute all : trust=1\n\
+                     deny_audit perm=execute all : all\nallow perm=any all : dir=/late/\n";
+        assert_eq!(allowed_directories(rules).unwrap(), ["/a/", "/b/"]);
+        assert_eq!(allowed_directories(&format!("allow perm=any all : all\n{rules}")), None);
+    }
 
     #[test]
     fn routes_and_name_servers_are_read() {

@@ -1,13 +1,15 @@
 //! Room and speed, against what the kubelet and etcd will ask.
 
+use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
-use keelson_core::node::KUBELET_DIR;
+use keelson_core::node::{CNI_BIN_DIR, KUBELET_DIR};
 use keelson_core::{Code, Finding, units};
-use keelson_host::{Disk, FsyncLatency};
+use keelson_host::{Disk, Engine, FsyncLatency, Probe};
 use keelson_spec::{Cluster, Kubelet};
 
 use super::survey::Survey;
+use super::system::refuse_new_node;
 
 /// The kubelet's own default.
 const EVICTION: &str =
@@ -16,6 +18,40 @@ const EVICTION: &str =
 const INSTALLATION: u64 = 2 << 30;
 /// etcd's guide asks for under 10 ms at p99, so a mean above it is well outside.
 const SLOW_FSYNC: Duration = Duration::from_millis(10);
+/// For the unpacked system images and their containers' logs.
+const DOCKER_ROOM: u64 = 512 << 20;
+/// Where the host's containerd keeps Docker's images, unless it is told otherwise.
+const CONTAINERD_ROOT: &str = "/var/lib/containerd";
+
+/// The disks that a node writes to besides those of its data and its kubelet.
+#[derive(Debug, Clone, Default)]
+pub struct OtherDisks {
+    pub cni_plugins: Option<Disk>,
+    /// By directory.
+    pub docker: BTreeMap<String, Disk>,
+}
+
+impl OtherDisks {
+    pub async fn measure(probe: &Probe, engine: &Engine) -> Result<Self, Finding> {
+        let root = async {
+            match engine.root_dir.starts_with('/') {
+                true => probe.disk(&engine.root_dir).await.map(Some),
+                false => Ok(None),
+            }
+        };
+        let store = async {
+            match engine.images_in_containerd && probe.exists(CONTAINERD_ROOT).await? {
+                true => probe.disk(CONTAINERD_ROOT).await.map(Some),
+                false => Ok::<_, Finding>(None),
+            }
+        };
+        let (cni_plugins, root, store) = tokio::try_join!(probe.disk(CNI_BIN_DIR), root, store)?;
+        let mut docker = BTreeMap::new();
+        docker.extend(root.map(|disk| (engine.root_dir.clone(), disk)));
+        docker.extend(store.map(|disk| (CONTAINERD_ROOT.to_owned(), disk)));
+        Ok(Self { cni_plugins: Some(cni_plugins), docker })
+    }
+}
 
 pub fn check(cluster: &Cluster, survey: &Survey) -> Vec<Finding> {
     let (measured, data_dir) = (&survey.measured, cluster.data_dir());
@@ -23,16 +59,26 @@ pub fn check(cluster: &Cluster, survey: &Survey) -> Vec<Finding> {
     let disks =
         [("imagefs", data_dir.as_str(), measured.data_disk), ("nodefs", KUBELET_DIR, measured.kubelet_disk)];
     let mut findings = Vec::new();
-    let mut named = None;
+    // These paths are mostly on one disk, which is named once.
+    let mut named = BTreeSet::new();
     for (signal, path, disk) in disks {
         let Some(disk) = disk else { continue };
         let finding = unusable(path, &disk).or_else(|| pressure(&thresholds, signal, path, &disk));
-        // Both paths are mostly on one disk, which is named once.
-        if let Some(finding) = finding.filter(|_| named != Some(disk.device)) {
-            named = Some(disk.device);
-            findings.push(finding);
-        }
+        findings.extend(finding.filter(|_| named.insert(disk.device)));
     }
+    for (path, disk) in &measured.other_disks.docker {
+        let finding = docker_full(path, disk).filter(|_| named.insert(disk.device));
+        findings.extend(finding.map(|finding| refuse_new_node(survey, finding)));
+    }
+    let cni_plugins = measured.other_disks.cni_plugins;
+    let for_programs = [
+        cni_plugins.and_then(|disk| read_only_plugins(&disk)),
+        cni_plugins.and_then(|disk| no_exec(CNI_BIN_DIR, "the pod network's plugins", &disk)),
+        measured
+            .kubelet_disk
+            .and_then(|disk| no_exec(KUBELET_DIR, "programs in pods' `emptyDir` volumes", &disk)),
+    ];
+    findings.extend(for_programs.into_iter().flatten().map(|finding| refuse_new_node(survey, finding)));
     if findings.is_empty() && survey.is_fresh() {
         findings.extend(measured.data_disk.and_then(|disk| small(&data_dir, &disk)));
     }
@@ -67,6 +113,40 @@ fn unusable(path: &str, disk: &Disk) -> Option<Finding> {
             .evidence(format!("see `findmnt -T {path}`; a disk with errors is remounted read-only"))
             .remedy("Mount it `rw,exec`, or put keelson's data elsewhere with `prefix_path`."),
     )
+}
+
+fn no_exec(path: &str, programs: &str, disk: &Disk) -> Option<Finding> {
+    disk.no_exec.then(|| {
+        Finding::error(Code::DiskNoExec, format!("{path} is on a file system that is mounted `noexec`"))
+            .evidence(format!("{programs} could not run"))
+            .remedy(format!(
+                "As root, run `mkdir -p {path} && mount --rbind {path} {path} && mount -o remount,bind,exec {path}`. \
+                 To keep it after a reboot, add the line \"{path} {path} none bind,exec 0 0\" to /etc/fstab."
+            ))
+    })
+}
+
+fn read_only_plugins(disk: &Disk) -> Option<Finding> {
+    disk.read_only.then(|| {
+        Finding::error(Code::DiskUnusable, format!("{CNI_BIN_DIR} is on a file system that is mounted `ro`"))
+            .evidence("the pod network's plugins are installed there")
+            .remedy(format!("Mount a writable directory at {CNI_BIN_DIR}."))
+    })
+}
+
+fn docker_full(path: &str, disk: &Disk) -> Option<Finding> {
+    (disk.total > 0 && disk.free < DOCKER_ROOM).then(|| {
+        Finding::error(
+            Code::DockerDiskFull,
+            format!("Docker's disk at {path} has no room for a node's images"),
+        )
+        .evidence(format!(
+            "{} are free, and keelson asks for {}",
+            units::bytes(disk.free),
+            units::bytes(DOCKER_ROOM)
+        ))
+        .remedy("Remove images and containers that are not needed, or give Docker a larger disk.")
+    })
 }
 
 fn pressure(thresholds: &str, signal: &str, path: &str, disk: &Disk) -> Option<Finding> {

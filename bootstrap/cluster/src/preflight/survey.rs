@@ -12,6 +12,7 @@ use keelson_host::{Disk, Engine, Facts, FsyncLatency};
 use keelson_plan::Component;
 use keelson_spec::{Cluster, Node, Role};
 
+use super::disks::OtherDisks;
 use super::{Depth, Subject, flag_files, ports, system};
 
 #[derive(Debug, Clone)]
@@ -29,6 +30,7 @@ pub struct Measured {
     pub kubelet_disk: Option<Disk>,
     /// Holds etcd's data and the pods' images.
     pub data_disk: Option<Disk>,
+    pub other_disks: OtherDisks,
     pub fsync: Option<FsyncLatency>,
     pub missing_modules: Vec<String>,
     pub cni_files: Vec<String>,
@@ -90,19 +92,22 @@ impl Survey {
             // A path that the probe will not look at, as one with `..`, is left to the component.
             Ok::<_, Finding>((!probe.exists(&path).await.unwrap_or(true)).then_some(path))
         });
-        let (kubelet_disk, data_disk, fsync, missing_modules, cni_files, lookups, owners, files) = tokio::try_join!(
-            probe.disk(KUBELET_DIR),
-            probe.disk(&data_dir),
-            fsync,
-            probe.missing_modules(&modules),
-            probe.list(CNI_CONFIG_DIR),
-            look_up(subject, all, depth),
-            try_join_all(owners),
-            try_join_all(files),
-        )?;
+        let (kubelet_disk, data_disk, other_disks, fsync, missing_modules, cni_files, lookups, owners, files) =
+            tokio::try_join!(
+                probe.disk(KUBELET_DIR),
+                probe.disk(&data_dir),
+                OtherDisks::measure(probe, subject.host.engine()),
+                fsync,
+                probe.missing_modules(&modules),
+                probe.list(CNI_CONFIG_DIR),
+                look_up(subject, all, depth),
+                try_join_all(owners),
+                try_join_all(files),
+            )?;
         self.measured = Measured {
             kubelet_disk: Some(kubelet_disk),
             data_disk: Some(data_disk),
+            other_disks,
             fsync,
             missing_modules,
             cni_files: cni_files.into_iter().map(|entry| entry.name).collect(),

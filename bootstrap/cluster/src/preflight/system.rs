@@ -1,6 +1,6 @@
 //! What a node needs of its kernel, engine, memory and resolver.
 
-use keelson_core::node::CNI_CONFIG_DIR;
+use keelson_core::node::{CNI_BIN_DIR, CNI_CONFIG_DIR, KUBELET_DIR, RUN_DIR};
 use keelson_core::{Code, Finding, units};
 use keelson_plan::Resolver;
 use keelson_spec::{Cluster, Role};
@@ -16,6 +16,8 @@ pub fn modules(cluster: &Cluster) -> Vec<&'static str> {
     let mut names = vec!["overlay", "nf_conntrack"];
     if cluster.network.built_in.is_some() {
         names.extend(["bridge", "br_netfilter", "veth", "nf_tables"]);
+        // iptables needs these for the rules of host ports. Some distributions package them apart.
+        names.extend(["nft_compat", "xt_comment", "xt_conntrack"]);
     }
     if cluster.network.built_in.as_ref().is_some_and(|network| network.enforce_policy) {
         names.extend(["sch_ingress", "cls_bpf"]);
@@ -25,11 +27,24 @@ pub fn modules(cluster: &Cluster) -> Vec<&'static str> {
 }
 
 pub fn check(cluster: &Cluster, survey: &Survey) -> Vec<Finding> {
-    [rootless, cgroup_driver, cgroup_controllers, kernel_modules, swap, memory, selinux, resolver, other_cni]
-        .into_iter()
-        .filter_map(|check| check(cluster, survey))
-        .chain(docker_settings(cluster, survey))
-        .collect()
+    [
+        rootless,
+        snap,
+        fapolicyd,
+        localhost,
+        cgroup_driver,
+        cgroup_controllers,
+        kernel_modules,
+        swap,
+        memory,
+        selinux,
+        resolver,
+        other_cni,
+    ]
+    .into_iter()
+    .filter_map(|check| check(cluster, survey))
+    .chain(docker_settings(cluster, survey))
+    .collect()
 }
 
 /// What Docker is told and containerd cannot be. A pull that needs it fails, and says so.
@@ -84,6 +99,55 @@ fn rootless(_: &Cluster, survey: &Survey) -> Option<Finding> {
         )
         .evidence("`docker info` lists `rootless` among its security options")
         .remedy("Run Docker as root, and point `docker_socket` at that engine.")
+    })
+}
+
+/// A node that stands already is not kept from being changed or mended.
+pub fn refuse_new_node(survey: &Survey, finding: Finding) -> Finding {
+    if survey.is_fresh() { finding } else { finding.into_warning() }
+}
+
+/// The snap calls every host's system Ubuntu Core, wherever its data is put.
+fn snap(cluster: &Cluster, survey: &Survey) -> Option<Finding> {
+    let engine = &survey.engine;
+    (engine.root_dir.starts_with("/var/snap/") || engine.os.starts_with("Ubuntu Core")).then(|| {
+        let message = format!("Docker is the snap, whose containers cannot mount {}", cluster.data_dir());
+        let finding = Finding::error(Code::DockerSnap, message)
+            .evidence(format!("it reports the system {} and the directory {}", engine.os, engine.root_dir))
+            .remedy("Replace the snap with the distribution's package `docker.io`, or with Docker's own `docker-ce`.");
+        refuse_new_node(survey, finding)
+    })
+}
+
+fn fapolicyd(cluster: &Cluster, survey: &Survey) -> Option<Finding> {
+    let allowed = survey.facts.fapolicyd_allows.as_ref()?;
+    let needed =
+        [cluster.data_dir().as_str(), RUN_DIR, CNI_BIN_DIR, KUBELET_DIR].map(|path| format!("{path}/"));
+    let denied: Vec<_> =
+        needed.iter().filter(|path| !allowed.iter().any(|start| path.starts_with(start.as_str()))).collect();
+    let rules: Vec<_> = denied.iter().map(|path| format!("`allow perm=any all : dir={path}`")).collect();
+    (!denied.is_empty()).then(|| {
+        let finding = Finding::error(Code::FapolicydDenies, "fapolicyd would deny a node's programs")
+            .evidence(format!("it enforces, and no rule allows {}", some_of(&denied)))
+            .remedy(format!(
+                "Put these lines in /etc/fapolicyd/rules.d/20-keelson.rules, and restart fapolicyd: {}.",
+                rules.join(", ")
+            ));
+        refuse_new_node(survey, finding)
+    })
+}
+
+fn localhost(_: &Cluster, survey: &Survey) -> Option<Finding> {
+    survey.facts.lacks_localhost.then(|| {
+        let finding = Finding::error(
+            Code::LocalhostUnknown,
+            "/etc/hosts does not give localhost the address 127.0.0.1",
+        )
+        .evidence(
+            "containerd needs that name for `kubectl port-forward`, and starts no pod if the file is absent",
+        )
+        .remedy(r"As root, run `printf '\n127.0.0.1 localhost\n' >>/etc/hosts`.");
+        refuse_new_node(survey, finding)
     })
 }
 
@@ -189,6 +253,6 @@ fn other_cni(cluster: &Cluster, survey: &Survey) -> Option<Finding> {
         let finding = Finding::error(Code::CniConfigForeign, "another pod network's configuration would be used, not keelson's")
             .evidence(format!("{CNI_CONFIG_DIR}/{first} sorts before 10-keelson.conflist"))
             .remedy("Remove it if an earlier installation left it. If an addon brings the network, set `network.plugin: none`.");
-        if survey.is_fresh() { finding } else { finding.into_warning() }
+        refuse_new_node(survey, finding)
     })
 }

@@ -270,6 +270,30 @@ fn the_kubelets_configuration_sets_the_room_that_is_needed() {
 }
 
 #[test]
+fn what_a_node_takes_for_granted_stops_a_new_one_and_warns_of_a_standing_one() {
+    type Break = fn(&mut Survey);
+    let faults: [(&str, Break); 6] = [
+        ("docker-snap", |host| host.engine.root_dir = "/var/snap/docker/common/var-lib-docker".into()),
+        ("localhost-unknown", |host| host.facts.lacks_localhost = true),
+        ("fapolicyd-denies", |host| host.facts.fapolicyd_allows = Some(vec!["/var/lib/".into()])),
+        ("disk-no-exec", |host| host.measured.kubelet_disk.as_mut().unwrap().no_exec = true),
+        ("disk-no-exec", |host| {
+            host.measured.other_disks.cni_plugins = Some(Disk { no_exec: true, ..Disk::default() });
+        }),
+        ("docker-disk-full", |host| {
+            let disk = Disk { device: 2, free: 1 << 20, total: 1 << 30, ..Disk::default() };
+            host.measured.other_disks.docker.insert("/var/lib/containerd".into(), disk);
+        }),
+    ];
+    for (code, fault) in faults {
+        let mut world = world(&[ALL], "");
+        fault(&mut world.hosts[0]);
+        assert_eq!(brief(&world.findings()), [format!("Error {code} n1")]);
+        assert_eq!(brief(&world.standing().findings()), [format!("Warning {code} n1")]);
+    }
+}
+
+#[test]
 fn a_waived_error_warns_and_a_waived_warning_is_silent() {
     let mut world = world(&[ALL], "waived_checks: [memory-low, selinux-enabled]");
     (world.hosts[0].engine.memory, world.hosts[0].engine.selinux) = (1 << 30, true);

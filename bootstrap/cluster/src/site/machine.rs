@@ -73,7 +73,7 @@ impl Machine {
         let named = self.node.internal_address.as_ref().unwrap_or(&self.node.address);
         let mut candidates = match named.parse() {
             Ok(address) => vec![address],
-            Err(_) => self.probe.resolve(named).await.unwrap_or_default(),
+            Err(_) => self.probe.resolve(named).await?,
         };
         let only_loopback = !candidates.is_empty() && candidates.iter().all(Ipv4Addr::is_loopback);
         candidates.retain(|address| !address.is_loopback());

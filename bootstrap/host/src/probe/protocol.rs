@@ -219,6 +219,12 @@ pub struct Facts {
     /// By registry, the names of the files in its directory under `/etc/docker/certs.d`.
     #[serde(default)]
     pub docker_certificates: BTreeMap<String, Vec<String>>,
+    /// `/etc/hosts` is absent, or gives `localhost` no loopback address.
+    #[serde(default)]
+    pub lacks_localhost: bool,
+    /// Where fapolicyd enforces, the directories from which it lets any program run.
+    #[serde(default)]
+    pub fapolicyd_allows: Option<Vec<String>>,
     pub selinux_enforcing: bool,
 }
 
