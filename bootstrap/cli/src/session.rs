@@ -43,6 +43,8 @@ pub struct Session {
     result: Mutex<Option<Value>>,
     /// After one consent something may have changed, which exit code 2 would deny.
     has_agreed: AtomicBool,
+    /// The JSON document has been started, with a list that is still open.
+    has_rows: AtomicBool,
 }
 
 impl Session {
@@ -52,6 +54,7 @@ impl Session {
             progress: Arc::new(Progress::new()),
             result: Mutex::new(None),
             has_agreed: AtomicBool::new(false),
+            has_rows: AtomicBool::new(false),
         }
     }
 
@@ -96,6 +99,20 @@ impl Session {
         }
     }
 
+    /// Writes more rows of the result's one list `field` at once, since it may be too long to hold.
+    pub fn show_rows(&self, field: &str, rows: &[impl Serialize], text: impl FnOnce() -> String) {
+        if self.common.output == Output::Text {
+            return self.progress.suspend(|| print_line(std::io::stdout(), &text()));
+        }
+        let (start, mut part) = (format!("{{\n  \"{field}\": ["), String::new());
+        for row in rows {
+            part.push_str(if self.has_rows.swap(true, Ordering::Relaxed) { "," } else { start.as_str() });
+            part.push_str("\n    ");
+            part.push_str(&json!(row).to_string());
+        }
+        let _ = self.progress.suspend(|| std::io::stdout().write_all(part.as_bytes()));
+    }
+
     /// For a command that may have several questions, and asks each once.
     pub fn agreement(&self) -> Agreement<'_> {
         Agreement::asking(|consents| self.confirm(consents))
@@ -132,7 +149,8 @@ impl Session {
             if let Some(fields) = result.as_object_mut() {
                 fields.entry("findings").or_insert_with(|| json!(findings));
             }
-            print_line(std::io::stdout(), &format!("{result:#}"));
+            let start = if self.has_rows.into_inner() { "\n  ]," } else { "{" };
+            print_line(std::io::stdout(), &format!("{result:#}").replacen('{', start, 1));
         }
         ExitCode::from(code)
     }

@@ -3,12 +3,19 @@
 /// The kind given to keys that Kubernetes did not write.
 pub const OTHER: &str = "(other)";
 
-#[derive(Debug, Clone, PartialEq, Eq)]
+#[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord, serde::Serialize)]
 pub struct Place {
     /// The resource as kubectl takes it: `pods`, `widgets.example.io`.
     pub kind: String,
     pub namespace: Option<String>,
     pub name: String,
+}
+
+impl std::fmt::Display for Place {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        write!(f, "{}/{}", self.kind, self.name)?;
+        self.namespace.as_ref().map_or(Ok(()), |namespace| write!(f, " in {namespace}"))
+    }
 }
 
 pub fn classify(key: &[u8]) -> Place {

@@ -4,6 +4,7 @@ mod archive;
 pub mod bolt;
 pub mod catalog;
 pub mod changes;
+pub mod history;
 mod include;
 mod inspect;
 mod keys;

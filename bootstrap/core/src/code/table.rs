@@ -913,10 +913,10 @@ codes! {
             "An object is encrypted at rest, and no keys are in hand.",
             "Give `--encryption-provider-config`.";
         ObjectNotFound = "object-not-found",
-            "The object does not exist at that point.",
+            "The object does not exist at that point, or anywhere on record.",
             "Check its name and namespace, or go further back.";
         ObjectUndecodable = "object-undecodable",
-            "The scratch API server cannot read an object.",
+            "keelson or the scratch API server cannot read an object.",
             "Use the cluster's version and encryption keys.";
         OutsideWindow = "outside-window",
             "No window holds the time or revision.",
@@ -978,6 +978,15 @@ codes! {
         AddonsDiffer = "addons-differ",
             "Warning: a restore left the addons as the snapshot has them, and the file has others.",
             "Take out of the file what the restore was to undo, and run `up`.";
+        DeletionInGap = "deletion-in-gap",
+            "The object's deletion began, or may have begun, where no changes are recorded.",
+            "Add a store that has them, or give the point before the gap that it names.";
+        DeletionNotRecorded = "deletion-not-recorded",
+            "The object still stands where the record ends.",
+            "Check its name and namespace, or give `--at end`.";
+        ObjectAmbiguous = "object-ambiguous",
+            "Custom resources of several groups have that kind and name.",
+            "Give the kind with its group.";
     }
     "Images and bundles" {
         ArchiveUnusable = "archive-unusable",

@@ -165,7 +165,7 @@ async fn follow(
 
 impl Source {
     /// Its stores, and the one that a path or URL lies in.
-    pub(super) fn stores_with(&self, meaning: &Meaning) -> Vec<Arc<dyn Store>> {
+    pub(crate) fn stores_with(&self, meaning: &Meaning) -> Vec<Arc<dyn Store>> {
         let more = match meaning {
             Meaning::Object(copy) => std::slice::from_ref(&copy.store),
             Meaning::Name { stores, .. } => stores.as_slice(),

@@ -17,11 +17,13 @@ mod seat;
 
 pub use self::bump::Known;
 pub use self::data_dir::{DataDir, Restored};
+pub(crate) use self::extract::{ApiServer, names_kind};
 pub use self::extract::{Selection, extract, included_encryption_config};
 pub use self::fetch::{Fetched, Provenance, Source, fetch};
 pub use self::prepare::{BUMP, Prepared, Shape};
 pub use self::program::require_etcdutl;
 pub use self::rehearse::{Rehearsal, rehearse};
+pub(crate) use self::scratch::Etcd;
 pub use self::scratch::private_directory;
 pub use self::seat::{MemberFiles, Membership};
 pub use crate::open::CorruptAlarm;

@@ -72,7 +72,7 @@ impl Server {
     }
 }
 
-pub(super) struct Etcd {
+pub(crate) struct Etcd {
     pub member: Member,
     _server: Server,
 }

@@ -3,6 +3,7 @@
 mod changes;
 mod data_dir;
 mod extract;
+mod history;
 mod latest;
 mod upkeep;
 

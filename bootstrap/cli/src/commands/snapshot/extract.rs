@@ -6,6 +6,7 @@ use keelson_backup::restore::{Selection, extract, fetch, included_encryption_con
 use keelson_core::{Code, Failure, Finding, Secret};
 use serde_json::{Value, json};
 
+use super::deletion::{BeforeDeletion, excuse_positionals};
 use super::point::{PointFlags, tidily};
 use super::source::SnapshotArgs;
 use super::usage;
@@ -13,6 +14,7 @@ use crate::mounts;
 use crate::session::Session;
 
 #[derive(clap::Args)]
+#[command(mut_args = excuse_positionals)]
 pub struct Args {
     #[command(flatten)]
     snapshot: SnapshotArgs,
@@ -27,10 +29,13 @@ pub struct Args {
     encryption_provider_config: Option<PathBuf>,
     #[command(flatten, next_help_heading = "Point in time")]
     point: PointFlags,
+    #[command(flatten)]
+    deletion: BeforeDeletion,
 }
 
 pub async fn run(args: &Args, session: &Session) -> Result<(), Failure> {
     let words: Vec<_> = args.object.iter().flat_map(|word| word.split('/')).collect();
+    let words = if words.is_empty() { args.deletion.words() } else { words };
     if words.len() > 2 || words.contains(&"") {
         return Err(usage("that names no object", args.object.join(" "), "Give KIND/NAME and --namespace."));
     }
@@ -39,6 +44,8 @@ pub async fn run(args: &Args, session: &Session) -> Result<(), Failure> {
     let given =
         args.encryption_provider_config.as_deref().map(read).transpose().map_err(Failure::bad_input)?;
     let (source, events) = (args.point.source(&args.snapshot, session).await?, session.events());
+    let config = args.encryption_provider_config.as_deref();
+    let source = args.deletion.rewind(source, Some(namespace), config, session).await?;
     let objects = tidily(async {
         let scratch = private_directory()?;
         let fetched = fetch(&source, scratch.path(), &events).await?;
@@ -64,7 +71,7 @@ fn yaml(object: &Value) -> Result<String, Finding> {
     })
 }
 
-fn read(path: &Path) -> Result<Secret, Finding> {
+pub fn read(path: &Path) -> Result<Secret, Finding> {
     mounts::check_input(path)?;
     std::fs::read_to_string(path).map(Secret::new).map_err(|error| {
         Finding::error(Code::Usage, format!("cannot read {}", path.display()))

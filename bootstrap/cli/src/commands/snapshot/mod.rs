@@ -1,8 +1,12 @@
 //! `keelson snapshot …`: of the cluster file's cluster, or of any etcd.
 
+mod deletion;
+mod diff;
 mod extract;
+mod history;
 mod inspect;
 mod list;
+mod object;
 mod point;
 mod prune;
 mod rehearse;
@@ -31,6 +35,10 @@ pub enum Command {
     Verify(source::SnapshotArgs),
     /// Show what fills a snapshot, by kind and by namespace
     Inspect(source::SnapshotArgs),
+    /// List an object's recorded changes, with revision, time and field manager
+    History(history::Args),
+    /// Show what differs between two snapshots, revisions or times
+    Diff(diff::Args),
     /// Run as a sidecar that takes, uploads and prunes snapshots
     Schedule(schedule::Args),
     /// Restore the whole cluster, or one member's directory for any etcd
@@ -48,6 +56,8 @@ pub async fn run(command: Command, session: &Session) -> Result<(), Failure> {
         Command::Prune(args) => prune::run(&args, session).await,
         Command::Verify(args) => verify::run(&args, session).await,
         Command::Inspect(args) => inspect::run(&args, session).await,
+        Command::History(args) => Box::pin(history::run(&args, session)).await,
+        Command::Diff(args) => diff::run(&args, session).await,
         Command::Restore(args) => Box::pin(restore::run(&args, session)).await,
         Command::Extract(args) => extract::run(&args, session).await,
         Command::Rehearse(args) => rehearse::run(&args, session).await,

@@ -23,7 +23,7 @@ pub struct PointFlags {
 }
 
 /// A time without a zone is refused: in a container, local time is rarely the operator's.
-fn parse_time(text: &str) -> Result<Point, String> {
+pub fn parse_time(text: &str) -> Result<Point, String> {
     let ago = text.strip_suffix("ago").and_then(units::parse_duration);
     match (text, ago, text.parse::<Timestamp>()) {
         ("end", ..) => Ok(Point::End),
@@ -41,6 +41,11 @@ fn parse_time(text: &str) -> Result<Point, String> {
 }
 
 impl PointFlags {
+    /// As if `point` had been given by a flag.
+    pub fn at(point: Option<Point>) -> Self {
+        Self { at: point, revision: None }
+    }
+
     pub async fn source(&self, args: &SnapshotArgs, session: &Session) -> Result<Source, Failure> {
         // A path needs no store to be found in, but the stores that are given know of later revisions.
         let stores = match args.stores.from.is_empty() {

@@ -8,6 +8,7 @@ use keelson_cluster::{Access, Site};
 use keelson_core::Failure;
 use serde_json::json;
 
+use super::deletion::{DeletionFlags, excuse_positionals};
 use super::point::{PointFlags, tidily};
 use super::printable;
 use super::source::SnapshotArgs;
@@ -19,12 +20,13 @@ use crate::session::Session;
 use crate::table::table;
 
 #[derive(clap::Args)]
+#[command(mut_args = excuse_positionals)]
 pub struct Args {
     /// A path, an s3:// URL, a name from `snapshot list`, or `latest`
     #[arg(required_unless_present = "undo")]
     snapshot: Option<String>,
     /// Return to the data that the last restore replaced
-    #[arg(long, conflicts_with_all = ["snapshot", "at", "revision", "data_dir"])]
+    #[arg(long, conflicts_with_all = ["snapshot", "at", "revision", "before_deletion_of", "data_dir"])]
     undo: bool,
     #[command(flatten)]
     flags: Flags,
@@ -46,6 +48,8 @@ pub struct RkeArgs {
 struct Flags {
     #[command(flatten)]
     point: PointFlags,
+    #[command(flatten)]
+    deletion: DeletionFlags,
     /// Verify, print the plan and what would be lost, and change nothing
     #[arg(long)]
     dry_run: bool,
@@ -123,6 +127,7 @@ pub async fn run(args: &Args, session: &Session) -> Result<(), Failure> {
         (Some(target), Some(snapshot)) => {
             target.check()?;
             let source = flags.point.source(&flags.naming(snapshot), session).await?;
+            let source = flags.deletion.rewind(source, session).await?;
             tidily(one_member(&target, &source, flags.dry_run, session)).await
         }
         (_, snapshot) => cluster(snapshot.as_deref(), flags, session).await,
@@ -214,6 +219,7 @@ async fn on_site(
     // With consent to another cluster's snapshot, `latest` need not be this one's.
     let cluster_id = args.stores.cluster_id.clone().or(own.filter(|_| !flags.allow_other_cluster));
     let source = flags.point.source_in(&args, &Stores { cluster_id, ..stores }, session)?;
+    let source = flags.deletion.rewind(source, session).await?;
     let allow = Allow { other_cluster: flags.allow_other_cluster, unverified: flags.allow_unverified };
     restore::restore(site, source, allow, terms).await
 }

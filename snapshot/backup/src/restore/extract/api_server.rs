@@ -15,7 +15,7 @@ use crate::scratch_failed;
 
 const NAME: &str = "kube-apiserver";
 
-pub(super) struct ApiServer {
+pub(crate) struct ApiServer {
     client: Client,
     /// The path of each resource's group and version.
     paths: BTreeMap<String, String>,

@@ -10,8 +10,9 @@ mod tidy;
 use keelson_core::{Code, Events, Finding, Secret};
 use serde_json::Value;
 
-use self::api_server::ApiServer;
+pub(crate) use self::api_server::ApiServer;
 pub use self::select::Selection;
+pub(crate) use self::select::names_kind;
 use super::Fetched;
 use super::scratch::{Etcd, private_directory};
 use crate::kubernetes::{Place, classify};

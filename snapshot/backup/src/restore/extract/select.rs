@@ -78,7 +78,7 @@ impl std::fmt::Display for Selection {
 }
 
 /// Keys name the group of custom resources only, so a group that is typed for a built-in kind is not compared.
-fn names_kind(typed: &str, stored: &str) -> bool {
+pub(crate) fn names_kind(typed: &str, stored: &str) -> bool {
     let typed = typed.to_lowercase();
     let [(word, typed_group), (plural, group)] =
         [&typed, stored].map(|it| it.split_once('.').unwrap_or((it, "")));
