@@ -6,6 +6,7 @@
 
 mod addons;
 mod airgap;
+mod history;
 mod measure;
 mod policy;
 mod report;
@@ -24,6 +25,7 @@ const TOPICS: &[(&str, fn())] = &[
     ("policy", policy::run),
     ("restore", restore::one_member),
     ("restore-cluster", restore::cluster),
+    ("history", history::a_million_revisions),
     ("snapshot", snapshot::run),
     ("snapshot-memory", snapshot::memory),
 ];
