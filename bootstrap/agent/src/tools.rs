@@ -65,6 +65,11 @@ impl Tools {
         self.nft_list(&["--terse", &format!("list table {table}")]).await
     }
 
+    /// The outline, with the handle of each rule.
+    pub(crate) async fn nft_handles(&self, table: &str) -> Result<Option<String>> {
+        self.nft_list(&["--terse", "--handle", &format!("list table {table}")]).await
+    }
+
     pub(crate) async fn nft_chain(&self, table: &str, chain: &str) -> Result<Option<String>> {
         self.nft_list(&["--terse", &format!("list chain {table} {chain}")]).await
     }

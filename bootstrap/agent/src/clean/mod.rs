@@ -2,14 +2,15 @@
 
 mod firewall;
 mod pods;
+mod tenancy;
 mod tree;
 
-use std::fs;
 use std::path::{Component, Path, PathBuf};
 
-use keelson_core::node::{CNI_BIN_DIR, CNI_CONFIG_DIR, KUBELET_DIR, RUN_DIR};
+use keelson_core::node::{CNI_BIN_DIR, KUBELET_DIR, RUN_DIR};
 use keelson_core::{Code, Failure, Finding};
 
+use self::tenancy::{Arrival, Database};
 use self::tree::Eraser;
 use crate::error::{Doing, Error, Result};
 use crate::launch::runtime::{self, Image};
@@ -21,7 +22,11 @@ use crate::{files, mounts};
 
 /// Ours, even if an administrator gave them a disk of their own: they are emptied and stay mounted.
 const OWN_DISKS: [&str; 3] = ["etcd", "containerd", "images"];
-const POD_FILES: [&str; 3] = ["/var/log/pods", "/var/log/containers", "/run/containerd/runc/k8s.io"];
+const POD_LOGS: &str = "/var/log/pods";
+/// The kubelet keeps links to the pods' logs here, and other programs keep logs of their own.
+const LOG_LINKS: &str = "/var/log/containers";
+/// Shared with any other containerd on the host.
+const RUNC_STATE: &str = "/run/containerd/runc/k8s.io";
 
 /// Removes pods, mounts, links, rules, cgroups and files, except what lies in `keep`. The process must have
 /// one thread. It can be run again after a failure.
@@ -59,18 +64,25 @@ fn check_paths(data_dir: &Path, keep: &[PathBuf]) -> Result<(), Finding> {
 async fn clean_node(data_dir: &Path, image: Option<Image>, eraser: &Eraser) -> Result<(), Failure> {
     let tools = tools(data_dir, image).map_err(|error| incomplete(&error))?;
     pods::kill(data_dir).await?;
+    let (arrival, database) =
+        (Arrival::of(data_dir), Database::read(data_dir).map_err(|error| incomplete(&error))?);
     let mut outcomes = vec![
-        pods::remove_namespaces(data_dir),
+        pods::remove_namespaces(&database, arrival),
         pods::remove_shim_sockets(),
         remove_links().await,
-        firewall::remove(&tools).await,
+        firewall::remove(&tools, &database).await,
         pods::remove_cgroups(&tools).await,
     ];
     for root in [Path::new(RUN_DIR), Path::new(KUBELET_DIR), &data_dir.join("containerd")] {
         outcomes.push(tree::unmount_below(root));
     }
-    outcomes.extend([KUBELET_DIR].iter().chain(&POD_FILES).map(|root| eraser.erase(Path::new(root))));
-    outcomes.push(remove_cni(data_dir));
+    let eraser = eraser.sparing_older_than(arrival);
+    let mut roots = files::children(RUNC_STATE);
+    roots.retain(|container| database.has_id_in(files::name_of(container)));
+    roots.extend([KUBELET_DIR, POD_LOGS].map(PathBuf::from));
+    outcomes.extend(roots.iter().map(|root| eraser.erase(root)));
+    outcomes.extend([remove_log_links(), remove_cni(data_dir, &database)]);
+    remove_shared_directories(arrival);
     all_done(outcomes)
 }
 
@@ -99,23 +111,32 @@ async fn remove_links() -> Result<()> {
     Ok(())
 }
 
-fn remove_cni(data_dir: &Path) -> Result<()> {
-    let prefixes = [format!("{}-", conflist::NETWORK), "cni-loopback-".to_owned()];
+fn remove_log_links() -> Result<()> {
+    let mut links = files::children(LOG_LINKS);
+    links.retain(|link| link.read_link().is_ok_and(|log| log.starts_with(POD_LOGS) && !log.exists()));
+    links.iter().try_for_each(|link| files::remove(link))
+}
+
+fn remove_cni(data_dir: &Path, database: &Database) -> Result<()> {
+    let prefix = format!("{}-", conflist::NETWORK);
     let mut ours = files::children(leases::CNI_RESULTS);
-    ours.retain(|result| prefixes.iter().any(|prefix| files::name_of(result).starts_with(prefix)));
+    ours.retain(|result| {
+        files::name_of(result).starts_with(&prefix) || database.has_id_in(files::name_of(result))
+    });
     ours.extend(cni_plugins::installed(data_dir));
     ours.extend([files::draft_of(&conflist::path()), conflist::path()]);
-    ours.iter().try_for_each(|file| files::remove(file))?;
-    // Directories that we, containerd or the kubelet may have made go only if they are empty.
+    ours.iter().try_for_each(|file| files::remove(file))
+}
+
+/// `/etc/cni/net.d` is not among them, whoever made it: a containerd of the host's watches it, and from version
+/// 2.1 on exits when it goes.
+fn remove_shared_directories(arrival: Arrival) {
     let volume_plugins = "/usr/libexec/kubernetes/kubelet-plugins/volume/exec";
     for (dir, levels) in
-        [(leases::CNI_RESULTS, 2), (CNI_BIN_DIR, 2), (CNI_CONFIG_DIR, 2), (volume_plugins, 4)]
+        [(leases::CNI_RESULTS, 2), (CNI_BIN_DIR, 2), (volume_plugins, 4), (LOG_LINKS, 1), (RUNC_STATE, 1)]
     {
-        for dir in Path::new(dir).ancestors().take(levels) {
-            let _ = fs::remove_dir(dir);
-        }
+        Path::new(dir).ancestors().take(levels).for_each(|dir| arrival.remove_if_unused(dir));
     }
-    Ok(())
 }
 
 fn all_done(outcomes: Vec<Result<()>>) -> Result<(), Failure> {

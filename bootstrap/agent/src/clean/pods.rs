@@ -8,6 +8,7 @@ use keelson_core::{Events, Finding, Pace, Progress, Wait};
 use nix::sys::signal::{Signal, kill as signal};
 use nix::unistd::Pid;
 
+use super::tenancy::{Arrival, Database};
 use super::{incomplete, mount_points, tree};
 use crate::error::{Doing, Result};
 use crate::launch::runtime;
@@ -77,24 +78,19 @@ pub(super) async fn remove_cgroups(tools: &Tools) -> Result<()> {
     cgroups()?.iter().try_for_each(remove)
 }
 
-/// Other runtimes name their network namespaces alike; ours are those that containerd's database mentions.
-pub(super) fn remove_namespaces(data_dir: &Path) -> Result<()> {
-    let database =
-        fs::read(data_dir.join("containerd/io.containerd.metadata.v1.bolt/meta.db")).unwrap_or_default();
-    let database = String::from_utf8_lossy(&database);
+pub(super) fn remove_namespaces(database: &Database, arrival: Arrival) -> Result<()> {
     let Ok(dir) = fs::canonicalize("/var/run/netns") else { return Ok(()) };
     let mounted = mount_points()?;
     for namespace in files::children(&dir) {
         let name = files::name_of(&namespace);
-        if name.starts_with("cni-") && database.contains(&format!("netns/{name}")) {
+        if name.starts_with("cni-") && database.has_namespace(name) {
             if mounted.contains(&namespace) {
                 tree::detach(&namespace)?;
             }
             files::remove(&namespace)?;
         }
     }
-    // It stays if anyone else uses it.
-    let _ = fs::remove_dir(dir);
+    arrival.remove_if_unused(&dir);
     Ok(())
 }
 

@@ -6,6 +6,7 @@ use std::path::{Path, PathBuf};
 use nix::mount::{MntFlags, MsFlags, mount, umount2};
 
 use super::mount_points;
+use super::tenancy::Arrival;
 use crate::error::{Doing, Error, Result};
 use crate::files;
 
@@ -36,6 +37,7 @@ pub(super) fn detach(point: &Path) -> Result<()> {
 
 pub(super) struct Eraser {
     keep: Vec<PathBuf>,
+    arrival: Arrival,
 }
 
 impl Eraser {
@@ -46,7 +48,17 @@ impl Eraser {
                 |above: &Path| Some(fs::canonicalize(above).ok()?.join(path.strip_prefix(above).ok()?));
             path.ancestors().filter_map(resolved).collect::<Vec<_>>()
         };
-        Self { keep: keep.iter().flat_map(spellings).collect() }
+        Self { keep: keep.iter().flat_map(spellings).collect(), arrival: Arrival::default() }
+    }
+
+    /// For a tree that the host may have had before it was a node, such as one with an administrator's seccomp
+    /// profiles. What has no known age goes, since the kubelet keeps credentials there.
+    pub(super) fn sparing_older_than(&self, arrival: Arrival) -> Self {
+        Self { keep: self.keep.clone(), arrival }
+    }
+
+    fn was_there_before(&self, path: &Path) -> bool {
+        self.arrival.came_after(path) == Some(true)
     }
 
     /// Never enters a mount below `root`, nor follows a link below it. If `root` is a mount or a link, it is
@@ -62,6 +74,7 @@ impl Eraser {
             && self.empty(&real, mounts, &mut blocked)?
             && !root.is_symlink()
             && !mounts.contains(&real)
+            && !self.was_there_before(&real)
         {
             fs::remove_dir(&real).doing(format!("remove {}", real.display()))?;
         }
@@ -91,6 +104,11 @@ impl Eraser {
                 blocked.extend(
                     fs::read_dir(&path).map_or(true, |mut inside| inside.next().is_some()).then_some(path),
                 );
+            } else if self.was_there_before(&path) {
+                emptied = false;
+                if is_dir {
+                    self.empty(&path, mounts, blocked)?;
+                }
             } else if !is_dir {
                 files::remove(&path)?;
             } else if (holds_kept || mounts.iter().any(holds)) && !self.empty(&path, mounts, blocked)? {
@@ -128,6 +146,22 @@ mod tests {
         assert!(error.unwrap_err().text().contains("pods/a/volume is a mount point"));
         assert!(volume.join("precious").exists());
         assert!(!top.join("kubelet/pods/a/hosts").exists() && !top.join("kubelet/pods/b").exists());
+    }
+
+    #[test]
+    fn what_the_host_had_before_it_was_a_node_stays() {
+        let (_temp, top) = tree(&["kubelet/seccomp/audit.json", "kubelet/pods/former/hosts"]);
+        // Times of birth are as coarse as the kernel's tick.
+        std::thread::sleep(std::time::Duration::from_millis(30));
+        for path in ["keelson/components/kubelet/config", "kubelet/pki/key", "kubelet/pods/ours/hosts"] {
+            files::write(&top.join(path), b"data", 0o600).unwrap();
+        }
+        let eraser = Eraser::keeping(&[]).sparing_older_than(Arrival::of(&top.join("keelson")));
+        eraser.erase_around(&top.join("kubelet"), &[]).unwrap();
+        assert!(
+            top.join("kubelet/seccomp/audit.json").exists() && top.join("kubelet/pods/former/hosts").exists()
+        );
+        assert!(!top.join("kubelet/pki").exists() && !top.join("kubelet/pods/ours").exists());
     }
 
     #[test]
