@@ -19,7 +19,7 @@ use crate::error::{Doing, Error, Result, Trouble};
 use crate::launch::runtime::{self, Image};
 use crate::launch::{self, cni_plugins};
 use crate::network::flushes::Flushes;
-use crate::network::{self, topology};
+use crate::network::{self, former_sets, topology};
 use crate::tools::{BIN, Tools};
 use crate::{api, keeper, policy, proxy, report};
 
@@ -56,6 +56,8 @@ async fn serve(data_dir: &Path, files: &Path, image: Image) -> Result<()> {
     let runtime = launch::prepare(data_dir, &image)?;
     let tools = &runtime.tools;
     crate::files::link(Path::new(BIN), &tools.home.join("bin"))?;
+    // While nothing else of ours changes nftables, and before `up` hears that the agent is there.
+    Trouble::default().note("Services", former_sets::rewrite(tools).await.err().map(|error| error.text()));
     let mut parts = JoinSet::new();
     let images = keeper::run(data_dir.to_owned());
     parts.spawn(images.then(|()| std::future::pending()));

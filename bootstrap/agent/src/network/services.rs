@@ -17,9 +17,9 @@ use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::TcpStream;
 use tokio::time::{Instant, timeout};
 
-use super::REPAIR_EVERY;
 use super::flushes::Flushes;
 use super::topology::Node;
+use super::{REPAIR_EVERY, former_sets};
 use crate::api::Watched;
 use crate::error::{Doing, Result, Trouble};
 use crate::files;
@@ -69,6 +69,8 @@ pub(crate) async fn keep(tools: Tools, nodes: Watched<Node>, mut flushes: Flushe
         let _ = timeout(REPAIR_EVERY, flushes.next()).await;
         let api_answers = nodes.borrow().stale.is_none();
         let outcome = look(&tools, api_answers, &mut absence).await;
+        // A former kube-proxy may outlive the former agent, and make its table again.
+        let outcome = if api_answers { outcome.and(former_sets::rewrite(&tools).await) } else { outcome };
         trouble.note("Services", outcome.err().map(|error| error.text()));
     }
 }
@@ -92,10 +94,7 @@ async fn look(tools: &Tools, api_answers: bool, absence: &mut Option<Absence>) -
         // The rules are looked for again, since its first sync may have ended just now.
         if is_restart_due(synced, absence.since.elapsed(), absence.restarts) && !has_rules(tools).await? {
             tracing::warn!(target: "keelson_agent", "kube-proxy's rules are gone, so it is restarted");
-            match kill(proxy.process, Signal::SIGTERM) {
-                Err(Errno::ESRCH) => {}
-                outcome => outcome.doing("restart kube-proxy")?,
-            }
+            proxy.restart()?;
             *absence = Absence { since: Instant::now(), restarts: absence.restarts + 1 };
         }
     }
@@ -116,6 +115,19 @@ fn is_restart_due(synced: Option<bool>, waited: Duration, restarts: u32) -> bool
 struct Proxy {
     process: Pid,
     metrics: SocketAddr,
+}
+
+impl Proxy {
+    fn restart(&self) -> Result<()> {
+        match kill(self.process, Signal::SIGTERM) {
+            Err(Errno::ESRCH) => Ok(()),
+            outcome => outcome.doing("restart kube-proxy"),
+        }
+    }
+}
+
+pub(super) fn restart_proxies() -> Result<()> {
+    running_proxies()?.iter().try_for_each(Proxy::restart)
 }
 
 /// The host may also run other clusters' nodes as containers, which have network namespaces of their own.

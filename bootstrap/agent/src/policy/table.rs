@@ -141,10 +141,12 @@ pub(super) fn mark_judged() -> String {
     )
 }
 
-const INTERVALS: &str = "type ipv4_addr; flags interval;";
-const PORTS: &str = "type inet_service; flags interval;";
-const PAIRS: &str = "type ipv4_addr . ipv4_addr;";
-const TARGETS: &str = "type ipv4_addr . inet_service;";
+// Older versions of `nft` crash on a set that a newer one has declared with `type`. A set's name follows its
+// declaration, so those of a former agent are replaced.
+const INTERVALS: &str = "typeof ip saddr; flags interval;";
+const PORTS: &str = "typeof th dport; flags interval;";
+const PAIRS: &str = "typeof ip saddr . ip daddr;";
+const TARGETS: &str = "typeof ip daddr . th dport;";
 
 fn port_field(protocol: Protocol) -> &'static str {
     match protocol {

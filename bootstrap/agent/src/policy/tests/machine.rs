@@ -103,6 +103,7 @@ fn field(packet: Packet, name: &str) -> Option<u32> {
 }
 
 fn elements(line: &str) -> Vec<Element> {
+    assert!(line.contains("{ typeof "), "a host's older nft may crash on {line}");
     let number = |text: &str| text.parse().unwrap_or_else(|_| text.parse::<Ipv4Addr>().unwrap().to_bits());
     let interval = |text: &str| {
         assert!(!text.contains('-') || line.contains("flags interval"), "{line}");
