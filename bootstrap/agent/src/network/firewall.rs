@@ -17,6 +17,8 @@ use crate::policy::{JUDGED, PASS};
 use crate::tools::{Tools, iptables_backends};
 
 pub(crate) const TABLE: &str = "ip keelson";
+/// Where iptables keeps its filter table.
+const FILTER: &str = "ip filter";
 const CHAIN: &str = "KEELSON-FORWARD";
 
 pub(super) struct Firewall {
@@ -70,8 +72,7 @@ impl Firewall {
         let mut outcome = Ok(());
         for backend in iptables_backends("ip") {
             let repair = async {
-                let Some(script) = forward_repair(&self.tools.run(&backend, &["-w", "-S"], "").await?, pods)
-                else {
+                let Some(script) = forward_repair(&self.list_filter(&backend).await?, pods) else {
                     return Ok(());
                 };
                 self.tools.run(&format!("{backend}-restore"), &["-w", "--noflush"], &script).await.map(drop)
@@ -80,6 +81,40 @@ impl Firewall {
         }
         outcome
     }
+
+    /// iptables does not list a table that holds rules written with `nft`, though it can add to one.
+    async fn list_filter(&self, backend: &str) -> Result<String> {
+        let listed = self.tools.run(backend, &["-w", "-S"], "").await;
+        if listed.is_ok() || backend.ends_with("legacy") || self.tools.nft_outline(FILTER).await?.is_none() {
+            return listed;
+        }
+        let forward = self.tools.nft_chain(FILTER, "FORWARD").await?.unwrap_or_default();
+        // If our chain cannot be listed it is written again, and a failure shows then.
+        let ours = self.tools.run(backend, &["-w", "-S", CHAIN], "").await.unwrap_or_default();
+        Ok(as_iptables(&forward) + &ours)
+    }
+}
+
+/// As much of `iptables -S FORWARD` as [`forward_repair`] looks at, given `nft`'s listing of that chain.
+fn as_iptables(chain: &str) -> String {
+    let mut listing = String::new();
+    let mut lines = chain.lines().map(str::trim).skip_while(|line| !line.starts_with("type "));
+    if lines.next().is_some_and(|declaration| declaration.contains("policy drop")) {
+        listing += "-P FORWARD DROP\n";
+    }
+    for rule in lines.take_while(|line| *line != "}") {
+        let words: Vec<_> = rule.split_whitespace().collect();
+        let uncounted = match &words[..] {
+            ["counter", "packets", _, "bytes", _, rest @ ..] => rest,
+            all => all,
+        };
+        let _ = match uncounted {
+            ["jump", target] => writeln!(listing, "-A FORWARD -j {target}"),
+            ["drop" | "reject", ..] => writeln!(listing, "-A FORWARD -j DROP"),
+            _ => writeln!(listing, "-A FORWARD -m other"),
+        };
+    }
+    listing
 }
 
 /// The set is declared with `typeof`, since older versions of `nft` crash on one that ours declares with `type`.
@@ -205,6 +240,20 @@ mod tests {
     fn the_jump_goes_before_a_rule_that_rejects_everything() {
         let listing = format!("{DOCKER}-A FORWARD -j REJECT --reject-with icmp-host-prohibited\n");
         assert!(repair(&listing).unwrap().contains("-I FORWARD 3 -j KEELSON-FORWARD\n"));
+    }
+
+    #[test]
+    fn a_chain_that_only_nft_can_list_gets_the_jump_too() {
+        let chain = |jump: &str| {
+            as_iptables(&format!(
+                "table ip filter {{\n\tchain FORWARD {{\n\t\ttype filter hook forward priority filter; policy drop;\n\
+                 \t\ttcp dport {{ 22, 80 }} accept\n{jump}\t\tcounter packets 0 bytes 0 reject\n\t}}\n}}\n"
+            ))
+        };
+        let script = repair(&chain("")).unwrap();
+        assert!(script.contains("-I FORWARD 2 -j KEELSON-FORWARD\n"), "{script}");
+        assert_eq!(repair(&(chain("\t\tcounter packets 1 bytes 60 jump KEELSON-FORWARD\n") + &script)), None);
+        assert_eq!(repair(&as_iptables("")), None);
     }
 
     #[test]
