@@ -3,6 +3,7 @@
 mod disk;
 mod facts;
 mod files;
+mod firewall;
 mod inlet;
 mod kernel;
 mod lock;
@@ -213,6 +214,7 @@ impl Server {
             Request::Listen { address, ports } => plain(locked(&self.listeners).listen(address, &ports)),
             Request::StopListening => plain(std::mem::take(&mut *locked(&self.listeners)).stop()),
             Request::Reach { targets, limit } => plain(reach::all(&targets, limit)),
+            Request::Filtering { flows } => plain(firewall::judge(&flows)?),
             Request::ReceiveImages { data_dir, docker_socket } => {
                 let data_dir = checked(&data_dir)?.to_owned();
                 plain(inlet::open(move |stream| {

@@ -5,6 +5,7 @@
 mod addresses;
 mod clocks;
 mod disks;
+mod firewall;
 mod flag_files;
 mod identity;
 mod paths;
@@ -17,6 +18,7 @@ mod verdicts;
 use std::collections::BTreeSet;
 use std::net::Ipv4Addr;
 
+pub(crate) use firewall::instructions_for_all as firewall_instructions;
 use futures::future::join_all;
 use keelson_core::{Events, Finding};
 use keelson_host::{Facts, Host, Probe};
@@ -82,6 +84,7 @@ fn judge(cluster: &Cluster, surveys: &[Survey], tried: &[paths::Tried]) -> Vec<F
         each(addresses::check),
         addresses::direct_routes(cluster, surveys),
         verdicts::on_paths(cluster, surveys, tried),
+        each(firewall::check),
         clocks::check(surveys),
         each(ports::in_use),
         each(system::check),

@@ -13,7 +13,8 @@ pub const ETCD_PEERS: u16 = 2380;
 pub const SNAPSHOTS: u16 = 2382;
 pub const KUBELET: u16 = 10250;
 /// The agent's VXLAN device, which keeps its port when the agent's container is gone.
-const TUNNEL: &str = "keelson-vxlan";
+pub const TUNNEL: &str = "keelson-vxlan";
+pub const BRIDGE: &str = "keelson0";
 
 pub fn overlay(cluster: &Cluster) -> Option<u16> {
     match cluster.network.built_in.as_ref()?.backend {

@@ -13,6 +13,7 @@ use keelson_plan::Component;
 use keelson_spec::{Cluster, Node, Role};
 
 use super::disks::OtherDisks;
+use super::firewall::{self, Member, Obstacles};
 use super::{Depth, Subject, flag_files, ports, system};
 
 #[derive(Debug, Clone)]
@@ -39,6 +40,7 @@ pub struct Measured {
     pub port_owners: BTreeMap<Port, String>,
     /// Of the host's paths that flags name.
     pub missing_files: BTreeSet<String>,
+    pub obstacles: Obstacles,
 }
 
 /// What one of this host's names resolves to on some host.
@@ -92,18 +94,35 @@ impl Survey {
             // A path that the probe will not look at, as one with `..`, is left to the component.
             Ok::<_, Finding>((!probe.exists(&path).await.unwrap_or(true)).then_some(path))
         });
-        let (kubelet_disk, data_disk, other_disks, fsync, missing_modules, cni_files, lookups, owners, files) =
-            tokio::try_join!(
-                probe.disk(KUBELET_DIR),
-                probe.disk(&data_dir),
-                OtherDisks::measure(probe, subject.host.engine()),
-                fsync,
-                probe.missing_modules(&modules),
-                probe.list(CNI_CONFIG_DIR),
-                look_up(subject, all, depth),
-                try_join_all(owners),
-                try_join_all(files),
-            )?;
+        let members: Vec<_> =
+            all.iter().map(|host| Member { node: &host.node, address: host.address }).collect();
+        let own = Member { node: &subject.node, address: subject.address };
+        let obstacles = async {
+            Ok::<_, Finding>(firewall::obstacles(cluster, own, &subject.facts, probe, &members).await)
+        };
+        let (
+            kubelet_disk,
+            data_disk,
+            other_disks,
+            fsync,
+            missing_modules,
+            cni_files,
+            lookups,
+            owners,
+            files,
+            obstacles,
+        ) = tokio::try_join!(
+            probe.disk(KUBELET_DIR),
+            probe.disk(&data_dir),
+            OtherDisks::measure(probe, subject.host.engine()),
+            fsync,
+            probe.missing_modules(&modules),
+            probe.list(CNI_CONFIG_DIR),
+            look_up(subject, all, depth),
+            try_join_all(owners),
+            try_join_all(files),
+            obstacles,
+        )?;
         self.measured = Measured {
             kubelet_disk: Some(kubelet_disk),
             data_disk: Some(data_disk),
@@ -114,6 +133,7 @@ impl Survey {
             lookups,
             port_owners: owners.into_iter().flatten().collect(),
             missing_files: files.into_iter().flatten().collect(),
+            obstacles,
         };
         Ok(())
     }

@@ -2,9 +2,10 @@
 
 use std::time::Duration;
 
-use keelson_host::protocol::{Outcome, Port};
+use keelson_host::protocol::{Firewall, Flow, Outcome, Port};
 use keelson_host::{Disk, Engine, FsyncLatency, Interface, Route};
 
+use super::firewall::{Blocked, Need};
 use super::paths::{Path, Tried};
 use super::survey::{Lookup, Measured};
 use super::*;
@@ -204,6 +205,58 @@ fn a_refusal_is_a_firewall_only_where_something_listens() {
     assert_eq!(brief(&world.with_network(refuse)), ["Error port-refused n2"]);
     world.hosts[1].facts.listening.remove(&Port::Tcp(10250));
     assert_eq!(world.with_network(refuse), []);
+}
+
+fn blocked(need: Need, source: &str, port: Port, firewall: Firewall) -> Blocked {
+    let flow = Flow {
+        sources: vec![source.parse().unwrap()],
+        destination: [192, 0, 2, 1].into(),
+        port,
+        in_link: "eth0".into(),
+        out_link: None,
+        through_service: false,
+    };
+    Blocked { need, flow, firewall }
+}
+
+#[test]
+fn a_closed_port_comes_with_the_commands_of_the_firewall_that_closes_it() {
+    let mut world = world(&[ALL, "worker"], "");
+    let firewalld = || Firewall::Firewalld { zone: Some("work".into()) };
+    world.hosts[1].measured.obstacles.certain = [Port::Tcp(10250), Port::Udp(8472)]
+        .map(|port| blocked(Need::FromNodes, "192.0.2.1", port, firewalld()))
+        .into();
+    assert_eq!(world.findings(), []);
+    let findings = world.with_network(|path| (path.port == Port::Tcp(10250)).then_some(Outcome::Dropped));
+    let options = "--zone=work --add-port=10250/tcp --add-port=8472/udp";
+    let remedy =
+        format!("On n2, run as root:\n  firewall-cmd {options}\n  firewall-cmd --permanent {options}");
+    assert_eq!(findings[0].remedy, remedy);
+}
+
+#[test]
+fn a_firewall_that_stops_pods_is_an_error_unless_a_standing_node_lacks_only_metrics() {
+    let findings = |mut world: World, need, port| {
+        world.hosts[0].measured.obstacles.certain.push(blocked(
+            need,
+            "10.42.0.3",
+            Port::Tcp(port),
+            Firewall::Ufw,
+        ));
+        world.findings()
+    };
+    let api = findings(world(&[ALL], "").standing(), Need::PodsToApi, 6443);
+    assert_eq!(brief(&api), ["Error firewall-blocks-pods n1"]);
+    assert_eq!(
+        api[0].remedy,
+        "On n1, run as root:\n  ufw allow from 10.42.0.0/16 to any port 6443 proto tcp"
+    );
+    assert_eq!(
+        brief(&findings(world(&[ALL], ""), Need::PodsToKubelet, 10250)),
+        ["Error firewall-blocks-pods n1"]
+    );
+    let standing = findings(world(&[ALL], "").standing(), Need::PodsToKubelet, 10250);
+    assert_eq!(brief(&standing), ["Warning firewall-blocks-pods n1"]);
 }
 
 #[test]

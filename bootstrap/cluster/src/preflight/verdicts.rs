@@ -7,6 +7,7 @@ use keelson_host::protocol::{Outcome, Port};
 use keelson_plan::state::holds_state;
 use keelson_spec::Cluster;
 
+use super::firewall::{self, Need};
 use super::paths::{Listener, Purpose, SILENCE, Tried};
 use super::survey::Survey;
 use super::{ports, some_of};
@@ -44,7 +45,7 @@ pub fn on_paths(cluster: &Cluster, hosts: &[Survey], tried: &[Tried]) -> Vec<Fin
                 failed.into_iter().partition(|tried| [tried.path.from, tried.path.to].contains(&culprit));
             let finding = match kind {
                 Fault::Narrow => narrow(cluster, hosts, &its),
-                _ => Some(closed(kind, hosts, &its)),
+                _ => Some(closed(kind, cluster, hosts, &its)),
             };
             findings.extend(finding.map(|finding| finding.host(&hosts[culprit].node.name)));
         }
@@ -114,7 +115,24 @@ fn evidence(hosts: &[Survey], failed: &[&Tried]) -> String {
     lines.join("\n")
 }
 
-fn closed(kind: Fault, hosts: &[Survey], failed: &[&Tried]) -> Finding {
+/// For each receiver whose firewall explains a failure, all that it stops of other nodes' traffic: not every path is
+/// tried, and one round of commands should do.
+fn firewall_commands(cluster: &Cluster, hosts: &[Survey], failed: &[&Tried]) -> Vec<String> {
+    let of_host = |to: usize| {
+        let mut blocked = hosts[to].measured.obstacles.all();
+        blocked.retain(|blocked| blocked.need == Need::FromNodes);
+        let explained = failed.iter().filter(|tried| tried.path.to == to).any(|Tried { path, .. }| {
+            blocked
+                .iter()
+                .any(|it| it.flow.port == path.port && it.flow.sources.contains(&hosts[path.from].address))
+        });
+        firewall::instructions(cluster, &hosts[to].node.name, &blocked).filter(|_| explained)
+    };
+    let receivers: BTreeSet<_> = failed.iter().map(|tried| tried.path.to).collect();
+    receivers.into_iter().filter_map(of_host).collect()
+}
+
+fn closed(kind: Fault, cluster: &Cluster, hosts: &[Survey], failed: &[&Tried]) -> Finding {
     let ports: BTreeSet<_> =
         failed.iter().map(|tried| (tried.path.port, use_of(tried.path.purpose))).collect();
     let what = some_of(ports.iter().map(|(port, purpose)| format!("{port} ({purpose})")));
@@ -134,6 +152,8 @@ fn closed(kind: Fault, hosts: &[Survey], failed: &[&Tried]) -> Finding {
             format!("Check `internal_address` and the routes. firewalld rejects in the same words. {allow}"),
         ),
     };
+    let commands = firewall_commands(cluster, hosts, failed);
+    let finding = if commands.is_empty() { finding } else { finding.remedy(commands.join("\n")) };
     finding.evidence(evidence(hosts, failed))
 }
 

@@ -17,7 +17,7 @@ pub use forward::Forward;
 use futures::StreamExt;
 pub use inlet::Inlet;
 use keelson_core::Finding;
-use protocol::{Disk, Entry, Facts, FsyncLatency, Lock, Outcome, Port, Request, Target};
+use protocol::{Disk, Entry, Facts, Filtering, Flow, FsyncLatency, Lock, Outcome, Port, Request, Target};
 use serde::de::DeserializeOwned;
 use tokio::io::{AsyncRead, AsyncWrite};
 use tokio::time::timeout;
@@ -201,6 +201,11 @@ impl Probe {
     /// Tries all targets at once, from the host's network. Silence for `limit` counts as dropped.
     pub async fn reach(&self, targets: Vec<Target>, limit: Duration) -> Result<Vec<Outcome>, Finding> {
         self.ask("try the other hosts' ports".into(), Request::Reach { targets, limit }, &[]).await
+    }
+
+    /// Works out from the host's rules which of these its firewall would stop. Nothing is sent.
+    pub async fn filtering(&self, flows: Vec<Flow>) -> Result<Filtering, Finding> {
+        self.ask("read the firewall's rules".into(), Request::Filtering { flows }, &[]).await
     }
 
     /// An address here that leads to `127.0.0.1:port` on the host.

@@ -143,6 +143,9 @@ pub enum Request {
         targets: Vec<Target>,
         limit: Duration,
     },
+    Filtering {
+        flows: Vec<Flow>,
+    },
     /// Answered by [`Opened`].
     ReceiveImages {
         data_dir: String,
@@ -297,4 +300,58 @@ pub enum Outcome {
     Dropped,
     /// The kernel's words: no route, or a firewall that rejects.
     Unreachable(String),
+}
+
+/// New connections that will arrive at a host. Their links and addresses need not exist yet.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Flow {
+    pub sources: Vec<Ipv4Addr>,
+    pub destination: Ipv4Addr,
+    pub port: Port,
+    pub in_link: String,
+    /// `None` if they are for the host itself.
+    pub out_link: Option<String>,
+    /// Whether the destination has replaced a Service's address.
+    pub through_service: bool,
+}
+
+/// What a host's firewall would do to some flows.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Filtering {
+    pub blocks: Vec<Block>,
+    /// ufw is on, and may keep its rules in legacy iptables, which are not read.
+    pub legacy_ufw: bool,
+}
+
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Block {
+    /// An index into the flows that were asked about.
+    pub flow: usize,
+    pub sources: Vec<Ipv4Addr>,
+    pub firewall: Firewall,
+}
+
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Firewall {
+    Ufw,
+    /// With the zone that the host's own incoming traffic fell into.
+    Firewalld {
+        zone: Option<String>,
+    },
+    Iptables,
+    /// With the family, table and name of the chain on the hook.
+    Nftables {
+        chain: String,
+    },
+}
+
+impl std::fmt::Display for Firewall {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        match self {
+            Firewall::Ufw => f.write_str("ufw"),
+            Firewall::Firewalld { .. } => f.write_str("firewalld"),
+            Firewall::Iptables => f.write_str("iptables"),
+            Firewall::Nftables { chain } => write!(f, "the nftables chain `{chain}`"),
+        }
+    }
 }
