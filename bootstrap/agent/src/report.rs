@@ -22,6 +22,8 @@ use crate::tools::Tools;
 /// Each node tries this many of the nodes that follow it by name, so a large cluster is covered without
 /// every node trying every other.
 const MOST_PEERS: usize = 32;
+/// Of the `kubernetes` Service, which has the first address of the Service range.
+const API_SERVICE_PORT: u16 = 443;
 
 #[derive(Clone)]
 pub(crate) struct Sources {
@@ -84,7 +86,11 @@ async fn try_network(sources: &Sources, with_dns: bool) -> NetworkReport {
         let dns = async {
             if with_dns { dns::resolve((config.dns_address, 53).into(), &name).await.err() } else { None }
         };
-        tokio::join!(peers, dns)
+        let api = async {
+            let address = config.service_range.hosts().next()?;
+            echo::accepts((address, API_SERVICE_PORT).into()).await.err()
+        };
+        tokio::join!(peers, api, dns)
     };
     let tried = async {
         match &network.canary {
@@ -95,13 +101,14 @@ async fn try_network(sources: &Sources, with_dns: bool) -> NetworkReport {
     };
     let (tried, services_error) = tokio::join!(tried, services::problem(&sources.tools));
     match tried {
-        Some((peers, dns_error)) => {
-            NetworkReport { not_ready, peers, services_error, dns_error, policy_error }
+        Some((peers, api_error, dns_error)) => {
+            NetworkReport { not_ready, peers, services_error, api_error, dns_error, policy_error }
         }
         None => NetworkReport {
             not_ready: not_ready.or_else(|| Some("the pod network is being set up again".to_owned())),
             peers: Vec::new(),
             services_error,
+            api_error: None,
             dns_error: with_dns.then(|| "not tried, since the pod network is not set up".to_owned()),
             policy_error,
         },

@@ -1,16 +1,16 @@
-//! The proof that a cluster works: its nodes are Ready, and pods reach each other and DNS.
+//! The proof that a cluster works: its nodes are Ready, and pods reach each other, the API and DNS.
 
 use std::cell::{Cell, OnceCell};
 use std::time::{Duration, Instant};
 
-use keelson_core::node::{AGENT_PORT, NetworkReport, Reach};
+use keelson_core::node::{AGENT_PORT, API_PORT, NetworkReport, Reach};
 use keelson_core::{Code, Finding, Progress, Wait};
 use keelson_plan::Component;
 use keelson_spec::Backend;
 use serde_json::Value;
 
 use crate::api::{self, condition, node_path, text};
-use crate::{Machine, Site, diagnose, each};
+use crate::{Machine, Site, diagnose, each, preflight};
 
 /// Routes and Service rules follow a Ready node or pod within a second or two. After this, they will not.
 const SETTLING: Duration = Duration::from_secs(12);
@@ -32,7 +32,23 @@ pub async fn cluster(site: &Site, dns: bool) -> Vec<Finding> {
             .into_iter()
             .filter_map(Result::err),
     );
+    if findings.iter().any(may_be_firewall) {
+        let instructions = preflight::firewall_instructions(site).await;
+        name_firewalls(&mut findings, instructions.as_deref());
+    }
     findings
+}
+
+fn may_be_firewall(finding: &Finding) -> bool {
+    [Code::PodTrafficBlocked, Code::ApiServiceUnreachable, Code::ClusterDnsFails].contains(&finding.code)
+}
+
+/// Puts the commands for the firewalls that are in the way before the remedies of what they may explain.
+pub(crate) fn name_firewalls(findings: &mut [Finding], instructions: Option<&str>) {
+    let Some(instructions) = instructions else { return };
+    for finding in findings.iter_mut().filter(|finding| may_be_firewall(finding)) {
+        finding.remedy = format!("{instructions}\nIf that does not mend it: {}", finding.remedy);
+    }
 }
 
 async fn node(site: &Site, name: &str) -> Result<Value, String> {
@@ -91,8 +107,8 @@ async fn network(site: &Site, machine: &Machine, ready: &[&Machine], dns: bool) 
         else {
             return Progress::Done(report);
         };
-        let needs_watches =
-            finding.code == Code::ClusterDnsFails || finding.code == Code::ServiceRulesMissing;
+        let needs_watches = [Code::ClusterDnsFails, Code::ServiceRulesMissing, Code::ApiServiceUnreachable]
+            .contains(&finding.code);
         let settling = if needs_watches { DNS_SETTLING } else { SETTLING };
         let is_overdue =
             failing_since.get_or_init(Instant::now).elapsed() > settling + site.pace.get().commit * 20;
@@ -142,6 +158,13 @@ pub(crate) fn judge(site: &Site, report: &NetworkReport, counts: impl Fn(&str) -
             .remedy("A link on the way has a smaller MTU. Set `network.mtu` to that MTU less 50.")
     } else if let Some(why) = &report.services_error {
         return Some(crate::doctor::network::no_services(why));
+    } else if let Some(why) = &report.api_error {
+        Finding::error(Code::ApiServiceUnreachable, "pods on this node cannot reach the `kubernetes` Service")
+            .evidence(why)
+            .remedy(format!(
+                "Allow TCP {API_PORT} to the control planes from every node and from {}. See also `kubectl get endpointslice kubernetes`, and `docker logs keelson-kube-proxy`.",
+                site.cluster.network.pod_range
+            ))
     } else if let Some(why) = &report.dns_error {
         Finding::error(Code::ClusterDnsFails, "the cluster's DNS does not answer pods on this node")
             .evidence(why)

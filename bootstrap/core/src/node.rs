@@ -65,6 +65,9 @@ pub struct NetworkReport {
     pub peers: Vec<PeerReport>,
     /// Why this node has no Services: kube-proxy's rules are missing, or could not be looked for.
     pub services_error: Option<String>,
+    /// Why no API server answered at the `kubernetes` Service's address. The first release's agents do not try.
+    #[serde(default)]
+    pub api_error: Option<String>,
     /// Why the `kubernetes` Service's name did not resolve through the cluster's DNS address.
     pub dns_error: Option<String>,
     /// Why NetworkPolicy is not enforced although it should be.
@@ -84,4 +87,16 @@ pub enum Reach {
     /// Small packets pass and full-sized ones do not.
     SmallPacketsOnly,
     Fails(String),
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_first_releases_report_is_understood() {
+        let report =
+            r#"{"not_ready":null,"peers":[],"services_error":null,"dns_error":null,"policy_error":null}"#;
+        assert_eq!(serde_json::from_str::<NetworkReport>(report).unwrap(), NetworkReport::default());
+    }
 }

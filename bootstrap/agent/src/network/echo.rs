@@ -2,7 +2,7 @@
 
 use std::io;
 use std::net::SocketAddr;
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
 use futures::StreamExt;
@@ -58,6 +58,22 @@ pub(crate) async fn reach(canary: SocketAddr) -> Reach {
     }
 }
 
+/// Whether anything takes a connection there. A refusal is tried again, since it may come from only one of a
+/// Service's endpoints.
+pub(crate) async fn accepts(service: SocketAddr) -> Result<(), String> {
+    let refusal = OnceLock::new();
+    let connected = first_answer(SMALL_LIMIT, || async {
+        if let Err(error) = TcpStream::connect(service).await {
+            refusal.get_or_init(|| error.to_string());
+            std::future::pending::<()>().await;
+        }
+    });
+    connected.await.ok_or_else(|| match refusal.get() {
+        Some(refusal) => format!("{service}: {refusal}"),
+        None => format!("no answer from {service} in {} ms", SMALL_LIMIT.as_millis()),
+    })
+}
+
 async fn exchange(stream: &mut TcpStream, size: usize) -> io::Result<()> {
     let (mut sent, mut received) = (vec![0; size], vec![0; size]);
     fastrand::fill(&mut sent);
@@ -89,6 +105,14 @@ mod tests {
         let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
         let address = listener.local_addr().unwrap();
         (listener, address)
+    }
+
+    #[tokio::test]
+    async fn a_service_that_refuses_says_so() {
+        let (listener, address) = listen().await;
+        assert_eq!(accepts(address).await, Ok(()));
+        drop(listener);
+        assert!(accepts(address).await.unwrap_err().contains("refused"));
     }
 
     #[tokio::test]

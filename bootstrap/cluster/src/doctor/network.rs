@@ -10,26 +10,40 @@ use keelson_plan::state::holds_state;
 
 use super::components::listed_machines;
 use super::{Look, count};
-use crate::preflight::some_of;
+use crate::preflight::{self, some_of};
 use crate::{Machine, Site, each, verify};
 
 type Report<'a> = (&'a Machine, Result<NetworkReport, String>);
 
-pub(super) async fn reports(site: &Site) -> Vec<Report<'_>> {
+pub(super) struct Reports<'a> {
+    of_agents: Vec<Report<'a>>,
+    /// The commands for the hosts' firewalls, if an agent has met a failure and one of them is in the way.
+    firewall_instructions: Option<String>,
+}
+
+pub(super) async fn reports(site: &Site) -> Reports<'_> {
     let mut asking = Vec::new();
     for machine in listed_machines(site) {
         asking.push(async move { (machine, verify::report(machine, site.cluster.dns.built_in).await) });
     }
-    each(asking).await
+    let of_agents = each(asking).await;
+    let any_fails = of_agents.iter().filter_map(|(_, report)| report.as_ref().ok()).any(|report| {
+        report.api_error.is_some()
+            || report.dns_error.is_some()
+            || report.peers.iter().any(|peer| peer.reach != Reach::Works)
+    });
+    let firewall_instructions = if any_fails { preflight::firewall_instructions(site).await } else { None };
+    Reports { of_agents, firewall_instructions }
 }
 
 /// The pod network, and DNS. A node that is cut off fails every pair that it is in, and is named once.
-pub(super) fn judge(site: &Site, reports: &[Report], broken: &BTreeSet<String>) -> (Look, Look) {
+pub(super) fn judge(site: &Site, reports: &Reports, broken: &BTreeSet<String>) -> (Look, Look) {
     let mut findings = Vec::new();
     let mut blamed: BTreeSet<&str> =
         broken.iter().chain(site.unreachable.keys()).map(String::as_str).collect();
     let mut heard = Vec::new();
-    for (machine, report) in reports.iter().filter(|(machine, _)| !broken.contains(machine.name())) {
+    for (machine, report) in reports.of_agents.iter().filter(|(machine, _)| !broken.contains(machine.name()))
+    {
         match report {
             Ok(report) => heard.push((*machine, report)),
             Err(why) => {
@@ -48,36 +62,48 @@ pub(super) fn judge(site: &Site, reports: &[Report], broken: &BTreeSet<String>) 
         (Reverse(failures.get(machine.name())), holds_state(&machine.node.roles))
     });
     for (machine, report) in &heard {
-        let traffic = NetworkReport { dns_error: None, ..(*report).clone() };
+        let traffic = NetworkReport { api_error: None, dns_error: None, ..(*report).clone() };
         if let Some(finding) = verify::judge(site, &traffic, |peer| !blamed.contains(peer)) {
             blamed.insert(machine.name());
             findings.push(finding.host(machine.name()));
         }
     }
+    // Its API servers may be on any node that is at fault.
+    if blamed.is_empty() {
+        findings.extend(once_for_all(site, &heard, |report| report.api_error.is_some()));
+    }
+    let all_well = blamed.is_empty() && findings.is_empty();
     let pairs = heard.iter().map(|(_, report)| report.peers.len()).sum();
     let well = match site.cluster.network.built_in {
         Some(_) => format!("full-sized packets pass on {}", count(pairs, "path")),
         None => "left to an addon".to_owned(),
     };
-    let dns = if !site.cluster.dns.built_in {
+    let mut dns = if !site.cluster.dns.built_in {
         Look::new("left to an addon", [])
-    } else if blamed.is_empty() {
-        dns(site, &heard)
+    } else if all_well {
+        let finding = once_for_all(site, &heard, |report| report.dns_error.is_some());
+        Look::new(format!("answers on {}", count(heard.len(), "node")), finding)
     } else {
         // Its pods may be on any node.
         Look::default()
     };
-    (Look { well: blamed.is_empty().then_some(well), findings }, dns)
+    for findings in [&mut findings, &mut dns.findings] {
+        verify::name_firewalls(findings, reports.firewall_instructions.as_deref());
+    }
+    (Look { well: all_well.then_some(well), findings }, dns)
 }
 
-fn dns(site: &Site, heard: &[(&Machine, &NetworkReport)]) -> Look {
-    let failing: Vec<_> = heard.iter().filter(|(_, report)| report.dns_error.is_some()).collect();
-    let finding = failing.first().and_then(|(machine, report)| {
-        let finding = verify::judge(site, report, |_| false)?.host(machine.name());
-        let nodes = some_of(failing.iter().map(|(machine, _)| machine.name()));
-        Some(Finding { evidence: format!("{}\nit fails on {nodes}", finding.evidence), ..finding })
-    });
-    Look::new(format!("answers on {}", count(heard.len(), "node")), finding)
+/// One finding for a Service, however many nodes it fails on.
+fn once_for_all(
+    site: &Site,
+    heard: &[(&Machine, &NetworkReport)],
+    fails: fn(&NetworkReport) -> bool,
+) -> Option<Finding> {
+    let failing: Vec<_> = heard.iter().filter(|(_, report)| fails(report)).collect();
+    let (machine, report) = failing.first()?;
+    let finding = verify::judge(site, report, |_| false)?.host(machine.name());
+    let nodes = some_of(failing.iter().map(|(machine, _)| machine.name()));
+    Some(Finding { evidence: format!("{}\nit fails on {nodes}", finding.evidence), ..finding })
 }
 
 /// For `status`: whether a node whose containers all run also has the rules that they are there to keep.
