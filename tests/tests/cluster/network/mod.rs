@@ -1,5 +1,6 @@
 //! The pod network and NetworkPolicy, on three hosts.
 
+mod firewalls;
 mod guards;
 mod matrix;
 
