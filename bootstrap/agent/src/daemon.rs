@@ -56,6 +56,13 @@ async fn serve(data_dir: &Path, files: &Path, image: Image) -> Result<()> {
     let runtime = launch::prepare(data_dir, &image)?;
     let tools = &runtime.tools;
     crate::files::link(Path::new(BIN), &tools.home.join("bin"))?;
+    for module in &config.proxy_modules {
+        // It may be built in, and kube-proxy says so if it is missing.
+        Trouble::default().note(
+            module,
+            tools.run("modprobe", &[module.as_str()], "").await.err().map(|error| error.text()),
+        );
+    }
     // While nothing else of ours changes nftables, and before `up` hears that the agent is there.
     Trouble::default().note("Services", former_sets::rewrite(tools).await.err().map(|error| error.text()));
     let mut parts = JoinSet::new();

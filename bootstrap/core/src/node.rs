@@ -40,6 +40,9 @@ pub struct AgentConfig {
     pub network: Option<AgentNetwork>,
     pub dns_address: Ipv4Addr,
     pub dns_domain: String,
+    /// Kernel modules that kube-proxy needs, and cannot load from its container.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub proxy_modules: Vec<String>,
 }
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]

@@ -34,10 +34,29 @@ pub fn container(setting: &Setting) -> Result<Container, Finding> {
         network,
         dns_address: cluster.dns.address,
         dns_domain: cluster.dns.domain.clone(),
+        proxy_modules: proxy_modules(&cluster.kube_proxy),
     };
     let mut agent = Builder::new(setting, Component::Agent, Image::Node)?;
     agent.keelson(&["node", "agent", "--data-dir", &cluster.data_dir()]);
     agent.file("agent.json", format!("{:#}", json!(config)));
     agent.kubeconfig(Identity::Agent)?;
     Ok(agent.finish(&Extras::default()))
+}
+
+/// The kernel loads IPVS's schedulers and all that the other modes need by itself.
+fn proxy_modules(proxy: &Extras) -> Vec<String> {
+    let uses_ipvs = proxy.args.get("proxy-mode").is_some_and(|mode| mode == "ipvs");
+    if uses_ipvs { vec!["ip_vs".to_owned()] } else { Vec::new() }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn ipvs_is_loaded_only_for_a_proxy_that_uses_it() {
+        let args = [("proxy-mode".to_owned(), "ipvs".to_owned())].into();
+        assert_eq!(proxy_modules(&Extras { args, ..Extras::default() }), ["ip_vs"]);
+        assert!(proxy_modules(&Extras::default()).is_empty());
+    }
 }
