@@ -114,8 +114,6 @@ fn a_cluster_comes_up_from_a_bundle_and_keeps_its_images() {
     first.sh("rm site.tar");
     first.up(&format!("{both}{addons}"));
     start_pod(&first, "joined", &pinned, &second);
-    // bookworm's own nft crashes on the sets that a newer one has made.
-    second.sh("ln -s /run/keelson/runtime/*/bin/nft /usr/local/bin/nft");
     assert_eq!([&first, &second].map(attempts_to_leave), [0, 0]);
     first.try_sh(&format!("/lab/tools/busybox nc -w 1 {} {PORT}", second.address));
     assert!(attempts_to_leave(&first) > 0, "the counter counts");

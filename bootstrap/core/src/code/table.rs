@@ -258,8 +258,8 @@ codes! {
     }
     "Preflight and doctor" {
         PortDropped = "port-dropped",
-            "Packets to a port that the roles need vanish between two hosts.",
-            "Allow the port in the hosts' firewalls and security groups.";
+            "same",
+            "Run the printed commands, or allow the port in the hosts' firewalls and security groups.";
         PortRefused = "port-refused",
             "Such a port is rejected although something listens on it.",
             "Remove the rejecting rule, or look for a second machine with that address.";
@@ -383,6 +383,9 @@ codes! {
         LocalhostUnknown = "localhost-unknown",
             "`/etc/hosts` is absent, or does not name `localhost`.",
             "Add `127.0.0.1 localhost`.";
+        FirewallBlocksPods = "firewall-blocks-pods",
+            "The host's firewall would keep pods from their node's API server or kubelet, or from each other.",
+            "Run the commands that the finding prints.";
     }
     "Components and membership" {
         NoCluster = "no-cluster",
@@ -506,8 +509,8 @@ codes! {
             "The agent has not set up the node's pod network.",
             "Read the agent's log.";
         PodTrafficBlocked = "pod-traffic-blocked",
-            "Pods cannot reach pods on the nodes named.",
-            "Open the VXLAN port, UDP 8472.";
+            "same",
+            "Run the printed firewall commands, or open the VXLAN port between the hosts.";
         PodPacketsTooLarge = "pod-packets-too-large",
             "Only small packets pass between pods.",
             "Set `network.mtu`.";
@@ -580,6 +583,9 @@ codes! {
         AdminsNotBound = "admins-not-bound",
             "The binding that gives a kubeconfig its rights is not in the cluster.",
             "Run `keelson up`.";
+        ApiServiceUnreachable = "api-service-unreachable",
+            "Pods on a node get no connection to the `kubernetes` Service.",
+            "Run the printed firewall commands, or allow TCP 6443 to the control planes from the nodes and the pod range.";
     }
     "The node" {
         NodeStartFailed = "node-start-failed",

@@ -1,6 +1,6 @@
 //! From hosts with only Docker and sshd to a working cluster, and back.
 
-mod footprint;
+pub mod footprint;
 mod killed;
 mod refusals;
 mod rke_keys;
