@@ -156,6 +156,7 @@ fn retire_lost_keys(host: &Host) {
     let statuses = |tokens: &[String; 2]| {
         tokens.each_ref().map(|token| host.api_status(&format!("-H 'Authorization: Bearer {token}'"), "/api"))
     };
+    host.kubectl("wait secret/lasting --for jsonpath={.data.token} --timeout 60s");
     let old = tokens();
     assert_eq!(statuses(&old), ["200", "200"]);
     let command = exposed["remedy"].as_str().unwrap().split('`').nth(1).unwrap();
