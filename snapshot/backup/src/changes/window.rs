@@ -2,13 +2,16 @@
 
 use std::collections::BTreeMap;
 
-use jiff::Timestamp;
+use jiff::{SignedDuration, Timestamp};
 use keelson_core::Finding;
 use serde::Serialize;
 
 use super::Name;
 use crate::store::Store;
 use crate::{Origin, Record, naming, tip};
+
+/// How far a snapshot's date may lie behind the log's time for the next revision.
+const IN_STEP: SignedDuration = SignedDuration::from_secs(5);
 
 /// A span within which every revision can be restored.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize)]
@@ -129,7 +132,8 @@ impl Timeline {
                 }
                 _ => "changes were not recorded, or went with their snapshot".to_owned(),
             };
-            Some(Gap { from: window.until, until, reason })
+            // Two hosts' clocks may have dated its ends.
+            Some(Gap { from: window.until, until: until.max(window.until), reason })
         };
         windows.iter().enumerate().filter_map(gap).collect()
     }
@@ -208,7 +212,24 @@ impl Window {
             && histories.is_some_and(|(ours, theirs)| ours == theirs);
         // Uploaded after an outage, when a later snapshot had taken the chain over.
         let is_inside = next.segments.is_empty() && self.stranded.is_none() && self.surrounds(&next.bases[0]);
-        self.is_on_etcd_of(next) && (meets || overlaps || is_inside)
+        self.is_on_etcd_of(next) && (meets || overlaps || is_inside || self.ran_alongside(next))
+    }
+
+    /// A sidecar that takes over at a snapshot without a chain may give the history a new name. It is still one
+    /// history if this log was being kept, at the snapshot's revision, when the snapshot was taken.
+    fn ran_alongside(&self, next: &Window) -> bool {
+        let Some(base) = next.bases.first().filter(|base| self.surrounds(base)) else { return false };
+        let summary = &base.summary;
+        let was_past_it = self.segments.iter().any(|name| {
+            name.last > summary.revision && summary.created.duration_since(moment(name.until)) > IN_STEP
+        });
+        let theirs = next.segments.iter().map(|name| (name.last, &name.tip));
+        let theirs: BTreeMap<_, _> = theirs.chain([(summary.revision, &summary.tip)]).collect();
+        let differs = |name: &Name| match (&name.tip, theirs.get(&name.last)) {
+            (Some(ours), Some(Some(theirs))) => !tip::may_agree(Some(ours.as_str()), Some(theirs.as_str())),
+            _ => false,
+        };
+        self.last_revision > next.first_revision && !was_past_it && !self.segments.iter().any(differs)
     }
 
     fn join(&mut self, next: Window) {
@@ -394,5 +415,27 @@ pub(super) mod tests {
         assert_eq!((spans(&timeline), timeline.windows[0].known_end().revision), (vec![(10, 25)], 40));
         assert_eq!(timeline.windows[0].untimed, [(moment(12_000), moment(25_000))]);
         assert_eq!(timeline.gaps()[0].reason, "a segment is missing: revisions 26 to 30");
+    }
+
+    #[test]
+    fn a_takeover_that_renames_the_history_is_no_restore() {
+        let records = [snapshot("a", 10, 10), snapshot("b", 20, 20)];
+        let ending = |base, first, tip: &str, history| Name {
+            tip: Some(tip.into()),
+            ..segment(base, first, 22, history)
+        };
+        let with = |tip| {
+            let chains =
+                vec![ending("a", 11, "0a", "h"), ending("b", 21, tip, "i"), segment("b", 23, 30, "i")];
+            Timeline::new(&records, chains)
+        };
+        assert_eq!((spans(&with("0a")), with("0a").gaps()), (vec![(10, 30)], vec![]));
+        let gap = with("0b").gaps().remove(0);
+        assert!(gap.reason.contains("restored") && gap.from <= gap.until, "{gap:?}");
+
+        // By the snapshot's date, the log had long been beyond its revision.
+        let records = [snapshot("a", 10, 10), snapshot("b", 12, 25)];
+        let chains = vec![segment("a", 11, 15, "h"), segment("a", 16, 30, "h"), segment("b", 13, 40, "i")];
+        assert_eq!(spans(&Timeline::new(&records, chains)), [(10, 30), (12, 40)]);
     }
 }

@@ -5,6 +5,7 @@ mod data_dir;
 mod extract;
 mod history;
 mod latest;
+mod times;
 mod upkeep;
 
 use std::path::{Path, PathBuf};

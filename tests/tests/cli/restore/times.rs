@@ -1,0 +1,32 @@
+//! What a time means, also in stores that an earlier keelson has dated and named badly.
+
+use std::fs;
+use std::path::Path;
+
+use super::{Desk, files_under};
+
+impl Desk {
+    /// With one of the stores under `format-1`.
+    fn with_store(name: &str) -> Self {
+        let desk = Self::new();
+        let store = Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/cli/restore/format-1").join(name);
+        for file in files_under(&store) {
+            let copy = desk.path("backups").join(file.strip_prefix(&store).unwrap());
+            fs::create_dir_all(copy.parent().unwrap()).unwrap();
+            fs::copy(&file, copy).unwrap();
+        }
+        desk
+    }
+}
+
+#[tokio::test]
+async fn a_takeover_is_listed_as_one_window_and_restored_across() {
+    let desk = Desk::with_store("takeover");
+    let list = desk.list();
+    assert_eq!(list["gaps"], serde_json::json!([]));
+    let [window] = list["windows"].as_array().unwrap().as_slice() else { panic!("{list}") };
+    assert_eq!([&window["first_revision"], &window["last_revision"]], [2, 5]);
+    let restored = desk.restore("20261231T062031Z-scheduled-7bcc8fd4-1aa5 --at end").await;
+    let keys: Vec<_> = restored.dump(0).await.into_iter().map(|entry| entry.0).collect();
+    assert_eq!(keys, ["first", "k1", "k2", "k3"].map(str::as_bytes));
+}
