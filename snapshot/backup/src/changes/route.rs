@@ -5,12 +5,13 @@ use std::cmp::Reverse;
 use jiff::{SignedDuration, Timestamp};
 use keelson_core::{Code, Finding};
 
+use super::window::moment;
 use super::{Name, Timeline, Window};
 use crate::Record;
 use crate::restore::BUMP;
 
-/// A snapshot holds what was written up to a moment after its time, which is taken before the stream starts.
-const SETTLING: SignedDuration = SignedDuration::from_secs(1);
+/// A record of format 1 was dated before etcd had been reached, which the deadlines of those calls let take this long.
+const DATED_EARLY: SignedDuration = SignedDuration::from_mins(2);
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Point {
@@ -38,6 +39,46 @@ pub(crate) struct Route {
     pub segments: Vec<Name>,
     /// A time or a revision: the replay stops before the first change that is later.
     pub stop: Point,
+    /// Up to this revision, all is known to lie before the stop.
+    sure_until: i64,
+    /// Nothing but the snapshot's own date says that it lies before the stop.
+    rests_on_date: bool,
+}
+
+impl Route {
+    /// Whether a revision that was seen at `unix_ms` lies beyond the stop.
+    pub fn is_beyond(&self, revision: i64, unix_ms: i64) -> bool {
+        match self.stop {
+            Point::Time(time) => revision > self.sure_until && unix_ms > time.as_millisecond(),
+            Point::Revision(last) => revision > last,
+            Point::End => false,
+        }
+    }
+
+    /// The refusal of a base whose revision turns out to lie beyond the stop.
+    pub fn overshot(&self) -> Finding {
+        holds_later_writes(&self.base, self.stop)
+    }
+
+    /// The refusal of a stop that the log passes more than once, between these revisions.
+    pub fn passed_twice(&self, before: i64, after: i64) -> Finding {
+        clock_jumped(self.stop, before, after)
+    }
+}
+
+/// How far a window's log had got by some time.
+struct Reading<'a> {
+    /// The segments that were complete by then.
+    passed: &'a [Name],
+    /// The next one, if it had begun. Only its content tells how far.
+    begun: Option<&'a Name>,
+}
+
+impl Reading<'_> {
+    /// The highest revision that the names alone show to have been reached.
+    fn reached(&self) -> Option<i64> {
+        self.passed.iter().map(|name| name.last).chain(self.begun.map(|name| name.first)).max()
+    }
 }
 
 /// Every store's way to `point`, best first and never none. `base` names the snapshot to start from.
@@ -74,19 +115,34 @@ pub(crate) fn routes(
     let Some(&(_, wanted)) = windows.iter().find(|(_, window)| is_recorded(window)) else {
         return Err(outside(&windows, point));
     };
-    let (mut routes, mut untimed) = (Vec::new(), None);
+    let (mut routes, mut refusal) = (Vec::<Route>::new(), None);
     for (store, window) in &windows {
         if window.shares_history_with(wanted) && window.reaches(stop, window.until, window.last_revision) {
-            match window.untimed_at(stop) {
-                Some(refusal) => untimed = untimed.or(Some(refusal)),
-                None => routes.extend(window.route(*store, stop, is_base)),
+            let found = match stop {
+                Point::Time(time) => window.route_to_time(*store, time, is_base),
+                Point::Revision(revision) => Ok(window.route_to_revision(*store, revision, is_base)),
+                Point::End => Ok(None),
+            };
+            match found {
+                Ok(route) => routes.extend(route),
+                Err(finding) => refusal = refusal.or(Some(finding)),
             }
         }
+    }
+    if let Point::Time(time) = stop {
+        // Another store's log, or the one before a gap, may know better than the date.
+        let is_refuted = |route: &Route| {
+            let mut logs = all.iter().filter(|(_, window)| window.is_on_etcd_of(wanted));
+            route.rests_on_date && logs.any(|(_, window)| window.saw_after(route.base.summary.revision, time))
+        };
+        refusal = refusal.or(routes.iter().find(|route| is_refuted(route)).map(Route::overshot));
+        routes.retain(|route| !is_refuted(route));
+        routes.sort_by_key(|route| route.rests_on_date);
     }
     if !routes.is_empty() {
         return Ok(routes);
     }
-    Err(match (untimed, wanted.missing()) {
+    Err(match (refusal, wanted.missing()) {
         (Some(refusal), _) => refusal,
         _ if wanted.bases.is_empty() => {
             let before =
@@ -143,39 +199,139 @@ impl Window {
         }
     }
 
-    fn route(&self, store: usize, stop: Point, is_base: impl Fn(&Record) -> bool) -> Option<Route> {
-        let precedes = |record: &&Record, margin| match stop {
-            Point::Time(time) => time.duration_since(record.summary.created) >= margin,
-            Point::Revision(revision) => record.summary.revision <= revision,
-            Point::End => false,
-        };
-        let bases = || self.bases.iter().filter(|record| is_base(record));
-        let settled = bases().rfind(|record| precedes(record, SETTLING));
-        let base = settled.or_else(|| bases().find(|record| precedes(record, SignedDuration::ZERO)))?;
-        let is_needed = |name: &&Name| match stop {
-            Point::Time(time) => name.from <= time.as_millisecond(),
-            Point::Revision(revision) => name.first <= revision && base.summary.revision < revision,
-            Point::End => false,
-        };
-        let changes =
-            self.segments.iter().filter(|name| name.first <= name.last && name.last > base.summary.revision);
-        let segments = changes.take_while(is_needed).cloned().collect();
-        Some(Route { store, base: base.clone(), segments, stop })
+    fn route_to_revision(
+        &self,
+        store: usize,
+        revision: i64,
+        is_base: impl Fn(&Record) -> bool,
+    ) -> Option<Route> {
+        let base =
+            self.bases.iter().rfind(|record| is_base(record) && record.summary.revision <= revision)?;
+        let is_needed = |name: &&Name| name.first <= revision && base.summary.revision < revision;
+        let changes = self.segments.iter().filter(|name| goes_beyond(name, base));
+        Some(Route {
+            store,
+            base: base.clone(),
+            segments: changes.take_while(is_needed).cloned().collect(),
+            stop: Point::Revision(revision),
+            sure_until: revision,
+            rests_on_date: false,
+        })
     }
 
-    /// The refusal of a time at which nothing watched etcd while it changed.
-    fn untimed_at(&self, stop: Point) -> Option<Finding> {
-        let Point::Time(time) = stop else { return None };
-        let &(from, until) = self.untimed.iter().find(|(from, until)| *from < time && time < *until)?;
-        let (before, after) = (self.reached_by(from), self.reached_by(until));
-        Some(
-            Finding::error(Code::ChangesUntimed, format!("it is not known which revision etcd had at {time}"))
+    /// The log turns the time into a revision, and that chooses the base. A snapshot's date may be too early.
+    fn route_to_time(
+        &self,
+        store: usize,
+        time: Timestamp,
+        is_base: impl Fn(&Record) -> bool,
+    ) -> Result<Option<Route>, Finding> {
+        let (reading, stop) = (self.reading_at(time)?, Point::Time(time));
+        let reached = reading.reached();
+        // Users and roles are not in the log, so a later snapshot of the same revision would not do.
+        let dated = || self.bases.iter().filter(|record| is_base(record) && record.summary.created <= time);
+        let place = |record: &&Record| (record.summary.revision, record.summary.created);
+        let sure = dated().filter(|record| Some(record.summary.revision) <= reached).max_by_key(place);
+        let Some(base) = sure.or_else(|| dated().min_by_key(place)) else { return Ok(None) };
+        let summary = &base.summary;
+        let rests_on_date = sure.is_none() && summary.revision <= self.first_revision;
+        if rests_on_date && base.format == 1 && time.duration_since(summary.created) < DATED_EARLY {
+            return Err(untimed(stop)
+                .evidence(format!(
+                    "{} was dated {} before etcd had been reached, and no change log covers that moment",
+                    summary.name, summary.created
+                ))
+                .remedy(format!(
+                    "To take it all the same, give --revision {} in place of --at.",
+                    summary.revision
+                )));
+        }
+        // The replay finds the time of a base that lies inside the segment that had begun.
+        if sure.is_none() && !rests_on_date && reading.begun.is_none_or(|name| !goes_beyond(name, base)) {
+            return Err(holds_later_writes(base, stop));
+        }
+        let needed = reading.passed.iter().chain(reading.begun).filter(|name| goes_beyond(name, base));
+        Ok(Some(Route {
+            store,
+            base: base.clone(),
+            segments: needed.cloned().collect(),
+            stop,
+            sure_until: reached.unwrap_or(self.first_revision),
+            rests_on_date,
+        }))
+    }
+
+    /// Refuses a time at which nothing watched etcd while it changed, or that a jump of the clock has blurred.
+    fn reading_at(&self, time: Timestamp) -> Result<Reading<'_>, Finding> {
+        if let Some(&(from, until)) = self.untimed.iter().find(|(from, until)| *from < time && time < *until)
+        {
+            let (before, after) = (self.reached_by(from), self.reached_by(until));
+            return Err(untimed(Point::Time(time))
                 .evidence(format!(
                     "it had revision {before} at {from} and revision {after} at {until}, and nothing watched it between"
                 ))
-                .remedy(format!("Give --revision {before}, --revision {after}, or one between, in place of --at.")),
-        )
+                .remedy(one_between(before, after)));
+        }
+        let is_misdated = |name: &Name| time <= self.horizon && moment(name.until) > self.horizon;
+        let has_begun = |name: &Name| moment(name.from) <= time;
+        // A clock that was far ahead for a while must not hide all that came after.
+        let last_begun = self.segments.iter().rposition(has_begun);
+        let is_passed = |(place, name): &(usize, &Name)| {
+            moment(name.until) <= time || (is_misdated(name) && Some(*place) < last_begun)
+        };
+        let (passed, rest) =
+            self.segments.split_at(self.segments.iter().enumerate().take_while(is_passed).count());
+        let Some((next, later)) = rest.split_first() else { return Ok(Reading { passed, begun: None }) };
+        let reading =
+            Reading { passed, begun: Some(next).filter(|name| has_begun(name) && name.first <= name.last) };
+        let again = later.iter().rfind(|name| has_begun(name) && name.first > next.last);
+        match again.or(Some(next).filter(|name| is_misdated(name))) {
+            Some(name) => Err(clock_jumped(
+                Point::Time(time),
+                reading.reached().unwrap_or(self.first_revision),
+                name.last,
+            )),
+            None => Ok(reading),
+        }
     }
+
+    /// Whether it watched etcd at `time`, and saw it reach `revision` only later.
+    fn saw_after(&self, revision: i64, time: Timestamp) -> bool {
+        let shows_it = |name: &Name| {
+            let is_later = time < moment(name.from) && moment(name.until) <= self.horizon;
+            is_later && !name.late && name.first <= name.last.min(revision)
+        };
+        self.from <= time && self.segments.iter().any(shows_it)
+    }
+}
+
+/// Whether the segment has a change that the snapshot lacks.
+fn goes_beyond(name: &Name, base: &Record) -> bool {
+    name.first <= name.last && name.last > base.summary.revision
+}
+
+fn untimed(stop: Point) -> Finding {
+    Finding::error(Code::ChangesUntimed, format!("it is not known which revision etcd had at {stop}"))
+}
+
+fn one_between(before: i64, after: i64) -> String {
+    format!("Give --revision {before}, --revision {after}, or one between, in place of --at.")
+}
+
+fn clock_jumped(stop: Point, before: i64, after: i64) -> Finding {
+    untimed(stop)
+        .evidence(format!("the clock that dated the changes jumped between revisions {before} and {after}"))
+        .remedy(one_between(before, after))
+}
+
+fn holds_later_writes(base: &Record, stop: Point) -> Finding {
+    let summary = &base.summary;
+    Finding::error(Code::OutsideWindow, format!("{} holds writes from after {stop}", summary.name))
+        .evidence(format!(
+            "it is dated {}, but the change log saw its revision {} only after that time",
+            summary.created, summary.revision
+        ))
+        .remedy("Give `latest`, or an earlier snapshot, as the one to start from.")
 }
 
 /// `reachable` is the last revision before `window` that can be restored.
@@ -222,7 +378,6 @@ fn outside(windows: &[(usize, &Window)], point: Point) -> Finding {
 
 #[cfg(test)]
 mod tests {
-    use super::super::window::moment;
     use super::super::window::tests::{segment, snapshot};
     use super::*;
 
@@ -308,5 +463,67 @@ mod tests {
         assert_eq!(best(&[holed()], None, Point::Revision(29)), "changes-missing");
         assert_eq!(best(&[lagging, holed()], None, Point::End), "changes-missing");
         assert_eq!(best(&[holed(), whole], None, Point::End), "1 b 1");
+    }
+
+    #[test]
+    fn the_log_and_not_a_date_says_which_snapshot_lies_before_a_time() {
+        let records = [snapshot("a", 10, 10), snapshot("manual", 18, 12)];
+        let early = [Timeline::new(
+            &records,
+            vec![segment("a", 11, 15, "h"), segment("a", 16, 22, "h"), segment("a", 23, 30, "h")],
+        )];
+        let at = |second: i64| Point::Time(moment(second * 1000));
+        assert_eq!(best(&early, None, at(15)), "0 a 1");
+        assert_eq!(best(&early, None, at(17)), "0 a 2");
+        assert_eq!(best(&early, None, at(22)), "0 manual 1");
+        assert_eq!(best(&early, Some("manual"), at(15)), "outside-window");
+        let unsure = routes(&early, Some("manual"), at(17)).unwrap().remove(0);
+        assert!(unsure.segments.len() == 1 && unsure.is_beyond(18, 18_000) && !unsure.is_beyond(17, 17_000));
+    }
+
+    #[test]
+    fn a_date_counts_only_where_it_is_sound_and_no_log_knows_better() {
+        let first = |format| {
+            let record = Record { format, ..snapshot("b", 20, 12) };
+            Timeline::new(
+                &[record],
+                vec![Name { from: 500_000, until: 500_000, ..segment("b", 21, 21, "h") }],
+            )
+        };
+        let at = |second: i64| Point::Time(moment(second * 1000));
+        assert_eq!(best(&[first(1)], None, at(15)), "changes-untimed");
+        assert_eq!(best(&[first(1)], None, at(400)), "0 b 0");
+        assert_eq!(best(&[first(2)], None, at(15)), "0 b 0");
+        let other = || {
+            Timeline::new(
+                &[snapshot("a", 10, 10)],
+                vec![segment("a", 11, 15, "h"), segment("a", 16, 20, "h")],
+            )
+        };
+        assert_eq!(best(&[first(2), other()], None, at(15)), "1 a 1");
+        assert_eq!(best(&[first(2), other()], Some("b"), at(15)), "outside-window");
+    }
+
+    #[test]
+    fn a_time_that_a_jump_of_the_clock_has_blurred_is_refused() {
+        let seen_at = |seconds: [i64; 4]| {
+            let dated = |(revision, second): (i64, i64)| Name {
+                from: second * 1000,
+                until: second * 1000,
+                ..segment("a", revision, revision, "h")
+            };
+            let mut timeline =
+                Timeline::new(&[snapshot("a", 10, 10)], (11..).zip(seconds).map(dated).collect());
+            timeline.windows[0].horizon = moment(1_000_000);
+            [timeline]
+        };
+        let at = |second: i64| Point::Time(moment(second * 1000));
+        let set_back = seen_at([20, 40, 30, 50]);
+        assert_eq!(best(&set_back, None, at(25)), "0 a 1");
+        assert_eq!(best(&set_back, None, at(35)), "changes-untimed");
+        assert_eq!(best(&set_back, None, at(45)), "0 a 3");
+        let far_ahead = seen_at([20, 9000, 30, 50]);
+        assert_eq!(best(&far_ahead, None, at(25)), "changes-untimed");
+        assert_eq!(best(&far_ahead, None, at(45)), "0 a 3");
     }
 }

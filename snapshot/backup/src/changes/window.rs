@@ -30,6 +30,9 @@ pub struct Window {
     /// The next segment and the last, if one is missing after this window's end.
     #[serde(skip)]
     pub(crate) stranded: Option<(Name, Name)>,
+    /// Times beyond this one are known to be wrong.
+    #[serde(skip)]
+    pub(crate) horizon: Timestamp,
     #[serde(skip)]
     tip: Option<String>,
     /// Only a snapshot's record tells it.
@@ -170,6 +173,7 @@ impl Window {
             bases: Vec::new(),
             segments: Vec::new(),
             stranded: None,
+            horizon: Timestamp::MAX,
             tip: None,
             etcd_cluster_id: None,
         }

@@ -66,6 +66,9 @@ impl Choice {
         corrupt: &[String],
     ) -> Result<Vec<Route>, Finding> {
         let mut timelines = self.timelines.clone();
+        for window in timelines.iter_mut().flat_map(|timeline| &mut timeline.windows) {
+            window.horizon = self.now + misdated::SKEW;
+        }
         let found = match base {
             Some(name) => {
                 lend(&mut timelines, name);
@@ -184,7 +187,7 @@ mod tests {
         let origin = if name.starts_with("started-anew") { Origin::Manual } else { Origin::Scheduled };
         let summary =
             Summary { name: name.into(), created: at(second), origin, revision, ..Summary::default() };
-        Record { format: 1, summary, size: 0, encrypted: false, owed_to: Vec::new() }
+        Record { format: 2, summary, size: 0, encrypted: false, owed_to: Vec::new() }
     }
 
     fn changes(snapshot: &str, first: i64, last: i64, second: i64) -> Name {

@@ -8,7 +8,7 @@ use std::path::Path;
 use futures::{FutureExt, StreamExt, stream};
 use keelson_core::{Code, Events, Finding};
 
-use crate::changes::{Name, Point, Route, Segment};
+use crate::changes::{Name, Route, Segment};
 use crate::store::Store;
 use crate::{Authenticity, Keyring, Verified, bolt, scratch_failed};
 
@@ -52,13 +52,13 @@ impl Replay {
                 ))
                 .remedy("Restore to a revision before it, and find out who can write to the store."));
             }
-            replay.apply(segment, route.stop)?;
+            replay.apply(segment, route)?;
             events.status(format!("reading changes: revision {}", replay.revision));
         }
         Ok(replay)
     }
 
-    fn apply(&mut self, segment: Segment, stop: Point) -> Result<(), Finding> {
+    fn apply(&mut self, segment: Segment, route: &Route) -> Result<(), Finding> {
         let Ok(known) = usize::try_from(self.revision + 1 - segment.name.first) else {
             return Err(other_history(&segment.name, self.revision));
         };
@@ -69,11 +69,17 @@ impl Replay {
         if matches!((&self.tip, &theirs), (Some(ours), Some(theirs)) if ours != theirs) {
             return Err(other_history(&segment.name, self.revision));
         }
-        let wanted = segment.revisions.iter().skip(known).take_while(|revision| match stop {
-            Point::Time(time) => revision.time <= time.as_millisecond(),
-            Point::Revision(last) => revision.number <= last,
-            Point::End => true,
-        });
+        let within = segment.revisions.iter().take_while(|it| !route.is_beyond(it.number, it.time)).count();
+        if within < known.min(segment.revisions.len()) {
+            return Err(route.overshot());
+        }
+        let (wanted, beyond) = segment.revisions.split_at(within);
+        if let Some((first, again)) =
+            beyond.first().zip(beyond.iter().rfind(|it| !route.is_beyond(it.number, it.time)))
+        {
+            return Err(route.passed_twice(first.number - 1, again.number));
+        }
+        let wanted = wanted.iter().skip(known);
         let (mut spool, mut last) = (BufWriter::with_capacity(256 << 10, &self.spool), None);
         let write = || {
             for revision in wanted {

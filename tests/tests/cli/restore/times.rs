@@ -30,3 +30,18 @@ async fn a_takeover_is_listed_as_one_window_and_restored_across() {
     let keys: Vec<_> = restored.dump(0).await.into_iter().map(|entry| entry.0).collect();
     assert_eq!(keys, ["first", "k1", "k2", "k3"].map(str::as_bytes));
 }
+
+/// In this store `precious` is deleted by revision 4, at 06:20:28.065. The manual snapshot of that revision is
+/// dated 06:20:25.080, because its connection stalled.
+#[tokio::test]
+async fn a_time_holds_no_later_write_though_a_snapshot_is_dated_too_early() {
+    let (desk, manual) = (Desk::with_store("early"), "20261231T062025Z-manual-f4dbb4d4-8ef0");
+    let restored = desk.restore("latest --at 2026-12-31T06:20:27Z").await;
+    let keys: Vec<_> = restored.dump(0).await.into_iter().map(|entry| entry.0).collect();
+    assert_eq!(keys, ["other", "precious"].map(str::as_bytes));
+    desk.refuses(&format!("{manual} --at 2026-12-31T06:20:27Z"), "outside-window");
+    let (outcome, _) = desk.try_restore(&format!("{manual} --at 2026-12-31T06:20:29Z"));
+    assert_eq!(outcome.exits(0).json()["revision"], 4);
+    // No log says when the first snapshot was really taken.
+    desk.refuses("latest --at 2026-12-31T06:20:22Z", "changes-untimed");
+}
