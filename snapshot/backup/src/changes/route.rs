@@ -1,6 +1,7 @@
 //! Which snapshot and segments lead to a point in time. Pure.
 
 use std::cmp::Reverse;
+use std::collections::BTreeMap;
 
 use jiff::{SignedDuration, Timestamp};
 use keelson_core::{Code, Finding};
@@ -53,6 +54,28 @@ impl Route {
             Point::Revision(last) => revision > last,
             Point::End => false,
         }
+    }
+
+    /// The segments that go beyond `revision`, with each that has been merged since replaced by what `listed` has for it.
+    pub fn rest_among(&self, listed: &[Name], revision: i64) -> Vec<Name> {
+        let mut chains: BTreeMap<&str, Vec<&Name>> = BTreeMap::new();
+        for name in listed.iter().filter(|name| name.last > revision) {
+            chains.entry(name.snapshot.as_str()).or_default().push(name);
+        }
+        let mut rest: Vec<Name> = Vec::new();
+        for planned in self.segments.iter().filter(|name| name.last > revision) {
+            if rest.last().is_some_and(|name| name.last >= planned.last) {
+                continue;
+            }
+            let covers = |name: &&Name| {
+                name.history == planned.history && name.first <= planned.first && name.last >= planned.last
+            };
+            let chain = chains.get(planned.snapshot.as_str()).into_iter().flatten().copied();
+            rest.push(
+                chain.filter(covers).max_by_key(|name| name.last - name.first).unwrap_or(planned).clone(),
+            );
+        }
+        rest
     }
 
     /// The refusal of a base whose revision turns out to lie beyond the stop.
@@ -525,5 +548,13 @@ mod tests {
         let far_ahead = seen_at([20, 9000, 30, 50]);
         assert_eq!(best(&far_ahead, None, at(25)), "changes-untimed");
         assert_eq!(best(&far_ahead, None, at(45)), "0 a 3");
+    }
+
+    #[test]
+    fn segments_that_were_merged_meanwhile_are_found_again() {
+        let small = timeline(&[("b", 21, 22), ("b", 23, 24), ("b", 25, 26), ("b", 27, 28)]);
+        let route = routes(&[small], None, Point::End).unwrap().remove(0);
+        let listed = [segment("b", 21, 26, "h"), segment("b", 25, 26, "h"), segment("b", 21, 40, "other")];
+        assert_eq!(route.rest_among(&listed, 22), [listed[0].clone(), segment("b", 27, 28, "h")]);
     }
 }

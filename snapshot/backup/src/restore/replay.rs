@@ -8,7 +8,7 @@ use std::path::Path;
 use futures::{FutureExt, StreamExt, stream};
 use keelson_core::{Code, Events, Finding};
 
-use crate::changes::{Name, Route, Segment};
+use crate::changes::{self, Name, Route, Segment};
 use crate::store::Store;
 use crate::{Authenticity, Keyring, Verified, bolt, scratch_failed};
 
@@ -37,8 +37,31 @@ impl Replay {
         let spool = tempfile::tempfile_in(scratch).map_err(|error| scratch_failed(&error))?;
         let (revision, tip) = (base.contents.revision, base.contents.tip.clone());
         let mut replay = Self { spool, revision, time: None, leases: BTreeMap::new(), tip };
-        let reads: Vec<_> =
-            route.segments.iter().map(|name| Segment::fetch(store, name, keyring).boxed()).collect();
+        let mut names = route.segments.clone();
+        // The sidecar goes on merging while the snapshot and the segments are downloaded.
+        while let Err(finding) = replay.read_from(store, &names, route, base, keyring, events).await {
+            if finding.code != Code::ChangesMoved {
+                return Err(finding);
+            }
+            let rest = route.rest_among(&changes::segments(store).await?, replay.revision);
+            if rest.first().is_none_or(|next| names.contains(next)) {
+                return Err(finding);
+            }
+            names = rest;
+        }
+        Ok(replay)
+    }
+
+    async fn read_from(
+        &mut self,
+        store: &dyn Store,
+        names: &[Name],
+        route: &Route,
+        base: &Verified,
+        keyring: &Keyring,
+        events: &Events,
+    ) -> Result<(), Finding> {
+        let reads: Vec<_> = names.iter().map(|name| Segment::fetch(store, name, keyring).boxed()).collect();
         let mut segments = stream::iter(reads).buffered(READS_AT_ONCE);
         while let Some((segment, authenticity)) = segments.next().await.transpose()? {
             if base.authenticity == Authenticity::Authentic && authenticity != Authenticity::Authentic {
@@ -52,10 +75,10 @@ impl Replay {
                 ))
                 .remedy("Restore to a revision before it, and find out who can write to the store."));
             }
-            replay.apply(segment, route)?;
-            events.status(format!("reading changes: revision {}", replay.revision));
+            self.apply(segment, route)?;
+            events.status(format!("reading changes: revision {}", self.revision));
         }
-        Ok(replay)
+        Ok(())
     }
 
     fn apply(&mut self, segment: Segment, route: &Route) -> Result<(), Finding> {

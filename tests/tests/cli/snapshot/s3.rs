@@ -2,11 +2,15 @@
 
 use std::io::{BufRead, BufReader, Write};
 use std::net::{TcpListener, TcpStream};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
+use std::time::Duration;
 
 use keelson_etcd_fixture::Etcd;
-use keelson_tests::{Minio, run};
+use keelson_tests::{Minio, eventually, free_port, run};
 
-use super::{Desk, flags};
+use super::front::front;
+use super::{Desk, flags, holds};
 
 #[tokio::test]
 async fn a_private_authority_a_profile_and_server_side_encryption_work_and_mistakes_are_named() {
@@ -71,4 +75,59 @@ async fn a_store_that_takes_only_virtual_host_style_is_found_out() {
     assert_eq!(minio.keys(), ["n.json", "n.tar.zst"]);
     assert_eq!(desk.listed("s3://backups --s3-addressing virtual"), ["n"]);
     desk.run("list --from s3://backups --s3-addressing path").exits(1).finding("s3-denied");
+}
+
+fn segments(minio: &Minio) -> Vec<String> {
+    minio.keys().into_iter().filter(|key| key.ends_with(".seg")).collect()
+}
+
+/// Gives the revision, once the bucket has it.
+async fn put_recorded(etcd: &Etcd, desk: &Desk) -> i64 {
+    let revision = etcd.put("small", "x").await;
+    eventually("the revision in the bucket", 30, || {
+        let list = desk.json("list --from s3://backups");
+        holds(list["windows"][0]["last_revision"] == revision, &list)
+    });
+    revision
+}
+
+fn schedule(etcd: &Etcd) -> String {
+    format!("schedule {} --to s3://backups --encryption none --listen 127.0.0.1:{}", flags(etcd), free_port())
+}
+
+#[tokio::test]
+async fn a_merge_during_the_download_neither_fails_nor_repeats_it() {
+    let (etcd, minio) = (Etcd::start().await, Minio::start());
+    let desk = Desk::with(&minio);
+    let sidecar = desk.start(&schedule(&etcd));
+    eventually("recording", 30, || holds(sidecar.output().contains("recording changes"), sidecar.output()));
+    put_recorded(&etcd, &desk).await;
+    let (wanted, small) = (put_recorded(&etcd, &desk).await, segments(&minio));
+
+    let (downloads, is_merged) = (Arc::new(AtomicUsize::new(0)), Arc::new(AtomicBool::new(false)));
+    let (count, gate) = (downloads.clone(), is_merged.clone());
+    let slow = front(&minio, move |request| {
+        if request.line().contains(".tar.zst") {
+            count.fetch_add(1, Ordering::SeqCst);
+            while !gate.load(Ordering::SeqCst) {
+                std::thread::sleep(Duration::from_millis(20));
+            }
+        }
+        request.pass()
+    });
+    let restore = desk.start(&format!(
+        "restore latest --at end --from s3://backups --s3-endpoint {slow} --data-dir new --dry-run"
+    ));
+    eventually("the download", 30, || holds(downloads.load(Ordering::SeqCst) > 0, restore.output()));
+    for round in 0.. {
+        if !small.iter().all(|name| segments(&minio).contains(name)) {
+            break;
+        }
+        assert!(round < 100, "no merge: {}", sidecar.output());
+        etcd.put("large", vec![7; 500_000]).await;
+        tokio::time::sleep(Duration::from_millis(150)).await;
+    }
+    is_merged.store(true, Ordering::SeqCst);
+    assert_eq!(restore.finish().exits(0).json()["revision"], wanted);
+    assert_eq!(downloads.load(Ordering::SeqCst), 1);
 }
