@@ -14,6 +14,7 @@ mod rehearse;
 mod replay;
 mod scratch;
 mod seat;
+mod time;
 
 pub use self::bump::Known;
 pub use self::data_dir::{DataDir, Restored};

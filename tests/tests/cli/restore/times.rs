@@ -3,6 +3,8 @@
 use std::fs;
 use std::path::Path;
 
+use keelson_tests::run;
+
 use super::{Desk, files_under};
 
 impl Desk {
@@ -44,4 +46,25 @@ async fn a_time_holds_no_later_write_though_a_snapshot_is_dated_too_early() {
     assert_eq!(outcome.exits(0).json()["revision"], 4);
     // No log says when the first snapshot was really taken.
     desk.refuses("latest --at 2026-12-31T06:20:22Z", "changes-untimed");
+}
+
+#[test]
+fn times_are_taken_as_people_type_and_paste_them() {
+    let desk = Desk::with_store("early");
+    let at = |time: &str| {
+        let words = "snapshot restore latest --from backups --data-dir new --dry-run --output=json --at";
+        run(desk.command(words).arg(time))
+    };
+    for time in [
+        "2026-12-31 06:20:27 UTC",
+        "2026-12-31 07:20:27 +0100",
+        "2026-12-31T07:20:27[Europe/Berlin]",
+        "Thu Dec 31 06:20:27 UTC 2026",
+        "1798698027",
+    ] {
+        assert_eq!(at(time).exits(0).json()["revision"], 3, "{time}");
+    }
+    assert_eq!(at("now").exits(0).json()["revision"], 5);
+    at("2000 weeks ago").exits(1).finding("outside-window");
+    at("Thu Dec 31 06:20:27 CST 2026").exits(2).mentions("CST does not tell the zone");
 }
