@@ -32,6 +32,9 @@ pub struct Restored {
     /// The revision at which etcd will start.
     pub new_revision: i64,
     pub data_dir: PathBuf,
+    /// Other members have to be restored to the same point.
+    #[serde(skip)]
+    pub has_peers: bool,
 }
 
 impl DataDir {
@@ -102,11 +105,16 @@ impl DataDir {
     }
 
     async fn fill(&self, fetched: Fetched, bump: i64, events: &Events) -> Result<Restored, Finding> {
+        let (mut membership, has_peers) = (self.membership.clone(), !self.membership.is_alone());
+        if has_peers {
+            // The token makes the cluster's ID, and etcd talks to no member that has another.
+            membership.initial_cluster_token += &format!("-{}-{bump}", fetched.fingerprint()?);
+        }
         let prepared = fetched.prepare(Shape { bump, ..Shape::default() }, events).await?;
         let (provenance, new_revision) = (prepared.provenance.clone(), prepared.revision);
-        let (made, path) = (prepared.into_data_dir(&self.membership).await?, self.path.clone());
+        let (made, path) = (prepared.into_data_dir(&membership).await?, self.path.clone());
         blocking(move || publish(&made, &path).map_err(|error| unwritable(&path, &error))).await?;
-        Ok(Restored { provenance, new_revision, data_dir: self.path.clone() })
+        Ok(Restored { provenance, new_revision, data_dir: self.path.clone(), has_peers })
     }
 
     /// Whether [`DataDir::restore`] would take the directory. It changes nothing.

@@ -215,6 +215,13 @@ impl Fetched {
         self.replay.as_ref().map_or(self.snapshot.contents.revision, |replay| replay.revision)
     }
 
+    /// Tells apart the data of other revisions and histories. Users and roles have a revision of their own.
+    pub(super) fn fingerprint(&self) -> Result<String, Finding> {
+        let tip = self.replay.as_ref().map_or(&self.snapshot.contents.tip, |replay| &replay.tip);
+        let users = self.snapshot.database.get("auth", "authRevision")?.unwrap_or_default();
+        Ok(format!("{}-{}-{}", self.revision(), tip.as_deref().unwrap_or_default(), hex::encode(users)))
+    }
+
     /// Every key that exists at the point, oldest change first. It reads all data twice, and blocks.
     pub fn for_each_key(&self, mut visit: impl FnMut(Change<'_>)) -> Result<(), Finding> {
         Ok(self.for_each_live(|key, stored| mvcc::decode(key, stored).map(&mut visit))?)

@@ -22,7 +22,7 @@ pub(super) struct Replay {
     /// Of the last revision, in Unix milliseconds.
     pub time: Option<i64>,
     pub leases: BTreeMap<i64, i64>,
-    tip: Option<String>,
+    pub tip: Option<String>,
 }
 
 impl Replay {

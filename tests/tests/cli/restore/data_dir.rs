@@ -4,7 +4,7 @@ use std::process::Command;
 
 use etcd_client::WatchOptions;
 use keelson_etcd_fixture::Etcd;
-use keelson_tests::{run, tool};
+use keelson_tests::{eventually, run, tool};
 
 use super::{BUMP, Desk, files_under, revision};
 
@@ -113,4 +113,33 @@ async fn an_etcd_with_passwords_is_rehearsed_without_them_and_restored_with_them
     desk.keelson(&latency).exits(1).finding("etcd-auth");
     let measured = desk.keelson(&format!("{latency} --user root:word")).exits(0).json();
     assert!(measured["members"][0]["wal_fsync"]["samples"].as_u64().unwrap() > 0, "{measured}");
+}
+
+#[tokio::test]
+async fn a_member_that_is_restored_to_another_point_is_kept_out() {
+    let (desk, source) = (Desk::new(), Etcd::start().await);
+    source.put("k", "older").await;
+    desk.save(&source, "older");
+    source.put("k", "newer").await;
+    desk.save(&source, "newer");
+
+    let mut etcd = Etcd::builder().members(3).start().await;
+    let members: Vec<_> = (0..3).map(|index| format!("m{index}={}", etcd.peer_url(index))).collect();
+    for (index, snapshot) in ["newer", "newer", "older"].into_iter().enumerate() {
+        etcd.kill(index);
+        std::fs::remove_dir_all(etcd.data_dir(index)).unwrap();
+        desk.keelson(&format!(
+            "snapshot restore {snapshot} --from backups --name m{index} --initial-cluster {} --data-dir {}",
+            members.join(","),
+            etcd.data_dir(index).display()
+        ))
+        .ok();
+    }
+    (0..2).for_each(|index| etcd.spawn(index));
+    etcd.ready().await;
+    assert_eq!(etcd.dump(0).await, source.dump(0).await);
+    etcd.spawn(2);
+    eventually("the refusal", 30, || {
+        Some(etcd.log(2)).filter(|log| log.contains("cluster ID mismatch")).ok_or(etcd.log(2))
+    });
 }

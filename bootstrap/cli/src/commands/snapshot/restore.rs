@@ -169,12 +169,19 @@ async fn one_member(
 }
 
 pub fn show_member(restored: &Restored, session: &Session) {
-    let Restored { provenance, new_revision, data_dir } = restored;
+    let Restored { provenance, new_revision, data_dir, has_peers } = restored;
     let text = || {
-        format!(
+        let mut text = format!(
             "Restored {provenance}.\netcd will start on {} at revision {new_revision}.",
             data_dir.display()
-        )
+        );
+        if *has_peers {
+            text += &format!(
+                "\nOnly members that are restored to revision {0} can join it: give them --revision {0} in place of any --at.",
+                provenance.revision
+            );
+        }
+        text
     };
     session.show(restored, text);
 }
