@@ -9,13 +9,14 @@ use std::os::unix::fs::DirBuilderExt;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use keelson_core::{Code, Events, Failure, Finding};
+use keelson_core::{Code, Events, Failure, Finding, units};
 use serde::Serialize;
 
 use super::{BUMP, CorruptAlarm, Fetched, Membership, Provenance, Shape, Source, fetch, require_etcdutl};
 use crate::blocking;
 
 const WORK: &str = ".keelson-restore";
+const DEFAULT_QUOTA: u64 = 2 << 30;
 
 #[derive(Debug, Clone)]
 pub struct DataDir {
@@ -23,6 +24,8 @@ pub struct DataDir {
     pub membership: Membership,
     /// See [`Shape::bump`]. Every member needs the same. `None` leaves it to keelson.
     pub bump: Option<i64>,
+    /// The `--quota-backend-bytes` that etcd will run with, if it is known.
+    pub quota: Option<u64>,
 }
 
 #[derive(Debug, Clone, Serialize)]
@@ -48,7 +51,7 @@ impl DataDir {
         let claim = self.claim()?;
         let work = claim.path.join(WORK);
         let fetched = tokio::select! {
-            fetched = Box::pin(fetch(source, &work, events)) => fetched?,
+            fetched = Box::pin(fetch(source, &work, events)) => fetched.map_err(|finding| self.blame(finding))?,
             error = write_behind(work.join("snapshot.db")), if source.point.is_none() => {
                 return Err(unwritable(&self.path, &error).into());
             }
@@ -56,7 +59,7 @@ impl DataDir {
         require_etcdutl()?;
         let bump = self.bump_for(source, &fetched, events).await?;
         fetched.snapshot.corrupt_alarm().iter().try_for_each(consent)?;
-        Ok(self.fill(fetched, bump, events).await?)
+        Ok(self.fill(fetched, bump, events).await.map_err(|finding| self.blame(finding))?)
     }
 
     /// The bump that a restore of `fetched` would take, or its refusal.
@@ -99,6 +102,14 @@ impl DataDir {
         Ok(self.fill(fetched, self.bump.unwrap_or(BUMP), events).await?)
     }
 
+    /// The working copies lie in the directory itself, so `TMPDIR` is no remedy.
+    fn blame(&self, finding: Finding) -> Finding {
+        match finding.code {
+            Code::ScratchFailed => cannot_write(&self.path).evidence(finding.evidence),
+            _ => finding,
+        }
+    }
+
     fn claim(&self) -> Result<Claim, Failure> {
         self.membership.check().map_err(Failure::bad_input)?;
         Claim::of(&self.path)
@@ -110,7 +121,13 @@ impl DataDir {
             // The token makes the cluster's ID, and etcd talks to no member that has another.
             membership.initial_cluster_token += &format!("-{}-{bump}", fetched.fingerprint()?);
         }
-        let prepared = fetched.prepare(Shape { bump, ..Shape::default() }, events).await?;
+        let shrink = self.quota.is_some_and(|quota| fetched.snapshot.database.size() >= quota);
+        let prepared = fetched.prepare(Shape { bump, shrink, ..Shape::default() }, events).await?;
+        match over_quota(prepared.size, self.quota) {
+            Some(refusal) if refusal.is_error() => return Err(refusal),
+            Some(warning) => events.warn(warning),
+            None => {}
+        }
         let (provenance, new_revision) = (prepared.provenance.clone(), prepared.revision);
         let (made, path) = (prepared.into_data_dir(&membership).await?, self.path.clone());
         blocking(move || publish(&made, &path).map_err(|error| unwritable(&path, &error))).await?;
@@ -225,7 +242,43 @@ fn holds_data(path: &Path, why: &str) -> Failure {
 }
 
 fn unwritable(path: &Path, error: &io::Error) -> Finding {
+    cannot_write(path).caused_by(error)
+}
+
+fn cannot_write(path: &Path) -> Finding {
     Finding::error(Code::DataDirUnwritable, format!("cannot write to {}", path.display()))
-        .caused_by(error)
-        .remedy("Give a directory that this user can write to, on a disk with room for the database.")
+        .remedy("Give a directory that this user can write to, on a disk with room for twice the database and 256 MiB.")
+}
+
+/// Only a quota that is known can refuse: an etcd that held this much has most likely been given a larger one.
+fn over_quota(size: u64, quota: Option<u64>) -> Option<Finding> {
+    let limit = quota.unwrap_or(DEFAULT_QUOTA);
+    let finding = match quota {
+        Some(_) => Finding::error(
+            Code::RestoreOverQuota,
+            "the data does not fit in etcd's quota, so nothing was changed",
+        ),
+        None => Finding::warning(
+            Code::RestoreOverQuota,
+            "with its default quota, etcd would refuse writes to this data",
+        ),
+    };
+    (size >= limit).then(|| {
+        finding
+            .evidence(format!("it has {}, and the quota is {}", units::bytes(size), units::bytes(limit)))
+            .remedy(format!("Start etcd with --quota-backend-bytes={}, or more.", size.saturating_mul(2)))
+    })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_default_quota_warns_and_a_known_one_refuses() {
+        let is_error =
+            |size: u64, quota: Option<u64>| over_quota(size, quota).map(|finding| finding.is_error());
+        assert_eq!([is_error(1 << 30, None), is_error(3 << 30, Some(8 << 30))], [None, None]);
+        assert_eq!([is_error(3 << 30, None), is_error(3 << 30, Some(2 << 30))], [Some(false), Some(true)]);
+    }
 }

@@ -7,6 +7,8 @@ use keelson_core::{Code, Finding};
 use tokio::process::Command;
 
 const ETCDUTL: &str = "etcdutl";
+/// How Go spells ENOSPC and EDQUOT.
+const FULL_DISK: [&str; 2] = ["no space left on device", "disk quota exceeded"];
 
 /// Lets a restore fail before it has read anything.
 pub fn require_etcdutl() -> Result<(), Finding> {
@@ -38,6 +40,10 @@ pub(super) fn find(name: &str) -> Result<PathBuf, Finding> {
 }
 
 pub(super) fn failed(name: &str, output: &str) -> Finding {
+    if let Some(line) = output.lines().find(|line| FULL_DISK.iter().any(|words| line.contains(words))) {
+        let error = std::io::Error::new(std::io::ErrorKind::StorageFull, format!("{name}: {line}"));
+        return crate::scratch_failed(&error);
+    }
     let lines: Vec<_> =
         output.lines().filter(|line| !line.starts_with(['\t', ' ']) && !line.is_empty()).collect();
     let telling = lines.iter().rposition(|line| {

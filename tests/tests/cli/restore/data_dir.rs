@@ -143,3 +143,26 @@ async fn a_member_that_is_restored_to_another_point_is_kept_out() {
         Some(etcd.log(2)).filter(|log| log.contains("cluster ID mismatch")).ok_or(etcd.log(2))
     });
 }
+
+#[tokio::test]
+async fn data_is_made_to_fit_its_quota_or_refused_and_a_full_disk_is_named() {
+    let (desk, source) = (Desk::new(), Etcd::start().await);
+    for round in 0..20 {
+        source.put("same", vec![round; 200_000]).await;
+    }
+    desk.save(&source, "large");
+    let (outcome, target) = desk.try_restore("large --quota-backend-bytes 1000000");
+    outcome.ok();
+    let restored = Etcd::builder().flag("--quota-backend-bytes=1000000").data_dir(target).start().await;
+    assert!(restored.dump(0).await == source.dump(0).await);
+    restored.put("takes", "writes").await;
+    desk.refuses("large --quota-backend-bytes 100000", "restore-over-quota");
+
+    // Only root could mount a disk that is small enough to fill.
+    let stand_in = desk.path("etcdutl");
+    std::fs::write(&stand_in, "#!/bin/sh\necho 'Error: write 0.wal: no space left on device' >&2\nexit 1\n")
+        .unwrap();
+    run(Command::new("chmod").arg("+x").arg(&stand_in)).ok();
+    let mut restore = desk.command("snapshot restore large --from backups --data-dir new --output=json");
+    run(restore.env("PATH", desk.path(""))).exits(1).mentions("no space left").finding("data-dir-unwritable");
+}

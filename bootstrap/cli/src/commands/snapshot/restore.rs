@@ -91,6 +91,9 @@ pub struct MemberFlags {
     #[arg(long, value_name = "N", requires = "data_dir")]
     #[arg(value_parser = clap::value_parser!(i64).range(0..1 << 60))]
     bump_revision: Option<i64>,
+    /// The quota that etcd will run with: history is dropped to fit it, and data that still does not is refused
+    #[arg(long, value_name = "N", requires = "data_dir", value_parser = clap::value_parser!(u64).range(1..))]
+    quota_backend_bytes: Option<u64>,
     /// Taken for etcdutl's sake: a bump always marks what came before as compacted
     #[arg(long, hide = true, requires = "data_dir")]
     mark_compacted: bool,
@@ -117,7 +120,7 @@ impl MemberFlags {
             initial_advertise_peer_urls: urls,
             initial_cluster_token: self.initial_cluster_token.clone(),
         };
-        Ok(Some(DataDir { path, membership, bump: self.bump_revision }))
+        Ok(Some(DataDir { path, membership, bump: self.bump_revision, quota: self.quota_backend_bytes }))
     }
 }
 
