@@ -112,3 +112,24 @@ async fn a_deleted_namespace_comes_back_through_kubectl_apply() {
         .mentions("configmaps/odd in shop")
         .finding("object-not-found");
 }
+
+#[tokio::test]
+async fn a_kind_comes_whole_and_a_namespace_names_what_it_leaves_out() {
+    let (desk, etcd) = (Desk::new(), Etcd::start().await);
+    for (name, owner) in [("parent", None), ("child", Some("parent")), ("orphan", Some("elsewhere"))] {
+        let owners =
+            Vec::from_iter(owner.map(|name| json!({ "controller": true, "kind": "Widget", "name": name })));
+        let metadata = json!({ "name": name, "namespace": "shop", "ownerReferences": owners });
+        let widget = json!({ "apiVersion": "example.io/v1", "kind": "Widget", "metadata": metadata });
+        etcd.put(format!("/registry/example.io/widgets/shop/{name}"), widget.to_string()).await;
+    }
+    desk.save(&etcd, "all");
+    let names = |list: Value| {
+        Vec::from_iter(list["items"].as_array().unwrap().iter().map(|it| it["metadata"]["name"].clone()))
+    };
+    let kind = desk.keelson("snapshot extract all widgets -n shop --from backups");
+    assert_eq!(names(kind.exits(0).json()), ["child", "orphan", "parent"]);
+    let namespace = desk.keelson("snapshot extract all -n shop --from backups");
+    assert_eq!(names(namespace.exits(0).json()), ["orphan", "parent"]);
+    assert_eq!(namespace.finding("objects-left-out")["evidence"], "Widget/child, made by Widget/parent");
+}

@@ -69,7 +69,15 @@ pub async fn extract(
             objects.push(api.get(&it.place).await.map_err(|why| undecodable(&it.place, why))?);
         }
     }
-    Ok(tidy::for_apply(objects, selection.name.is_none()))
+    let tidy::Tidied { objects, left_out } = tidy::for_apply(objects, selection.kind.is_none());
+    if !left_out.is_empty() {
+        events.warn(
+            Finding::warning(Code::ObjectsLeftOut, "objects that their controllers make again are left out")
+                .evidence(left_out.join("\n"))
+                .remedy("If one is needed as it was, extract it by KIND/NAME."),
+        );
+    }
+    Ok(objects)
 }
 
 fn pick(fetched: &Fetched, selection: &Selection) -> Result<Vec<Stored>, Finding> {

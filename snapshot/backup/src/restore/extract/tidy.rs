@@ -1,5 +1,7 @@
 //! Takes out of objects what the cluster put in, so that they can be applied again.
 
+use std::collections::BTreeSet;
+
 use serde_json::Value;
 
 const SERVER_METADATA: [&str; 9] = [
@@ -25,30 +27,58 @@ const JOB_LABELS: [&str; 2] = ["controller-uid", "batch.kubernetes.io/controller
 /// What other objects need to exist first.
 const EARLY: [&str; 5] = ["Namespace", "ServiceAccount", "Secret", "ConfigMap", "PersistentVolumeClaim"];
 
-/// With `many`, objects that a controller will make again are left out.
-pub(super) fn for_apply(mut objects: Vec<Value>, many: bool) -> Vec<Value> {
-    if many {
+pub(super) struct Tidied {
+    pub objects: Vec<Value>,
+    /// Each as `Kind/name`, with what makes it again.
+    pub left_out: Vec<String>,
+}
+
+/// A whole namespace comes without what its other objects will make again. A kind that is asked for comes whole.
+pub(super) fn for_apply(mut objects: Vec<Value>, is_namespace: bool) -> Tidied {
+    let mut left_out = Vec::new();
+    if is_namespace {
+        let present: BTreeSet<_> =
+            objects.iter().map(|it| title(&it["kind"], &it["metadata"]["name"])).collect();
         let selecting =
             objects.iter().filter(|it| it["kind"] == "Service" && it["spec"]["selector"].is_object());
         let selecting: Vec<_> = selecting.map(|service| service["metadata"]["name"].clone()).collect();
-        objects.retain(|object| !is_derived(object, &selecting));
+        // Every namespace is given this one.
+        objects.retain(|it| it["kind"] != "ConfigMap" || it["metadata"]["name"] != "kube-root-ca.crt");
+        objects.retain(|object| {
+            let Some(maker) = maker_of(object, &present, &selecting) else { return true };
+            left_out
+                .push(format!("{}, made by {maker}", title(&object["kind"], &object["metadata"]["name"])));
+            false
+        });
+        left_out.sort();
     }
     objects.iter_mut().for_each(strip);
     objects.sort_by_cached_key(|object| {
         let rank = EARLY.iter().position(|kind| object["kind"] == *kind).unwrap_or(EARLY.len());
         (rank, object["kind"].to_string(), object["metadata"]["name"].to_string())
     });
-    objects
+    Tidied { objects, left_out }
 }
 
-fn is_derived(object: &Value, selecting_services: &[Value]) -> bool {
+fn title(kind: &Value, name: &Value) -> String {
+    format!("{}/{}", kind.as_str().unwrap_or_default(), name.as_str().unwrap_or_default())
+}
+
+/// What will make the object again. A controller that is not `present` may be gone, so its objects are kept.
+fn maker_of(object: &Value, present: &BTreeSet<String>, selecting_services: &[Value]) -> Option<String> {
     let (kind, name) = (&object["kind"], &object["metadata"]["name"]);
-    let mut owners = object["metadata"]["ownerReferences"].as_array().into_iter().flatten();
     // A claim or a Secret that an operator made cannot be made again with the same content.
-    let holds_data = kind == "PersistentVolumeClaim" || kind == "Secret";
-    (owners.any(|owner| owner["controller"] == true) && !holds_data)
-        || (kind == "Endpoints" && selecting_services.contains(name))
-        || (kind == "ConfigMap" && name == "kube-root-ca.crt")
+    if kind == "PersistentVolumeClaim" || kind == "Secret" {
+        return None;
+    }
+    if kind == "Endpoints" && selecting_services.contains(name) {
+        return Some(title(&Value::from("Service"), name));
+    }
+    let owner =
+        object["metadata"]["ownerReferences"].as_array()?.iter().find(|owner| owner["controller"] == true)?;
+    // A kubelet makes the mirror of a static pod again.
+    Some(title(&owner["kind"], &owner["name"]))
+        .filter(|it| present.contains(it) || (kind == "Pod" && owner["kind"] == "Node"))
 }
 
 fn strip(object: &mut Value) {
@@ -87,7 +117,7 @@ mod tests {
     #[test]
     fn a_namespace_comes_first_and_without_what_controllers_make() {
         let object = |kind: &str, spec: Value, owned: bool| {
-            let owners = json!([{ "controller": owned }]);
+            let owners = json!([{ "controller": owned, "kind": "Service", "name": "a" }]);
             json!({ "apiVersion": "v1", "kind": kind, "metadata": { "name": "a", "ownerReferences": owners }, "spec": spec })
         };
         let objects = vec![
@@ -97,7 +127,8 @@ mod tests {
             object("Secret", json!({}), true),
             object("Namespace", json!({}), false),
         ];
-        let tidy = for_apply(objects.clone(), true);
+        let Tidied { objects: tidy, left_out } = for_apply(objects.clone(), true);
+        assert_eq!(left_out, ["Endpoints/a, made by Service/a", "Pod/a, made by Service/a"]);
         assert_eq!(
             tidy.iter().map(|it| it["kind"].clone()).collect::<Vec<_>>(),
             ["Namespace", "Secret", "Service"]
@@ -106,6 +137,7 @@ mod tests {
             (&tidy[2]["spec"], &tidy[2]["metadata"]),
             (&json!({ "selector": {} }), &json!({ "name": "a" }))
         );
-        assert_eq!(for_apply(vec![objects[2].clone()], false).len(), 1);
+        assert_eq!(for_apply(objects.clone(), false).objects.len(), 5);
+        assert_eq!(for_apply(vec![objects[2].clone()], true).objects.len(), 1);
     }
 }
