@@ -35,6 +35,10 @@ impl Request {
         self.head.to_lowercase().contains("if-none-match:")
     }
 
+    pub fn has_header(&self, name: &str) -> bool {
+        self.head.to_lowercase().contains(&format!("\r\n{name}:"))
+    }
+
     /// Of the objects at a store's top.
     pub fn is_listing(&self) -> bool {
         self.head.contains("list-type=2") && self.head.contains("delimiter=")

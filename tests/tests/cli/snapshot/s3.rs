@@ -9,7 +9,7 @@ use std::time::Duration;
 use keelson_etcd_fixture::Etcd;
 use keelson_tests::{Minio, eventually, free_port, run};
 
-use super::front::front;
+use super::front::{answer, front};
 use super::{Desk, flags, holds};
 
 #[tokio::test]
@@ -130,4 +130,37 @@ async fn a_merge_during_the_download_neither_fails_nor_repeats_it() {
     is_merged.store(true, Ordering::SeqCst);
     assert_eq!(restore.finish().exits(0).json()["revision"], wanted);
     assert_eq!(downloads.load(Ordering::SeqCst), 1);
+}
+
+fn refusal(code: &str, message: &str) -> Vec<u8> {
+    answer("400 Bad Request", &format!("<Error><Code>{code}</Code><Message>{message}</Message></Error>"))
+}
+
+/// MinIO checks a Content-MD5 that it is sent, but unlike AWS does not ask for one under Object Lock.
+#[tokio::test]
+async fn a_bucket_with_object_lock_takes_whole_objects_and_parts() {
+    let (etcd, minio) = (Etcd::start().await, Minio::start());
+    for key in 0..6 {
+        etcd.put(
+            format!("k{key}"),
+            Vec::from_iter(std::iter::repeat_with(|| fastrand::u8(..)).take(1_000_000)),
+        )
+        .await;
+    }
+    let parts = Arc::new(AtomicUsize::new(0));
+    let count = parts.clone();
+    let locked = front(&minio, move |request| {
+        if request.line().starts_with("PUT") && !request.has_header("content-md5") {
+            return refusal("InvalidRequest", "Content-MD5 is required with Object Lock");
+        }
+        count.fetch_add(usize::from(request.line().contains("partNumber=")), Ordering::SeqCst);
+        request.pass()
+    });
+    let desk = Desk::with(&minio);
+    desk.json(&format!(
+        "save {} --to s3://backups --s3-endpoint {locked} --name n --encryption none",
+        flags(&etcd)
+    ));
+    assert_eq!(parts.load(Ordering::SeqCst), 2);
+    desk.json("verify n --from s3://backups");
 }

@@ -109,14 +109,14 @@ impl S3Settings {
             .http_client(self.http_client()?)
             .retry_config(RetryConfig::standard().with_max_attempts(4).with_initial_backoff(ANSWER / 40))
             .stalled_stream_protection(stalls.build())
-            .timeout_config(timeouts(ANSWER));
+            .timeout_config(timeouts(ANSWER))
+            // Many compatible stores refuse the CRC headers, and AWS wants a part's CRC repeated when the upload
+            // is completed. Content-MD5 guards every write instead, so all servers get the same requests.
+            .request_checksum_calculation(RequestChecksumCalculation::WhenRequired)
+            .response_checksum_validation(ResponseChecksumValidation::WhenRequired);
         let endpoint = self.endpoint.clone().or(endpoint);
         if let Some(endpoint) = &endpoint {
-            // Many compatible stores refuse the CRC headers. The signature covers the payload's SHA-256 anyway.
-            builder = builder
-                .endpoint_url(endpoint)
-                .request_checksum_calculation(RequestChecksumCalculation::WhenRequired)
-                .response_checksum_validation(ResponseChecksumValidation::WhenRequired);
+            builder = builder.endpoint_url(endpoint);
         }
         Ok((builder, endpoint))
     }

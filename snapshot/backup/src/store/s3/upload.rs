@@ -8,11 +8,13 @@ use std::io;
 
 use aws_sdk_s3::error::ProvideErrorMetadata;
 use aws_sdk_s3::types::{CompletedMultipartUpload, CompletedPart, ServerSideEncryption};
+use base64::prelude::{BASE64_STANDARD, Engine};
 use bytes::Bytes;
 use futures::FutureExt;
 use futures::stream::{self, StreamExt, TryStreamExt};
 use jiff::Timestamp;
 use keelson_core::{Code, Finding};
+use md5::{Digest, Md5};
 use tokio::io::AsyncReadExt;
 use tokio_util::io::StreamReader;
 
@@ -66,6 +68,12 @@ impl S3 {
         self.settings.server_side_encryption.as_deref().map(ServerSideEncryption::from)
     }
 
+    /// A bucket with Object Lock takes no write without a checksum, and this is the one that every server knows.
+    /// AWS's directory buckets alone refuse it, and have no Object Lock.
+    fn content_md5(&self, bytes: &[u8]) -> Option<String> {
+        (!self.bucket.ends_with("--x-s3")).then(|| BASE64_STANDARD.encode(&Md5::digest(bytes)[..]))
+    }
+
     async fn next_part(&self, name: &str, input: &mut Input) -> Result<Bytes, Finding> {
         let failed = |error: io::Error| {
             Finding::error(
@@ -84,11 +92,13 @@ impl S3 {
         let (clients, key, mut content) = (self.clients().await?, self.key(name)?, Content::empty());
         let client = if bytes.len() < 256 << 10 { &clients.quick } else { &clients.bulk };
         content.add(&bytes);
+        let checksum = self.content_md5(&bytes);
         let send = |condition: Option<String>| {
             (client.put_object().bucket(&self.bucket).key(&key))
                 .set_server_side_encryption(self.encryption())
                 .set_ssekms_key_id(self.settings.kms_key_id.clone())
                 .set_if_none_match(condition)
+                .set_content_md5(checksum.clone())
                 .body(bytes.clone().into())
                 .send()
                 .boxed()
@@ -116,6 +126,7 @@ impl S3 {
                 .key(&key)
                 .upload_id(id)
                 .part_number(number)
+                .set_content_md5(self.content_md5(&part))
                 .body(part.into());
             let doing = doing.clone();
             async move {
