@@ -164,3 +164,23 @@ async fn a_bucket_with_object_lock_takes_whole_objects_and_parts() {
     assert_eq!(parts.load(Ordering::SeqCst), 2);
     desk.json("verify n --from s3://backups");
 }
+
+#[test]
+fn a_bad_request_is_given_its_own_cause() {
+    let minio = Minio::start();
+    let elsewhere = b"HTTP/1.1 400 Bad Request\r\nx-amz-bucket-region: eu-south-1\r\ncontent-length: 0\r\nconnection: close\r\n\r\n";
+    for (reply, code, hint) in [
+        (elsewhere.to_vec(), "s3-wrong-region", "eu-south-1"),
+        (
+            refusal("IllegalLocationConstraintException", "The eu-south-1 location"),
+            "s3-wrong-region",
+            "--s3-region",
+        ),
+        (refusal("ExpiredToken", "The provided token has expired."), "s3-credentials-expired", "Renew"),
+        (refusal("KMS.DisabledException", "The key is disabled."), "s3-denied", "kms:Decrypt"),
+    ] {
+        let server = front(&minio, move |_| reply.clone());
+        let outcome = Desk::with(&minio).run(&format!("list --from s3://backups --s3-endpoint {server}"));
+        assert!(outcome.exits(1).finding(code)["remedy"].as_str().unwrap().contains(hint), "{outcome}");
+    }
+}

@@ -34,16 +34,40 @@ where
             Finding::error(Code::S3UploadAborted, cannot("another client wrote or deleted it meanwhile"))
                 .remedy("Run the command again.")
         }
-        (301 | 307, _, region) | (_, "AuthorizationHeaderMalformed", region) => {
-            Finding::error(Code::S3WrongRegion, cannot("the bucket is in another region"))
-                .remedy(format!("Set the region to {}.", region.unwrap_or("the bucket's")))
+        (_, "ExpiredToken" | "TokenRefreshRequired" | "InvalidToken", _) => {
+            Finding::error(Code::S3CredentialsExpired, cannot("the session token has expired or is not valid"))
+                .remedy("Renew the credentials. Variables cannot be renewed in a running sidecar: give it a profile or a role.")
         }
+        // A region that has to be enabled answers with a 400 in place of a redirect.
+        (301 | 307, _, region)
+        | (_, "AuthorizationHeaderMalformed" | "IllegalLocationConstraintException" | "InvalidRegion", region)
+        | (400, "", region @ Some(_)) => {
+            Finding::error(Code::S3WrongRegion, cannot("the bucket is in another region")).remedy(format!(
+                "Set the region to {}, by the cluster file, --s3-region or AWS_REGION.",
+                region.unwrap_or("the bucket's")
+            ))
+        }
+        (_, "BadDigest" | "XAmzContentSHA256Mismatch" | "IncompleteBody" | "RequestTimeout", _) => {
+            Finding::error(Code::S3Failed, cannot("the data did not reach S3 whole"))
+                .remedy("Check the network and any proxy, and run the command again.")
+        }
+        (_, code, _) if code.starts_with("KMS.") => Finding::error(Code::S3Denied, cannot("the KMS key cannot be used"))
+            .remedy("Check that the key exists and is enabled, and allow kms:GenerateDataKey and kms:Decrypt on it."),
+        (507, ..) | (_, "QuotaExceeded" | "XMinioAdminBucketQuotaExceeded", _) => {
+            Finding::error(Code::S3Failed, cannot("the bucket is full"))
+                .remedy("Raise its quota, or keep less. A versioned bucket frees space only by a lifecycle rule.")
+        }
+        (429 | 500 | 502..=504, ..) => Finding::error(Code::S3Failed, cannot("S3 is failing or overloaded"))
+            .remedy("Check the server and any proxy, and run the command again."),
         (_, "RequestTimeTooSkewed", _) => Finding::error(Code::S3Denied, cannot("this clock and the server's disagree"))
             .remedy("Set the clocks, by NTP."),
         (401 | 403, ..) => Finding::error(Code::S3Denied, cannot("access is denied"))
             .remedy("Check the keys, and that they may list, get, put and delete objects, and list and abort multipart uploads."),
-        _ => Finding::error(Code::S3Failed, cannot("S3 refused the request"))
-            .remedy("See the server's answer. If it does not know the bucket's address, set the addressing style."),
+        (400 | 404 | 405, "" | "InvalidBucketName" | "InvalidURI" | "MethodNotAllowed" | "NoSuchKey" | "NotFound", _) => {
+            Finding::error(Code::S3Failed, cannot("S3 does not know this address"))
+                .remedy("Check the endpoint, its scheme and the bucket's name, or set the addressing style.")
+        }
+        _ => Finding::error(Code::S3Failed, cannot("S3 refused the request")).remedy("Act on the server's answer above."),
     };
     finding.evidence(format!("HTTP {status} {code} {}", error.message().unwrap_or_default()).trim_end())
 }
