@@ -1,5 +1,6 @@
 //! The ways to reach a bucket.
 
+use std::fs;
 use std::io::{BufRead, BufReader, Write};
 use std::net::{TcpListener, TcpStream};
 use std::sync::Arc;
@@ -183,4 +184,53 @@ fn a_bad_request_is_given_its_own_cause() {
         let outcome = Desk::with(&minio).run(&format!("list --from s3://backups --s3-endpoint {server}"));
         assert!(outcome.exits(1).finding(code)["remedy"].as_str().unwrap().contains(hint), "{outcome}");
     }
+}
+
+fn profile(secret: &str) -> String {
+    format!("[ops]\naws_access_key_id={}\naws_secret_access_key={secret}\n", Minio::ACCESS_KEY)
+}
+
+/// With no keys in its variables, and with `AWS_PROFILE`.
+fn desk_with_profile(minio: &Minio, name: &str) -> Desk {
+    let mut desk = Desk::with(minio);
+    desk.variables.retain(|(name, _)| !name.contains("ACCESS_KEY"));
+    desk.variables.push(("AWS_PROFILE", name.to_owned()));
+    fs::create_dir(desk.path(".aws")).unwrap();
+    desk
+}
+
+#[tokio::test]
+async fn a_running_sidecar_reads_renewed_keys_and_a_program_can_give_them() {
+    let (etcd, minio) = (Etcd::start().await, Minio::start());
+    let desk = desk_with_profile(&minio, "ops");
+    fs::write(desk.path(".aws/credentials"), profile("withdrawn")).unwrap();
+    let sidecar = desk.start(&format!("{} --every 2s", schedule(&etcd)));
+    eventually("the refusal", 30, || holds(sidecar.output().contains("denied"), sidecar.output()));
+    fs::write(desk.path(".aws/credentials"), profile(Minio::SECRET_KEY)).unwrap();
+    eventually("a snapshot", 60, || {
+        holds(minio.keys().iter().any(|key| key.ends_with(".json")), sidecar.output())
+    });
+
+    let desk = desk_with_profile(&minio, "program");
+    let keys = serde_json::json!({ "Version": 1, "AccessKeyId": Minio::ACCESS_KEY, "SecretAccessKey": Minio::SECRET_KEY });
+    fs::write(desk.path("keys.json"), keys.to_string()).unwrap();
+    fs::write(desk.path(".aws/config"), "[profile program]\ncredential_process = cat keys.json\n").unwrap();
+    assert!(!desk.listed("s3://backups").is_empty());
+}
+
+#[tokio::test]
+async fn a_role_is_assumed_at_a_server_with_a_private_authority() {
+    let etcd = Etcd::builder().tls().start().await;
+    let minio = Minio::start_tls(etcd.pki());
+    let mut desk = desk_with_profile(&minio, "role");
+    desk.variables.push(("AWS_ENDPOINT_URL_STS", minio.endpoint()));
+    fs::write(desk.path(".aws/credentials"), profile(Minio::SECRET_KEY)).unwrap();
+    let role = "[profile role]\nrole_arn = arn:aws:iam::000000000000:role/backups\nsource_profile = ops\n";
+    fs::write(desk.path(".aws/config"), role).unwrap();
+    let authority = etcd.pki().join("ca.crt").display().to_string();
+    desk.json(&format!(
+        "save {} --to s3://backups --s3-ca {authority} --name n --encryption none",
+        flags(&etcd)
+    ));
+    assert_eq!(minio.keys(), ["n.json", "n.tar.zst"]);
 }

@@ -12,9 +12,11 @@ where
     let Some(response) = error.raw_response().filter(|response| !response.status().is_success()) else {
         let chain = cause_chain(error);
         // The SDK gives these two only as text.
-        return if chain.contains("credentials") {
-            Finding::error(Code::S3CredentialsMissing, cannot("no S3 credentials were found"))
-                .remedy("Set AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY, or AWS_PROFILE, or give the host a role.")
+        return if chain.contains("credentials") && !chain.contains("invalid peer certificate") {
+            Finding::error(Code::S3CredentialsMissing, cannot("no S3 credentials could be loaded")).remedy(
+                "Set AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY, or AWS_PROFILE, or give the host a role. For single \
+                 sign-on, give the profile `credential_process = aws configure export-credentials --profile NAME`.",
+            )
         } else if chain.contains("certificate") {
             Finding::error(Code::S3Untrusted, cannot("the server's certificate is not trusted"))
                 .remedy("Give its authority by custom_ca, --s3-ca or AWS_CA_BUNDLE, and use a name that it is valid for.")

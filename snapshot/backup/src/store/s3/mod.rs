@@ -3,6 +3,7 @@
 mod commit;
 mod errors;
 mod listing;
+mod profiles;
 mod settings;
 mod upload;
 
@@ -14,9 +15,10 @@ use aws_sdk_s3::operation::get_object::builders::GetObjectFluentBuilder;
 use aws_sdk_s3::primitives::ByteStream;
 use futures::{FutureExt, StreamExt, stream};
 use keelson_core::Finding;
-use tokio::sync::OnceCell;
+use tokio::sync::Mutex;
 
 use self::errors::explain;
+use self::profiles::Profiles;
 pub use self::settings::S3Settings;
 use super::{Body, Creation, Existing, Object, Reply, Store, check_name};
 
@@ -28,9 +30,16 @@ pub struct S3 {
     /// Empty, or ends in one slash. Every key is made by [`S3::key`] or listed under this.
     prefix: String,
     settings: S3Settings,
-    clients: OnceCell<Clients>,
+    connection: Mutex<Option<Connection>>,
 }
 
+struct Connection {
+    clients: Clients,
+    /// As they stood when the clients were made.
+    profiles: Profiles,
+}
+
+#[derive(Clone)]
 struct Clients {
     quick: Client,
     /// Patient enough for large request bodies.
@@ -44,7 +53,7 @@ impl S3 {
             bucket: bucket.to_owned(),
             prefix: folders.map(|folder| format!("{folder}/")).collect(),
             settings: settings.checked()?,
-            clients: OnceCell::new(),
+            connection: Mutex::new(None),
         })
     }
 
@@ -57,8 +66,15 @@ impl S3 {
         format!("{verb} {}{}", self.locate(name), endpoint.unwrap_or_default())
     }
 
-    async fn clients(&self) -> Result<&Clients, Finding> {
-        self.clients.get_or_try_init(|| self.connect().boxed()).await
+    async fn clients(&self) -> Result<Clients, Finding> {
+        let mut connection = self.connection.lock().await;
+        let profiles = if self.settings.keys.is_some() { Profiles::default() } else { Profiles::now() };
+        if let Some(current) = connection.as_ref().filter(|current| current.profiles == profiles) {
+            return Ok(current.clients.clone());
+        }
+        let clients = self.connect().boxed().await?;
+        *connection = Some(Connection { clients: clients.clone(), profiles });
+        Ok(clients)
     }
 
     async fn connect(&self) -> Result<Clients, Finding> {

@@ -100,7 +100,8 @@ impl S3Settings {
             }
             None => {
                 let loader = aws_config::defaults(BehaviorVersion::latest()).region(region);
-                let shared = loader.load().await;
+                // A private STS is reached with the same authority and proxy as the bucket.
+                let shared = loader.http_client(self.http_client()?).load().await;
                 (Builder::from(&shared), shared.endpoint_url().map(str::to_owned))
             }
         };

@@ -114,7 +114,8 @@ impl S3 {
         input: Input,
         existing: Existing,
     ) -> Result<Creation, Finding> {
-        let (client, key) = (&self.clients().await?.bulk, self.key(name)?);
+        let (clients, key) = (self.clients().await?, self.key(name)?);
+        let client = &clients.bulk;
         let rest = stream::try_unfold((2, input), |(number, mut input)| async move {
             let part = self.next_part(name, &mut input).await?;
             Ok((!part.is_empty()).then_some(((number, part), (number + 1, input))))
