@@ -16,6 +16,7 @@ const CALL_TIMEOUT: Duration = Duration::from_secs(15);
 /// For calls that read or rewrite the whole database.
 const UPKEEP_TIMEOUT: Duration = Duration::from_secs(1800);
 const STREAM_STALL: Duration = Duration::from_secs(60);
+const NO_LOGIN: [&str; 2] = ["authentication is not enabled", "not supported for learner"];
 
 /// Cheap to clone. It never goes through a proxy.
 #[derive(Clone)]
@@ -77,8 +78,9 @@ impl Member {
             options = options.with_user(&user.name, user.password.expose()).with_auto_token_refresh(true);
         }
         let plain = match client(options.clone()).await {
-            // As etcdctl does: the same flags work before and after `auth enable`.
-            Err(error) if error.detail.contains("authentication is not enabled") => {
+            // As etcdctl does: the same flags work before and after `auth enable`. A learner lets nobody log in,
+            // and tells its status without.
+            Err(error) if NO_LOGIN.iter().any(|text| error.detail.contains(text)) => {
                 options = ConnectOptions::new();
                 client(options.clone()).await?
             }

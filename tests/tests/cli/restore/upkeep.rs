@@ -1,6 +1,9 @@
 //! `etcd recover`, beside an etcd that is not keelson's.
 
+use std::time::Duration;
+
 use keelson_etcd_fixture::Etcd;
+use tokio::time::sleep;
 
 use super::{BUMP, Desk};
 
@@ -51,4 +54,74 @@ async fn a_lost_quorum_is_rebuilt_from_the_most_advanced_survivor() {
         assert_eq!(rebuilt.dump(0).await, wanted);
         rebuilt.put("writes", "again").await;
     }
+}
+
+/// Gives its ID, once it serves.
+async fn add_learner(etcd: &mut Etcd) -> u64 {
+    let (first, index) = (etcd.member(0).await, etcd.reserve());
+    let id = first.add_learner(&etcd.peer_url(index)).await.unwrap();
+    etcd.spawn(index);
+    for _ in 0..300 {
+        let is_listed = first.members().await.unwrap().iter().all(|peer| peer.started);
+        if is_listed && etcd.member(index).await.status().await.is_ok() {
+            return id;
+        }
+        sleep(Duration::from_millis(100)).await;
+    }
+    panic!("the learner does not start: {}", etcd.log(index));
+}
+
+async fn enable_auth(etcd: &Etcd) {
+    let mut client = etcd.client().await;
+    client.user_add("root", "word", None).await.unwrap();
+    client.role_add("root").await.unwrap();
+    client.user_grant_role("root", "root").await.unwrap();
+    client.auth_enable().await.unwrap();
+}
+
+#[tokio::test]
+async fn a_learner_stops_no_upkeep_and_is_named_if_it_would_fill_etcd_again() {
+    let (desk, mut etcd) = (Desk::new(), Etcd::builder().flag("--quota-backend-bytes=4194304").start().await);
+    let (id, first) = (add_learner(&mut etcd).await, format!("--endpoints={}", etcd.endpoint(0)));
+    let defrag = desk.keelson(&format!("etcd defrag --cluster {first}")).exits(0).json();
+    assert_eq!(defrag["members"].as_array().unwrap().len(), 1);
+
+    while etcd.client().await.put("same", vec![7; 200_000], None).await.is_ok() {}
+    let recover = format!("etcd recover {first} --copy-to backups --yes");
+    desk.keelson(&recover).exits(1).mentions(&format!("member remove {id:x}")).finding("etcd-learner-full");
+    etcd.member(0).await.remove(id).await.unwrap();
+    desk.keelson(&recover).ok();
+    for _ in 0..3 {
+        etcd.put("room", vec![7; 200_000]).await;
+    }
+}
+
+#[tokio::test]
+async fn a_learner_is_not_called_down_because_it_lets_nobody_log_in() {
+    let (desk, mut etcd) = (Desk::new(), Etcd::start().await);
+    add_learner(&mut etcd).await;
+    enable_auth(&etcd).await;
+    let status =
+        desk.keelson(&format!("etcd status --cluster --user root:word --endpoints={}", etcd.endpoint(0)));
+    assert_eq!(status.exits(0).json()["members"][1]["learner"], true);
+}
+
+#[tokio::test]
+async fn one_member_is_not_paused_while_another_is_down_and_a_lost_login_has_a_way_out() {
+    let (desk, mut etcd) = (Desk::new(), Etcd::builder().members(3).start().await);
+    let first = format!("--endpoints={} --user root:word", etcd.endpoint(0));
+    enable_auth(&etcd).await;
+    let defrag = desk.keelson(&format!("etcd defrag {first}")).exits(0).json();
+    assert_eq!(defrag["members"].as_array().unwrap().len(), 1);
+    etcd.kill(2);
+    // It may have been the leader.
+    keelson_tests::eventually("a leader", 30, || desk.keelson(&format!("etcd status {first}")).result());
+    desk.keelson(&format!("etcd defrag {first}")).exits(1).finding("etcd-refused");
+
+    etcd.kill(1);
+    let refusal = desk
+        .keelson(&format!("etcd recover {first} --data-dir new --yes"))
+        .exits(1)
+        .finding("etcd-no-quorum");
+    assert!(refusal["remedy"].as_str().unwrap().contains("--from-data-dir"), "{refusal}");
 }

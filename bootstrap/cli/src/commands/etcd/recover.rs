@@ -8,7 +8,7 @@ use keelson_backup::{Keyring, Located, Unpack};
 use keelson_cluster::restore::{Recovered, Terms, recover_quorum};
 use keelson_cluster::{Access, Site, snapshots};
 use keelson_core::{Code, Consent, Failure, Finding};
-use keelson_etcd::{AlarmKind, Connection, Member, Survey, clear_quota, survey};
+use keelson_etcd::{AlarmKind, Cause, Connection, Member, Survey, clear_quota, survey};
 use serde_json::json;
 
 use super::{EtcdFlags, sizes};
@@ -85,7 +85,7 @@ async fn other(
 ) -> Result<(), Failure> {
     let seen = survey(&given).await;
     seen.mixed_clusters().map_or(Ok(()), Err)?;
-    let Some((survivor, status)) = seen.most_advanced() else { return Err(seen.findings().into()) };
+    let Some((survivor, status)) = seen.most_advanced() else { return Err(nobody_answers(&seen)) };
     if seen.has_quorum() {
         if !is_full(&seen)? {
             return nothing_to_do(seen.findings(), session);
@@ -119,6 +119,26 @@ async fn other(
         session,
     );
     Ok(())
+}
+
+/// Without quorum nobody can log in, and a member that was restarted serves nothing. Only its files are left.
+fn nobody_answers(seen: &Survey) -> Failure {
+    let errors: Vec<_> = seen.members.iter().filter_map(|report| report.error.as_ref()).collect();
+    let is_running = |error: &&keelson_etcd::Error| matches!(error.cause, Cause::NoQuorum | Cause::Silent);
+    let way_out = "If a majority is gone for good, stop the survivor, and run this with --from-data-dir ITS_DIRECTORY, \
+                   --data-dir NEW_DIRECTORY, --name and --initial-cluster.";
+    if errors.iter().all(|error| error.is_transient()) && errors.iter().any(is_running) {
+        return Finding::error(Code::EtcdNoQuorum, "etcd has no quorum, and no member says what it holds")
+            .evidence(errors.iter().map(ToString::to_string).collect::<Vec<_>>().join("\n"))
+            .remedy(way_out)
+            .into();
+    }
+    let explain = |error: &&keelson_etcd::Error| {
+        let finding = Finding::from((*error).clone());
+        let remedy = format!("{} {way_out}", finding.remedy);
+        if error.is_transient() { finding.remedy(remedy) } else { finding }
+    };
+    errors.iter().map(explain).collect::<Vec<_>>().into()
 }
 
 /// An error if no member could say.
