@@ -5,14 +5,13 @@
 use std::path::Path;
 
 use jiff::{SignedDuration, Timestamp};
-use keelson_backup::restore::{Fetched, private_directory};
+use keelson_backup::restore::{Fetched, MemberDirectory, Salvaged, WAL, private_directory};
 use keelson_core::{Code, Consent, Failure, Finding};
 use keelson_plan::{Component, State};
 use keelson_spec::Role;
-use tokio::io::AsyncWriteExt;
 
 use super::journal::{self, BEFORE, Journal, UNDONE, in_etcd};
-use super::stage::{PIECE, local};
+use super::stage::local;
 use super::{Replacement, Terms, identity, members, on_each, replace, resume, swap};
 use crate::{Machine, Site, observe};
 
@@ -45,7 +44,7 @@ pub async fn undo(site: &mut Site, terms: Terms<'_>) -> Result<bool, Failure> {
     let (time, scratch) =
         (last.ok_or_else(|| nothing_kept("no host keeps data from before a restore"))?, private_directory()?);
     let kept = format!("{BEFORE}{time}");
-    let fetched = best_copy(site, &format!("etcd/{kept}"), scratch.path()).await?;
+    let fetched = best_copy(site, &format!("etcd/{kept}"), Some(WAL), scratch.path()).await?;
     let fetched =
         fetched.ok_or_else(|| nothing_kept("the hosts had no usable etcd data before the last restore"))?;
     let before = journal::state_before(site, &kept).await?;
@@ -131,7 +130,8 @@ async fn highest_now(site: &Site, scratch: &Path) -> Result<i64, Failure> {
     }
     let scratch = scratch.join("now");
     std::fs::create_dir(&scratch).map_err(local)?;
-    Ok(best_copy(site, "etcd", &scratch).await?.map_or(0, |fetched| fetched.provenance().revision))
+    // The bump is far more than a log can add.
+    Ok(best_copy(site, "etcd", None, &scratch).await?.map_or(0, |fetched| fetched.provenance().revision))
 }
 
 /// Whether a swap was made and the cluster has not been seen to work since. A full etcd needs room first.
@@ -166,7 +166,7 @@ async fn has_quorum(site: &Site) -> Result<bool, Failure> {
     Ok(observe::etcd_when_known(site).await?.seen.members().is_some())
 }
 
-/// Without quorum, makes a new etcd cluster of the file's etcd hosts from the survivor that has applied the most.
+/// Without quorum, makes a new etcd cluster of the file's etcd hosts from the survivor whose log goes furthest.
 pub async fn recover_quorum(site: &mut Site, terms: Terms<'_>) -> Result<Recovered, Failure> {
     if site.has_unfinished_restore().await? {
         members(site)?;
@@ -207,7 +207,7 @@ async fn replace_from_survivor(
 ) -> Result<(), Failure> {
     let scratch = private_directory()?;
     on_each(swap::servers(site), async |machine| swap::halt(machine, &[Component::Etcd], 2).await).await?;
-    let fetched = best_copy(site, "etcd", scratch.path()).await?.ok_or_else(|| {
+    let fetched = best_copy(site, "etcd", Some(WAL), scratch.path()).await?.ok_or_else(|| {
         Finding::error(Code::EtcdNoSurvivor, "no host that answered has usable etcd data")
             .evidence(format!(
                 "looked on the cluster's etcd hosts for {}/etcd/member/snap/db",
@@ -218,43 +218,63 @@ async fn replace_from_survivor(
     Box::pin(replace(site, Replacement { fetched, next, highest, kept: kept.to_owned() }, terms)).await
 }
 
-/// Of the databases under `folder` on the hosts that are on record as members, the sound one with the highest revision.
-async fn best_copy(site: &Site, folder: &str, scratch: &Path) -> Result<Option<Fetched>, Finding> {
-    let mut best: Option<(Fetched, std::path::PathBuf)> = None;
+/// Of the data under `folder` on the hosts that are on record as members, the sound copy that goes furthest.
+/// `wal` is the folder of the logs that are replayed.
+async fn best_copy(
+    site: &Site,
+    folder: &str,
+    wal: Option<&str>,
+    scratch: &Path,
+) -> Result<Option<Fetched>, Finding> {
+    let mut best: Option<(Salvaged, std::path::PathBuf)> = None;
     let on_record = site.holders().filter(|machine| machine.recorded_roles.contains(&Role::Etcd));
     for (place, machine) in on_record.enumerate() {
-        let (from, copy) =
-            (machine.path(&format!("{folder}/member/snap/db")), scratch.join(format!("copy-{place}.db")));
-        if !machine.probe.exists(&from).await? {
+        let (member, copy) = (OnHost { machine, folder }, scratch.join(format!("copy-{place}")));
+        if !machine.probe.exists(&member.path("member/snap/db")).await? {
             continue;
         }
-        site.events.on(machine.name()).status(format!("copying {from}"));
-        download(machine, &from, &copy).await?;
-        let revision = |fetched: &Fetched| fetched.provenance().revision;
-        let spare = match Fetched::from_member(&copy, &format!("{}:{from}", machine.name())).await {
-            Ok(found) if best.as_ref().is_none_or(|(best, _)| revision(&found) > revision(best)) => {
+        std::fs::create_dir(&copy).map_err(local)?;
+        let events = site.events.on(machine.name());
+        let salvaged = Box::pin(Salvaged::copy(&member, wal, &copy, &events)).await;
+        let spare = match salvaged {
+            Ok(found) if best.as_ref().is_none_or(|(best, _)| found.is_ahead_of(best)) => {
                 best.replace((found, copy)).map(|(_, path)| path)
             }
             Ok(_) => Some(copy),
-            Err(finding) => {
+            Err(finding) if matches!(finding.code, Code::DatabaseDamaged | Code::MemberDataUnusable) => {
                 site.events.warn(finding.host(machine.name()));
                 Some(copy)
             }
+            // A copy that could not be made may have been the best.
+            Err(finding) => return Err(finding),
         };
-        spare.map_or(Ok(()), std::fs::remove_file).map_err(local)?;
+        spare.map_or(Ok(()), std::fs::remove_dir_all).map_err(local)?;
     }
-    Ok(best.map(|(fetched, _)| fetched))
+    Ok(best.map(|(salvaged, _)| salvaged.fetched))
 }
 
-async fn download(machine: &Machine, from: &str, to: &Path) -> Result<(), Finding> {
-    let (mut file, mut offset) = (tokio::fs::File::create(to).await.map_err(local)?, 0);
-    loop {
-        let piece = machine.probe.read_range(from, offset, PIECE).await?;
-        if piece.is_empty() {
-            return file.flush().await.map_err(local);
-        }
-        file.write_all(&piece).await.map_err(local)?;
-        offset += piece.len() as u64;
+struct OnHost<'a> {
+    machine: &'a Machine,
+    folder: &'a str,
+}
+
+impl OnHost<'_> {
+    fn path(&self, within: &str) -> String {
+        self.machine.path(&format!("{}/{within}", self.folder))
+    }
+}
+
+impl MemberDirectory for OnHost<'_> {
+    fn locate(&self, path: &str) -> String {
+        format!("{}:{}", self.machine.name(), self.path(path))
+    }
+
+    async fn list(&self, folder: &str) -> Result<Vec<String>, Finding> {
+        Ok(self.machine.probe.list(&self.path(folder)).await?.into_iter().map(|entry| entry.name).collect())
+    }
+
+    async fn read(&self, path: &str, offset: u64, length: u64) -> Result<Vec<u8>, Finding> {
+        self.machine.probe.read_range(&self.path(path), offset, length).await
     }
 }
 

@@ -12,6 +12,7 @@ use std::time::Duration;
 use keelson_core::{Code, Events, Failure, Finding, units};
 use serde::Serialize;
 
+use super::salvage::{LocalDirectory, Salvaged};
 use super::{BUMP, CorruptAlarm, Fetched, Membership, Provenance, Shape, Source, fetch, require_etcdutl};
 use crate::blocking;
 
@@ -78,28 +79,23 @@ impl DataDir {
         Ok(bump)
     }
 
-    /// The same from the data directory of a member that is stopped, which is only read.
+    /// The same from the data directory of a member that is stopped, which is only read. `wal` is the folder of its
+    /// log, absolute or within `old`; with `None`, the writes that only the log has are given up.
     pub async fn salvage(
         &self,
         old: &Path,
+        wal: Option<&str>,
         consent: impl Fn(&CorruptAlarm) -> Result<(), Failure>,
         events: &Events,
     ) -> Result<Restored, Failure> {
-        let claim = self.claim()?;
-        let (from, copy) = (old.join("member/snap/db"), claim.path.join(WORK).join("snapshot.db"));
-        let unusable = |why: String| {
-            Finding::error(Code::MemberDataUnusable, format!("cannot take the data in {}", old.display()))
-                .evidence(why)
-                .remedy("Give a member's data directory, and stop that member first.")
-        };
-        let database = File::open(&from).map_err(|error| unusable(format!("{}: {error}", from.display())))?;
-        if let Err(fs::TryLockError::WouldBlock) = database.try_lock_shared() {
-            return Err(unusable("etcd is running on it".to_owned()).into());
-        }
-        tokio::fs::copy(&from, &copy).await.map_err(|error| unwritable(&self.path, &error))?;
-        let fetched = Fetched::from_member(&copy, &from.to_string_lossy()).await?;
+        let (claim, member) = (self.claim()?, LocalDirectory::open(old)?);
+        let salvaged = Salvaged::copy(&member, wal, &claim.path.join(WORK), events).await;
+        let fetched = salvaged.map_err(|finding| self.blame(finding))?.fetched;
         fetched.snapshot.corrupt_alarm().iter().try_for_each(consent)?;
-        Ok(self.fill(fetched, self.bump.unwrap_or(BUMP), events).await?)
+        Ok(self
+            .fill(fetched, self.bump.unwrap_or(BUMP), events)
+            .await
+            .map_err(|finding| self.blame(finding))?)
     }
 
     /// The working copies lie in the directory itself, so `TMPDIR` is no remedy.

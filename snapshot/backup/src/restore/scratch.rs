@@ -17,6 +17,7 @@ use crate::scratch_failed;
 /// etcd takes a socket's name in the form of a host and a port, and makes it in its working directory.
 const CLIENT_SOCKET: &str = "localhost:1";
 const PEER_URL: &str = "unix://localhost:2";
+const ABSENT_PEER_URL: &str = "unix://localhost:3";
 
 /// A place to unpack into, under `TMPDIR`. It goes when dropped.
 pub fn private_directory() -> Result<TempDir, Finding> {
@@ -67,6 +68,15 @@ impl Server {
         Wait::new(format!("a scratch {}", self.name), &Pace::default(), events).floor(floor).until(look).await
     }
 
+    /// Returns once it has let go of its files.
+    pub async fn stop(self) -> Result<(), Finding> {
+        if self.has_exited() {
+            return Ok(());
+        }
+        let mut child = self.child.into_inner().unwrap_or_else(PoisonError::into_inner);
+        child.kill().await.map_err(|error| program::failed(self.name, &error.to_string()))
+    }
+
     fn has_exited(&self) -> bool {
         !matches!(self.child.lock().unwrap_or_else(PoisonError::into_inner).try_wait(), Ok(None))
     }
@@ -87,13 +97,15 @@ impl Etcd {
         }
     }
 
-    /// `size` is the database's, which etcd reads whole before it serves.
-    pub async fn start(
-        directory: &Path,
-        data_dir: &Path,
-        size: u64,
-        events: &Events,
-    ) -> Result<Self, Finding> {
+    /// With one more member, which never starts.
+    pub fn membership_without_quorum() -> Membership {
+        Membership {
+            initial_cluster: format!("scratch={PEER_URL},absent={ABSENT_PEER_URL}"),
+            ..Self::membership()
+        }
+    }
+
+    pub fn command(data_dir: &Path, size: u64) -> Result<Command, Finding> {
         let mut command = program::command("etcd")?;
         command.arg("--data-dir").arg(data_dir).arg("--name=scratch");
         command.args(
@@ -108,7 +120,17 @@ impl Etcd {
         command.args(["--max-request-bytes=33554432", "--enable-grpc-gateway=false"]);
         // A lone member has nobody to lose an election to.
         command.args(["--heartbeat-interval=10", "--election-timeout=100"]);
-        let server = Server::start("etcd", command, directory)?;
+        Ok(command)
+    }
+
+    /// `size` is the database's, which etcd reads whole before it serves.
+    pub async fn start(
+        directory: &Path,
+        data_dir: &Path,
+        size: u64,
+        events: &Events,
+    ) -> Result<Self, Finding> {
+        let server = Server::start("etcd", Self::command(data_dir, size)?, directory)?;
         let endpoint = format!("unix://{}", directory.join(CLIENT_SOCKET).display());
         let member = Member::connect(&endpoint, &Connection::default()).await?;
         let serves = || async { member.revision().await.map_err(|error| error.to_string()) };

@@ -2,10 +2,11 @@
 
 use std::time::Duration;
 
+use etcd_client::PutOptions;
 use keelson_etcd_fixture::Etcd;
 use tokio::time::sleep;
 
-use super::{BUMP, Desk};
+use super::{BUMP, Desk, files_under};
 
 #[tokio::test]
 async fn a_full_etcd_is_copied_and_then_cleared_and_the_copy_restores_without_its_alarm() {
@@ -124,4 +125,61 @@ async fn one_member_is_not_paused_while_another_is_down_and_a_lost_login_has_a_w
         .exits(1)
         .finding("etcd-no-quorum");
     assert!(refusal["remedy"].as_str().unwrap().contains("--from-data-dir"), "{refusal}");
+}
+
+/// The long interval keeps every write out of the database, as a crash does with the last few.
+const RARE_COMMITS: &str = "--backend-batch-interval=1h";
+
+#[tokio::test]
+async fn writes_that_only_the_log_has_are_recovered_or_given_up_by_name() {
+    for builder in [Etcd::builder(), Etcd::builder().version_3_4()] {
+        let (desk, mut etcd) = (Desk::new(), builder.flag(RARE_COMMITS).start().await);
+        let mut client = etcd.client().await;
+        let lease = client.lease_grant(777, None).await.unwrap().id();
+        client.put("leased", "x", Some(PutOptions::new().with_lease(lease))).await.unwrap();
+        let last = etcd.put("last", "in the log alone").await;
+        let wanted = etcd.dump(0).await;
+        etcd.kill(0);
+        let recover = |more: &str| {
+            desk.keelson(&format!("etcd recover --from-data-dir {} {more}", etcd.data_dir(0).display()))
+        };
+        let done = recover("--data-dir whole").exits(0).json();
+        assert!(done["revision"] == last && !done.to_string().contains("nospace"), "{done}");
+        let rebuilt = Etcd::builder().data_dir(desk.path("whole")).start().await;
+        assert_eq!(rebuilt.dump(0).await, wanted);
+        assert_eq!(rebuilt.client().await.lease_time_to_live(lease, None).await.unwrap().granted_ttl(), 777);
+        rebuilt.put("writes", "again").await;
+
+        std::fs::rename(etcd.data_dir(0).join("member/wal"), desk.path("wal")).unwrap();
+        recover("--data-dir refused").exits(1).finding("member-data-unusable");
+        assert_eq!(recover("--data-dir moved --wal-dir wal").exits(0).json()["revision"], last);
+
+        let log =
+            files_under(&desk.path("wal")).into_iter().find(|file| file.extension() == Some("wal".as_ref()));
+        let mut bytes = std::fs::read(log.as_ref().unwrap()).unwrap();
+        let at = bytes.windows(6).position(|window| window == b"leased").unwrap();
+        bytes[at] ^= 1;
+        std::fs::write(log.unwrap(), bytes).unwrap();
+        recover("--data-dir refused --wal-dir wal")
+            .exits(1)
+            .mentions("corrupt")
+            .finding("member-data-unusable");
+        assert!(!desk.path("refused").exists());
+        assert!(
+            recover("--data-dir less --without-wal").exits(0).json()["revision"].as_i64().unwrap() < last
+        );
+    }
+}
+
+#[tokio::test]
+async fn a_log_is_replayed_without_a_word_to_its_old_peers() {
+    let (desk, mut etcd) = (Desk::new(), Etcd::builder().members(2).flag(RARE_COMMITS).start().await);
+    let last = etcd.put("acknowledged", "yes").await;
+    (0..2).for_each(|index| etcd.kill(index));
+    let peer = std::net::TcpListener::bind(etcd.peer_url(0).trim_start_matches("http://")).unwrap();
+    let done =
+        desk.keelson(&format!("etcd recover --from-data-dir {} --data-dir new", etcd.data_dir(1).display()));
+    assert_eq!(done.exits(0).json()["revision"], last);
+    peer.set_nonblocking(true).unwrap();
+    assert_eq!(peer.accept().unwrap_err().kind(), std::io::ErrorKind::WouldBlock);
 }

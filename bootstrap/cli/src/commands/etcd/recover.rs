@@ -3,7 +3,7 @@
 use std::io::Write;
 use std::path::{Path, PathBuf};
 
-use keelson_backup::restore::{DataDir, Source};
+use keelson_backup::restore::{DataDir, Source, WAL};
 use keelson_backup::{Keyring, Located, Unpack};
 use keelson_cluster::restore::{Recovered, Terms, recover_quorum};
 use keelson_cluster::{Access, Site, snapshots};
@@ -13,7 +13,7 @@ use serde_json::json;
 
 use super::{EtcdFlags, sizes};
 use crate::commands::site;
-use crate::commands::snapshot::restore::{MemberFlags, show, show_member};
+use crate::commands::snapshot::restore::{MemberFlags, show, show_member, tidily};
 use crate::commands::up::Bundles;
 use crate::mounts;
 use crate::session::Session;
@@ -26,6 +26,12 @@ pub struct Args {
     /// Rebuild from this stopped survivor's data directory: one that was restarted without quorum serves nothing
     #[arg(long, value_name = "DIR", requires = "data_dir")]
     from_data_dir: Option<PathBuf>,
+    /// That survivor's --wal-dir, if it has one
+    #[arg(long, value_name = "DIR", requires = "from_data_dir")]
+    wal_dir: Option<PathBuf>,
+    /// Give up the last writes, which only that survivor's log has, because the log is lost or damaged
+    #[arg(long, requires = "from_data_dir", conflicts_with = "wal_dir")]
+    without_wal: bool,
     #[command(flatten)]
     bundles: Bundles,
     #[command(flatten)]
@@ -39,10 +45,16 @@ pub async fn run(args: &Args, session: &Session) -> Result<(), Failure> {
     target.iter().try_for_each(DataDir::check)?;
     if let Some((old, target)) = args.from_data_dir.as_ref().zip(target.as_ref()) {
         mounts::check_input(old).map_err(Failure::bad_input)?;
-        show_member(
-            &target.salvage(old, |alarm| session.confirm(&[alarm.consent()]), &session.events()).await?,
-            session,
-        );
+        let wal = match &args.wal_dir {
+            Some(folder) => {
+                mounts::check_input(folder).map_err(Failure::bad_input)?;
+                std::path::absolute(folder).unwrap_or_else(|_| folder.clone()).display().to_string()
+            }
+            None => WAL.to_owned(),
+        };
+        let (wal, events) = ((!args.without_wal).then_some(wal.as_str()), session.events());
+        let salvage = target.salvage(old, wal, |alarm| session.confirm(&[alarm.consent()]), &events);
+        show_member(&tidily(salvage).await?, session);
         return Ok(());
     }
     match args.etcd.connection()? {

@@ -9,7 +9,8 @@ use keelson_core::Failure;
 use serde_json::json;
 
 use super::deletion::{DeletionFlags, excuse_positionals};
-use super::point::{PointFlags, tidily};
+use super::point::PointFlags;
+pub use super::point::tidily;
 use super::printable;
 use super::source::SnapshotArgs;
 use super::stores::{StoreFlags, Stores};
