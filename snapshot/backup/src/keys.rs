@@ -13,6 +13,10 @@ use aws_lc_rs::hmac;
 use keelson_core::{Code, Finding, Secret};
 use serde::{Deserialize, Serialize};
 
+use crate::Form;
+
+const PASSPHRASE_VARIABLE: &str = "KEELSON_IDENTITY_PASSPHRASE";
+
 /// A cluster's age identity. The hosts hold only [`Self::recipient`] and [`Self::mac_key`].
 #[derive(Clone)]
 pub struct RecoveryKey(age::x25519::Identity);
@@ -65,6 +69,28 @@ fn bad_identity(why: impl Into<String>) -> Finding {
     Finding::error(Code::IdentityInvalid, "this is not an age identity")
         .evidence(why)
         .remedy("Give the cluster's recovery.key, or a file from age-keygen. The key starts AGE-SECRET-KEY-.")
+}
+
+fn identity_text(mut bytes: Vec<u8>, passphrase: Option<&Secret>) -> Result<String, Finding> {
+    if Form::of(&bytes) == Some(Form::Encrypted) {
+        let locked = |why: String| {
+            bad_identity(why).remedy(format!("Set {PASSPHRASE_VARIABLE} to the passphrase that protects it."))
+        };
+        let passphrase = passphrase.ok_or_else(|| locked("it is encrypted".to_owned()))?;
+        let mut identity = age::scrypt::Identity::new(passphrase.expose().to_owned().into());
+        // The limit of the `age` program. The library's own follows this machine's speed.
+        identity.set_max_work_factor(22);
+        bytes = age::decrypt(&identity, &bytes).map_err(|error| locked(error.to_string()))?;
+    }
+    let text = String::from_utf8(bytes).map_err(|_| bad_identity("it is not text"))?;
+    let is_foreign = |line: &str| line.starts_with("AGE-PLUGIN-") || line.ends_with("PRIVATE KEY-----");
+    if key_lines(&text).any(|(_, line)| is_foreign(line)) {
+        return Err(bad_identity("it is an SSH key or a plugin's, and keelson encrypts to neither").remedy(
+            "Give recovery.key, or a recipient's file from age-keygen. Open a file that was encrypted to this key by \
+             other means with `age --decrypt`, and give the result.",
+        ));
+    }
+    Ok(text)
 }
 
 /// A signature, and which key made it.
@@ -139,16 +165,25 @@ pub struct Keyring {
 impl Keyring {
     /// Reads age identity files.
     pub fn from_files(paths: &[impl AsRef<Path>]) -> Result<Self, Finding> {
+        Self::from_protected_files(paths, None)
+    }
+
+    /// `passphrase` opens those that `age --passphrase` has encrypted.
+    pub fn from_protected_files(
+        paths: &[impl AsRef<Path>],
+        passphrase: Option<&Secret>,
+    ) -> Result<Self, Finding> {
         let mut keyring = Self::default();
         for path in paths.iter().map(AsRef::as_ref) {
             let named = |finding| Finding {
                 message: format!("cannot read {} as an age identity", path.display()),
                 ..finding
             };
-            let mut text = String::new();
+            let mut bytes = Vec::new();
             std::fs::File::open(path)
-                .and_then(|file| file.take(1 << 20).read_to_string(&mut text))
+                .and_then(|file| file.take(1 << 20).read_to_end(&mut bytes))
                 .map_err(|error| named(bad_identity(error.to_string())))?;
+            let text = identity_text(bytes, passphrase).map_err(named)?;
             keyring = keyring.with_identities(&text).map_err(named)?;
         }
         Ok(keyring)
@@ -362,5 +397,19 @@ mod tests {
         assert_eq!(Keyring::default().check("manifest", b"a", Some(&mac)), Ok(Authenticity::UnknownKey));
         assert_eq!(code(keyring.check("manifest", b"b", Some(&mac))), "snapshot-forged");
         assert_eq!(code(keyring.check("segment", b"a", Some(&mac))), "snapshot-forged");
+    }
+
+    #[test]
+    fn a_passphrase_opens_a_protected_identity() {
+        let mut lock = age::scrypt::Recipient::new("right".to_owned().into());
+        lock.set_work_factor(2);
+        let binary = age::encrypt(&lock, b"the key").unwrap();
+        for file in [binary, age::encrypt_and_armor(&lock, b"the key").unwrap().into_bytes()] {
+            assert_eq!(identity_text(file.clone(), Some(&Secret::new("right"))).unwrap(), "the key");
+            for passphrase in [None, Some(Secret::new("wrong"))] {
+                let refusal = identity_text(file.clone(), passphrase.as_ref()).unwrap_err();
+                assert!(refusal.remedy.contains(PASSPHRASE_VARIABLE), "{refusal}");
+            }
+        }
     }
 }

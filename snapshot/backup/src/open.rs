@@ -18,6 +18,7 @@ use crate::{Authenticity, IncludedFile, Keyring, Located, Manifest, STATE_FILE, 
 
 /// Enough to tell every form.
 pub(crate) const HEAD: usize = 40;
+const ARMOR: &[u8] = b"-----BEGIN AGE ENCRYPTED FILE-----";
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize)]
 #[serde(rename_all = "kebab-case")]
@@ -37,7 +38,7 @@ impl Form {
         match head {
             [0x28, 0xB5, 0x2F, 0xFD, ..] => Some(Form::Archive),
             [b'P', b'K', 3, 4, ..] => Some(Form::Zip),
-            _ if head.starts_with(b"age-encryption.org/") => Some(Form::Encrypted),
+            _ if head.starts_with(b"age-encryption.org/") || head.starts_with(ARMOR) => Some(Form::Encrypted),
             _ => Meta::has_magic(head).then_some(Form::Bare),
         }
     }
@@ -232,14 +233,18 @@ fn recognise<'a>(mut input: Box<dyn BufRead + 'a>) -> Result<(Form, Box<dyn BufR
         return Err(not_a_snapshot(match head.as_slice() {
             [] => "the file is empty",
             [0x1F, 0x8B, ..] => "it is compressed with gzip; run gunzip on it first",
-            _ if head.starts_with(b"-----BEGIN AGE") => "it is an armored age file; run age -d on it first",
             _ if head.iter().all(|byte| !byte.is_ascii_control() || byte.is_ascii_whitespace()) => {
                 "it is a text file"
             }
             _ => "its format is unknown, or its start is corrupt or truncated",
         }));
     };
-    Ok((form, Box::new(io::Cursor::new(head).chain(input))))
+    let is_armored = head.starts_with(ARMOR);
+    let whole = io::Cursor::new(head).chain(input);
+    if is_armored {
+        return Ok((form, Box::new(age::armor::ArmoredReader::new(whole))));
+    }
+    Ok((form, Box::new(whole)))
 }
 
 fn not_a_snapshot(why: &str) -> Finding {

@@ -166,3 +166,22 @@ async fn data_is_made_to_fit_its_quota_or_refused_and_a_full_disk_is_named() {
     let mut restore = desk.command("snapshot restore large --from backups --data-dir new --output=json");
     run(restore.env("PATH", desk.path(""))).exits(1).mentions("no space left").finding("data-dir-unwritable");
 }
+
+#[tokio::test]
+async fn an_armored_snapshot_is_restored_and_a_key_that_cannot_open_it_is_named() {
+    let (desk, source) = (Desk::new(), Etcd::start().await);
+    source.put("k", "v").await;
+    desk.save(&source, "plain");
+    let mut age = Command::new("age");
+    age.current_dir(desk.path("")).args(["--armor", "--recipient", desk.recipient.as_str()]);
+    run(age.args(["--output", "armored", "backups/plain.tar.zst"])).ok();
+    assert_eq!(desk.restore("./armored").await.dump(0).await, source.dump(0).await);
+
+    std::fs::write(desk.path("plugin"), "AGE-PLUGIN-YUBIKEY-1QQQQ\n").unwrap();
+    for (key, hint) in [("plugin", "age --decrypt"), ("armored", "KEELSON_IDENTITY_PASSPHRASE")] {
+        desk.keelson(&format!("snapshot verify ./armored -i {key}"))
+            .exits(1)
+            .mentions(hint)
+            .finding("identity-invalid");
+    }
+}

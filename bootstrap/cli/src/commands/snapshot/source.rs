@@ -4,7 +4,7 @@ use std::path::{Path, PathBuf};
 
 use keelson_backup::store::Address;
 use keelson_backup::{Keyring, Located, Unpack, Verified, open_any, resolve};
-use keelson_core::{Code, Failure, Finding};
+use keelson_core::{Code, Failure, Finding, Secret};
 
 use super::stores::{StoreFlags, Stores};
 use crate::mounts;
@@ -42,7 +42,8 @@ impl SnapshotArgs {
             paths.extend(Some(session.directory().join("recovery.key")).filter(|path| path.exists()));
         }
         paths.iter().try_for_each(|path| mounts::check_input(path)).map_err(Failure::bad_input)?;
-        let keyring = Keyring::from_files(&paths)?;
+        let passphrase = std::env::var("KEELSON_IDENTITY_PASSPHRASE").ok().map(Secret::new);
+        let keyring = Keyring::from_protected_files(&paths, passphrase.as_ref())?;
         Ok(stores.mac_key.iter().cloned().fold(keyring, Keyring::with_mac_key))
     }
 
