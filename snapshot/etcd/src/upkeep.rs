@@ -137,6 +137,12 @@ async fn healthy(connection: &Connection) -> Result<Survey, Failure> {
     connection.validate()?;
     let seen = survey(connection).await;
     refuse_faults(&seen)?;
+    if !seen.has_quorum() {
+        return Err(Finding::error(Code::EtcdSettings, "the endpoints lead only to learners")
+            .evidence("etcd serves no upkeep on a learner")
+            .remedy("Give a voting member in --endpoints.")
+            .into());
+    }
     if seen.unseen().any(|peer| !peer.learner) {
         let all = survey(&seen.widen(connection.clone())).await;
         refuse_faults(&all)?;

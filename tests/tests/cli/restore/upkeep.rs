@@ -86,6 +86,7 @@ async fn a_learner_stops_no_upkeep_and_is_named_if_it_would_fill_etcd_again() {
     let (id, first) = (add_learner(&mut etcd).await, format!("--endpoints={}", etcd.endpoint(0)));
     let defrag = desk.keelson(&format!("etcd defrag --cluster {first}")).exits(0).json();
     assert_eq!(defrag["members"].as_array().unwrap().len(), 1);
+    desk.keelson(&format!("etcd defrag --endpoints={}", etcd.endpoint(1))).exits(1).finding("etcd-settings");
 
     while etcd.client().await.put("same", vec![7; 200_000], None).await.is_ok() {}
     let recover = format!("etcd recover {first} --copy-to backups --yes");
