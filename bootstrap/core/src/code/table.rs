@@ -32,6 +32,15 @@ codes! {
         StalledOnBusyHost = "stalled-on-busy-host",
             "A wait showed no progress for ten deadlines, while a host's components lacked processor time.",
             "Stop what else keeps that host busy, or give it more processor time, and run the command again.";
+        EtcdLearnerFull = "etcd-learner-full",
+            "The voters have room again, but a learner is full and will raise NOSPACE anew.",
+            "Remove the learner, run `etcd recover` again, and add it anew.";
+        ObjectsLeftOut = "objects-left-out",
+            "A namespace was extracted without the objects that its other objects make again.",
+            "Extract one by KIND/NAME if it is needed as it was.";
+        S3CredentialsExpired = "s3-credentials-expired",
+            "The session token has expired or is not valid.",
+            "Renew it, or give the sidecar a profile or a role.";
     }
     "The cluster file" {
         ConfigEncoding = "config-encoding",
@@ -686,8 +695,8 @@ codes! {
             "The database's checksum is right but its pages are not: it was corrupt in etcd.",
             "Use an earlier snapshot, and replace that member.";
         IdentityInvalid = "identity-invalid",
-            "A key file cannot be read, or is no age identity.",
-            "Give `recovery.key`, or a file from `age-keygen`.";
+            "A key file cannot be read, lacks its passphrase, or is no age identity.",
+            "Give `recovery.key` or a file from `age-keygen`, and set `KEELSON_IDENTITY_PASSPHRASE` if it is protected.";
         IdentityNeeded = "identity-needed",
             "The snapshot is encrypted and no key was given.",
             "Give `--identity FILE`.";
@@ -719,14 +728,14 @@ codes! {
             "A record is unreadable, or its archive is missing or has changed size.",
             "Copy both from a store that has them whole, or take a new snapshot. Delete nothing.";
         S3CredentialsMissing = "s3-credentials-missing",
-            "No keys, profile or role was found.",
+            "No keys, profile or role could be loaded.",
             "Set the `AWS_*` variables or the file's keys.";
         S3Denied = "s3-denied",
-            "The keys are wrong or lack a permission, or the clocks disagree.",
-            "Check them against the list in [snapshots.md](snapshots.md#s3).";
+            "The keys are wrong or lack a permission, the KMS key cannot be used, or the clocks disagree.",
+            "Check them against [s3.md](s3.md#permissions).";
         S3Failed = "s3-failed",
             "S3 answered with another error.",
-            "See the evidence; try the other addressing style.";
+            "See the evidence.";
         S3NoBucket = "s3-no-bucket",
             "The bucket does not exist.",
             "Create it, or correct its name.";
@@ -850,8 +859,8 @@ codes! {
             "A segment has a newer format.",
             "Use the keelson that wrote it.";
         ChangesUntimed = "changes-untimed",
-            "The time falls where etcd changed and nothing watched it.",
-            "Give one of the revisions that it names.";
+            "Nothing watched etcd at that time, or the sidecar's clock jumped across it.",
+            "Give `--revision`.";
         DataDirNotEmpty = "data-dir-not-empty",
             "The directory holds something, or another restore is writing to it.",
             "Restore into a new one.";
@@ -907,8 +916,8 @@ codes! {
             "There is no route, or the connection broke.",
             "Check the address, the scheme and firewalls.";
         MemberDataUnusable = "member-data-unusable",
-            "`--from-data-dir` has no database, or etcd runs on it.",
-            "Stop the member, and give its data directory.";
+            "A member's database is missing or in use, or its log is missing or damaged.",
+            "Stop the member and give its data directory; see `--wal-dir` and `--without-wal`.";
         MembershipInvalid = "membership-invalid",
             "`--initial-cluster` lacks `--name`.",
             "List this member too.";
@@ -946,7 +955,7 @@ codes! {
             "A member has no room for the new data beside the old.",
             "Free some space.";
         RestoreOverQuota = "restore-over-quota",
-            "The data is larger than etcd's quota.",
+            "The data is larger than etcd's quota (a warning with `--data-dir` when the quota is not given).",
             "Raise `quota-backend-bytes`.";
         RestoreTakenBack = "restore-taken-back",
             "The swap failed, and the old data is in place again.",
