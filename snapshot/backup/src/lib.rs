@@ -22,6 +22,7 @@ mod safeguard;
 mod save;
 mod sidecar;
 pub mod store;
+mod surroundings;
 mod tip;
 
 use std::io;
@@ -38,7 +39,7 @@ pub use prune::{Pruning, Verdict};
 pub use resolve::{Located, resolve};
 pub use retention::Retention;
 pub use save::{Delivery, Destination, SaveRequest, Saved, save};
-pub use sidecar::{OwnCluster, RefusedStore, Schedule, Sidecar};
+pub use sidecar::{MOST_LAG, OwnCluster, RefusedStore, Schedule, Sidecar};
 
 /// Runs file or CPU work off the runtime's threads.
 pub(crate) async fn blocking<T: Send + 'static>(

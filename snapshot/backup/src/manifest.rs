@@ -38,7 +38,7 @@ impl fmt::Display for Origin {
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Summary {
     pub name: String,
-    /// The snapshot holds every write that was acknowledged before this.
+    /// Taken just after its revision was fixed, so it holds no later write. Earlier releases took it just before.
     pub created: Timestamp,
     pub origin: Origin,
     /// Whose it is: a keelson cluster's id, or else `etcd_cluster_id`.

@@ -56,8 +56,18 @@ impl Pruning {
         cluster_id: &str,
         retention: &Retention,
     ) -> Result<Self, Finding> {
+        Self::at(store, listing, cluster_id, retention, Timestamp::now()).await
+    }
+
+    pub(crate) async fn at(
+        store: &dyn Store,
+        listing: &Listing,
+        cluster_id: &str,
+        retention: &Retention,
+        now: Timestamp,
+    ) -> Result<Self, Finding> {
         let segments = changes::segments(store).await?;
-        Ok(Self::decide(listing, segments, cluster_id, retention, Timestamp::now()))
+        Ok(Self::decide(listing, segments, cluster_id, retention, now))
     }
 
     fn decide(

@@ -2,15 +2,19 @@
 //!
 //! Each scheduled snapshot has a chain of segments that starts at its revision and runs on at least to
 //! the next snapshot's. A chain goes when retention drops its snapshot, so what stays is always whole.
-//! Every link is checked by a fingerprint of one revision's changes, so two histories cannot be joined.
+//! A chain is continued only on an etcd that is proven to descend from the one that it is of: see [`witness`].
 
 mod chain;
+mod ends;
 mod feed;
+mod hedged;
 mod recorder;
 mod revision;
 mod route;
 mod segment;
+mod tail;
 mod window;
+pub(crate) mod witness;
 
 use std::collections::BTreeSet;
 
@@ -18,7 +22,7 @@ use futures::{FutureExt, StreamExt, TryStreamExt, stream};
 use keelson_core::Finding;
 
 pub(crate) use self::recorder::{Recorder, Report};
-pub(crate) use self::revision::{encode_lease, revision_key};
+pub(crate) use self::revision::{Entry, Revision, encode_lease, revision_key};
 pub use self::route::Point;
 pub(crate) use self::route::{Route, routes};
 pub(crate) use self::segment::{Name, Segment};

@@ -1,6 +1,6 @@
 //! A segment: two lines of JSON, then revisions, compressed and perhaps encrypted.
 //!
-//! The first line is the header, which holds the payload's SHA-256. The second seals the first. The payload
+//! The first line is the header, with the payload's SHA-256 and a [`Proof`]. The second seals the first. The payload
 //! is big-endian: the length and text of the previous revision's tip, a count and (ID, TTL) of leases, then
 //! for each revision its time, a count, and (deleted, length, bytes) of entries.
 //!
@@ -12,12 +12,14 @@ use std::io::{self, Read};
 use std::sync::Arc;
 
 use aws_lc_rs::digest::{SHA256, digest};
+use futures::StreamExt;
 use keelson_core::{Code, Finding};
 use serde::{Deserialize, Serialize};
 
 use super::FOLDER;
 use super::revision::{Entry, Revision};
-use crate::store::Store;
+use super::witness::Proof;
+use crate::store::{Store, unreadable};
 use crate::{Authenticity, Keyring, Mac, MacKey, Recipients, blocking};
 
 const FORMAT: u32 = 2;
@@ -25,6 +27,7 @@ const PURPOSE: &str = "change segment";
 const NO_TIP: &str = "none";
 /// A segment is cut at a few MiB, but never inside a revision, and one revision can delete every key.
 const LARGEST: usize = 1 << 30;
+const LONGEST_HEADER: usize = 64 << 10;
 
 /// What a listing shows of a segment: `changes/SNAPSHOT/FIRST-LAST-FROM-UNTIL-HISTORY-TIP[-late].seg`.
 #[derive(Debug, Clone, Default, PartialEq, Eq)]
@@ -79,6 +82,9 @@ struct Header {
     /// Only format 1 has it here.
     #[serde(default, skip_serializing)]
     previous: Option<String>,
+    /// Only a recorder reads it.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    proof: Option<Proof>,
     encrypted: bool,
     /// Of the payload once it is unpacked.
     size: usize,
@@ -102,7 +108,17 @@ pub(crate) struct Segment {
 }
 
 impl Segment {
+    #[cfg(test)]
     pub fn seal(&self, recipients: &Recipients, key: Option<&MacKey>) -> io::Result<Vec<u8>> {
+        self.seal_with(None, recipients, key)
+    }
+
+    pub(super) fn seal_with(
+        &self,
+        proof: Option<Proof>,
+        recipients: &Recipients,
+        key: Option<&MacKey>,
+    ) -> io::Result<Vec<u8>> {
         let plain = self.encode();
         let mut payload = Vec::new();
         recipients.encrypt(&mut zstd::bulk::compress(&plain, 1)?.as_slice(), &mut payload)?;
@@ -110,12 +126,27 @@ impl Segment {
             format: FORMAT,
             name: self.name.to_string(),
             previous: None,
+            proof,
             encrypted: !recipients.is_empty(),
             size: plain.len(),
             sha256: sha256(&payload),
         })?;
         let seal = Seal { sha256: sha256(&header), mac: key.map(|key| key.sign(PURPOSE, &header)) };
         Ok([header, serde_json::to_vec(&seal)?, payload].join(&b'\n'))
+    }
+
+    /// `None` if the segment has none, is damaged or has gone: the log then starts anew from a snapshot.
+    pub(super) async fn proof(store: &dyn Store, name: &Name) -> Result<Option<Proof>, Finding> {
+        let object = name.to_string();
+        let Some(mut body) = store.get(&object).await? else { return Ok(None) };
+        let mut head = Vec::new();
+        while !head.contains(&b'\n') && head.len() < LONGEST_HEADER {
+            let Some(piece) = body.next().await else { break };
+            head.extend_from_slice(&piece.map_err(|error| unreadable(&store.locate(&object), &error))?);
+        }
+        let line = head.split(|byte| *byte == b'\n').next().unwrap_or_default();
+        let header = serde_json::from_slice::<Header>(line).ok();
+        Ok(header.filter(|header| header.name == object).and_then(|header| header.proof))
     }
 
     pub async fn fetch(

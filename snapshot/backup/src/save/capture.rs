@@ -2,30 +2,97 @@
 //!
 //! This task receives, a thread hashes and checks the pages, and zstd's threads compress.
 
-use std::sync::Arc;
+use std::sync::{Arc, Mutex, PoisonError};
 
+use futures::FutureExt;
 use keelson_core::{Code, Events, Finding, units};
-use keelson_etcd::Member;
+use keelson_etcd::{Chunk, Connection, Member, SnapshotStream};
 use tokio::sync::mpsc;
 
-use super::SaveRequest;
+use super::{Archive, Begun, Capture, SaveRequest};
 use crate::archive::{ArchiveWriter, Intake, PIECE, Spool};
 use crate::manifest::FORMAT;
 use crate::mvcc::Contents;
-use crate::{IncludedFile, Manifest, Summary, blocking, scratch_failed};
+use crate::store::{Body, Reply, body_from};
+use crate::{
+    IncludedFile, Keyring, Located, Manifest, Recipients, Summary, Unpack, blocking, open, scratch_failed,
+};
 
 const HASH: u64 = 32;
 
-/// `summary.revision` is the cluster's from before the stream, which the file must reach.
-pub(super) async fn capture(
+impl Capture for Connection {
+    fn begin<'a>(&'a self, request: &'a SaveRequest) -> Reply<'a, Begun> {
+        async move {
+            let spool = Spool::new(request.scratch_file()?);
+            let (member, revision) = self.member_with_quorum().await?;
+            let status = member.status().await?;
+            let mut stream = member.snapshot().await?;
+            let Some(first) = stream.next().await? else {
+                return Err(cut(&member, "it was empty".to_owned()));
+            };
+            let archive =
+                Spooled { member: member.clone(), opening: Mutex::new(Some((stream, first))), spool };
+            Ok(Begun { member: Arc::new(member), status, revision, archive: Box::new(archive) })
+        }
+        .boxed()
+    }
+
+    fn verify<'a>(&'a self, copy: &'a Located) -> Reply<'a, Option<String>> {
+        async move {
+            let keyring = Keyring::default();
+            Ok(open(copy, &keyring, Unpack::Temporary).await?.contents.tip)
+        }
+        .boxed()
+    }
+}
+
+struct Spooled {
+    member: Member,
+    /// The stream and its first chunk, until they are read.
+    opening: Mutex<Option<(SnapshotStream, Chunk)>>,
+    spool: Arc<Spool>,
+}
+
+impl Archive for Spooled {
+    fn fill<'a>(&'a self, summary: Summary, request: &'a SaveRequest, events: &'a Events) -> Reply<'a, ()> {
+        let opening = self.opening.lock().unwrap_or_else(PoisonError::into_inner).take();
+        async move {
+            let Some((stream, first)) = opening else { return Ok(()) };
+            capture(&self.member, stream, first, summary, request, &self.spool, events).await
+        }
+        .boxed()
+    }
+
+    fn body(&self, recipients: &Recipients) -> Body {
+        let (mut input, recipients) = (self.spool.follow(), recipients.clone());
+        body_from(move |output| recipients.encrypt(&mut input, output))
+    }
+
+    fn summary(&self) -> Option<Summary> {
+        self.spool.summary()
+    }
+
+    fn abandon(&self) {
+        self.spool.fail();
+    }
+}
+
+/// However the save ends, no thread goes on waiting for the spool.
+impl Drop for Spooled {
+    fn drop(&mut self) {
+        self.spool.fail();
+    }
+}
+
+async fn capture(
     member: &Member,
+    mut stream: SnapshotStream,
+    first: Chunk,
     summary: Summary,
     request: &SaveRequest,
     spool: &Arc<Spool>,
     events: &Events,
 ) -> Result<(), Finding> {
-    let mut stream = member.snapshot().await?;
-    let Some(first) = stream.next().await? else { return Err(cut(member, "it was empty".to_owned())) };
     let size = first.remaining().saturating_add(first.len() as u64 + HASH);
 
     let (sender, receiver) = mpsc::channel(4);

@@ -6,9 +6,9 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use futures::{StreamExt, TryStreamExt};
 use keelson_core::{Code, Events, Finding};
 
-use crate::archive::Spool;
+use super::Archive;
 use crate::manifest::LARGEST_RECORD;
-use crate::store::{Body, Creation, Store, body_from, body_of};
+use crate::store::{Body, Creation, Store, body_of};
 use crate::tip::TipKey;
 use crate::{MacKey, Recipients, Record, Retention, naming};
 
@@ -50,7 +50,7 @@ impl Destination {
         name: &str,
         cluster_id: &str,
         mac_key: Option<&MacKey>,
-        spool: &Arc<Spool>,
+        source: &dyn Archive,
         events: &Events,
     ) -> Result<Record, Finding> {
         let swept = self.store.sweep(cluster_id).await;
@@ -59,14 +59,11 @@ impl Destination {
             return Err(Finding { message, ..down.clone() });
         }
         let encrypted = !self.recipients.is_empty();
-        let body = || {
-            let (mut input, recipients) = (spool.follow(), self.recipients.clone());
-            std::future::ready(Ok(body_from(move |output| recipients.encrypt(&mut input, output))))
-        };
+        let body = || std::future::ready(Ok(source.body(&self.recipients)));
         let archive = naming::archive(name, encrypted);
         let size = self.create(&archive, body).await?;
         let size = size.ok_or_else(|| name_taken(name, self.store.locate(&archive)))?;
-        let summary = spool.summary().ok_or_else(|| {
+        let summary = source.summary().ok_or_else(|| {
             Finding::error(Code::Internal, format!("{} took an unfinished archive", self.store.location()))
                 .evidence(name)
                 .remedy("Report this.")

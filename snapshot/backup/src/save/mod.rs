@@ -6,19 +6,66 @@ mod deliver;
 use std::fs::File;
 use std::path::PathBuf;
 use std::pin::pin;
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
+use std::time::Duration;
 
 use futures::future::{Either, join_all, select};
 use jiff::Timestamp;
 use keelson_core::{Code, Events, Failure, Finding};
-use keelson_etcd::Connection;
+use keelson_etcd::{Connection, Status};
+use tokio::sync::oneshot;
 use tokio_util::sync::CancellationToken;
 
 pub use self::deliver::Destination;
 pub(crate) use self::deliver::name_taken;
-use crate::archive::Spool;
-use crate::store::Store;
-use crate::{IncludedFile, MacKey, Origin, Record, Summary, catalog, naming, scratch_failed};
+use crate::changes::witness;
+use crate::store::{Body, Reply, Store};
+use crate::surroundings::{Member, Surroundings};
+use crate::{
+    IncludedFile, Located, MacKey, Origin, Recipients, Record, Summary, catalog, naming, scratch_failed,
+};
+
+const WITNESS_PATIENCE: Duration = Duration::from_secs(3);
+
+/// Makes archives of an etcd, and checks them. It is where the threads and the working copies are.
+pub(crate) trait Capture: Send + Sync {
+    /// Returns once etcd has fixed what the snapshot holds.
+    fn begin<'a>(&'a self, request: &'a SaveRequest) -> Reply<'a, Begun>;
+
+    /// Reads a stored archive that is not encrypted, and gives its plain tip.
+    fn verify<'a>(&'a self, copy: &'a Located) -> Reply<'a, Option<String>>;
+}
+
+pub(crate) struct Begun {
+    pub member: Arc<dyn Member>,
+    pub status: Status,
+    /// The cluster's from before the stream, which the snapshot must reach.
+    pub revision: i64,
+    pub archive: Box<dyn Archive>,
+}
+
+/// One archive, which stores read while it is being made.
+pub(crate) trait Archive: Send + Sync {
+    /// Reads the snapshot to its end and verifies it. Only then does a body end.
+    fn fill<'a>(&'a self, summary: Summary, request: &'a SaveRequest, events: &'a Events) -> Reply<'a, ()>;
+
+    fn body(&self, recipients: &Recipients) -> Body;
+
+    /// Once it is verified.
+    fn summary(&self) -> Option<Summary>;
+
+    /// Ends every body in an error.
+    fn abandon(&self);
+}
+
+/// What a sidecar adds to a save, so that no store waits for another.
+#[derive(Default)]
+pub(crate) struct Round {
+    /// One for each destination, which is told its outcome as soon as there is one.
+    pub reports: Vec<oneshot::Sender<Result<Record, Finding>>>,
+    /// Shared stores that are too busy to take part, and are owed the snapshot.
+    pub passed_over: Vec<String>,
+}
 
 #[derive(Debug, Clone, Default)]
 pub struct SaveRequest {
@@ -95,25 +142,46 @@ pub async fn save(
     destinations: &[Destination],
     events: &Events,
 ) -> Result<Saved, Failure> {
+    save_in(&Surroundings::real(etcd), request, destinations, Round::default(), events).await
+}
+
+pub(crate) async fn save_in(
+    surroundings: &Surroundings,
+    request: &SaveRequest,
+    destinations: &[Destination],
+    round: Round,
+    events: &Events,
+) -> Result<Saved, Failure> {
     let refusals = match &request.name {
         Some(name) => check_name_is_free(name, destinations).await?,
         None => vec![None; destinations.len()],
     };
-    let spool = Abandon(Spool::new(request.scratch_file()?));
-    let spool = &spool.0;
-    let starting = request.cancel.run_until_cancelled(Box::pin(start(etcd, request)));
-    let (member, summary) = starting.await.ok_or_else(interrupted)??;
-    let (name, cluster_id) = (summary.name.clone(), summary.cluster_id.clone());
+    let starting = request.cancel.run_until_cancelled(Box::pin(start(surroundings, request, destinations)));
+    let (archive, summary) = starting.await.ok_or_else(interrupted)??;
+    let (archive, trouble) = (archive.as_ref(), OnceLock::<Finding>::new());
 
-    // A store that cannot say whether the name is free is not written to.
-    let deliveries = destinations.iter().zip(refusals).map(|(destination, refusal)| async {
-        refusal.map_or(Ok(()), Err)?;
-        destination.deliver(&name, &cluster_id, request.mac_key.as_ref(), spool, events).await
-    });
+    let (mut deliveries, mut reports) = (Vec::new(), round.reports.into_iter());
+    for (to, refusal) in destinations.iter().zip(refusals) {
+        let (report, summary, trouble) = (reports.next(), &summary, &trouble);
+        deliveries.push(async move {
+            let outcome = match refusal {
+                // A store that cannot say whether the name is free is not written to.
+                Some(finding) => Err(finding),
+                None => {
+                    to.deliver(&summary.name, &summary.cluster_id, request.mac_key.as_ref(), archive, events)
+                        .await
+                }
+            };
+            let outcome = outcome.map_err(|finding| trouble.get().cloned().unwrap_or(finding));
+            if let Some(report) = report {
+                let _ = report.send(outcome.clone());
+            }
+            outcome
+        });
+    }
     let mut deliveries = pin!(join_all(deliveries));
-    let trouble = pin!(async {
-        let capture = Box::pin(capture::capture(&member, summary, request, spool, events));
-        match request.cancel.run_until_cancelled(capture).await {
+    let failing = pin!(async {
+        match request.cancel.run_until_cancelled(archive.fill(summary.clone(), request, events)).await {
             Some(Err(finding)) => finding,
             _ => {
                 request.cancel.cancelled().await;
@@ -121,34 +189,27 @@ pub async fn save(
             }
         }
     });
-    let (outcomes, trouble) = match select(trouble, &mut deliveries).await {
-        Either::Right((outcomes, _)) => (outcomes, None),
+    let outcomes = match select(failing, &mut deliveries).await {
+        Either::Right((outcomes, _)) => outcomes,
         Either::Left((finding, _)) => {
-            spool.fail();
-            (deliveries.await, Some(finding))
+            let _ = trouble.set(finding);
+            archive.abandon();
+            deliveries.await
         }
     };
 
-    let Some(summary) = spool.summary().filter(|_| outcomes.iter().any(Result::is_ok)) else {
+    let trouble = trouble.get().cloned();
+    let Some(summary) = archive.summary().filter(|_| outcomes.iter().any(Result::is_ok)) else {
         let causes = || outcomes.into_iter().filter_map(Result::err).collect();
         return Err(trouble.map_or_else(causes, |finding| vec![finding]).into());
     };
-    let deliveries = destinations.iter().zip(outcomes).map(|(destination, outcome)| Delivery {
-        store: destination.store.location(),
-        outcome: outcome.map_err(|finding| trouble.clone().unwrap_or(finding)),
-    });
+    let deliveries = destinations
+        .iter()
+        .zip(outcomes)
+        .map(|(destination, outcome)| Delivery { store: destination.store.location(), outcome });
     let mut saved = Saved { summary, deliveries: deliveries.collect() };
-    note_debts(&mut saved, destinations, events).await;
+    note_debts(&mut saved, destinations, round.passed_over, events).await;
     Ok(saved)
-}
-
-/// However the save ends, no thread goes on waiting for the spool.
-struct Abandon(Arc<Spool>);
-
-impl Drop for Abandon {
-    fn drop(&mut self) {
-        self.0.fail();
-    }
 }
 
 fn interrupted() -> Finding {
@@ -157,11 +218,15 @@ fn interrupted() -> Finding {
         .remedy("Run the command again. Earlier snapshots are intact.")
 }
 
-async fn start(etcd: &Connection, request: &SaveRequest) -> Result<(keelson_etcd::Member, Summary), Finding> {
-    let now = Timestamp::now();
+async fn start(
+    surroundings: &Surroundings,
+    request: &SaveRequest,
+    destinations: &[Destination],
+) -> Result<(Box<dyn Archive>, Summary), Finding> {
+    let Begun { member, status, revision, archive } = surroundings.capture.begin(request).await?;
+    // An earlier date would let `--at` start from a snapshot that holds later writes.
+    let now = surroundings.clock.now();
     let created = Timestamp::from_millisecond(now.as_millisecond()).unwrap_or(now);
-    let (member, revision) = etcd.member_with_quorum().await?;
-    let status = member.status().await?;
     let etcd_cluster_id = format!("{:x}", status.cluster_id);
     let cluster_id = request.cluster_id.clone().unwrap_or_else(|| etcd_cluster_id.clone());
     let summary = Summary {
@@ -176,7 +241,13 @@ async fn start(etcd: &Connection, request: &SaveRequest) -> Result<(keelson_etcd
         kubernetes_version: request.kubernetes_version.clone(),
         ..Summary::default()
     };
-    Ok((member, summary))
+    if request.origin == Origin::Scheduled {
+        for to in destinations {
+            // Without it the snapshot is as good, but a sidecar that restarts takes another.
+            witness::grant(member.as_ref(), &summary.name, &to.recipients, WITNESS_PATIENCE).await;
+        }
+    }
+    Ok((archive, summary))
 }
 
 /// Gives, for each destination, why it could not be asked.
@@ -199,13 +270,19 @@ pub(crate) async fn holder_of(name: &str, store: &dyn Store) -> Result<Option<St
 }
 
 /// Writes into one local record which shared stores lack the snapshot.
-async fn note_debts(saved: &mut Saved, destinations: &[Destination], events: &Events) {
+async fn note_debts(
+    saved: &mut Saved,
+    destinations: &[Destination],
+    passed_over: Vec<String>,
+    events: &Events,
+) {
     let owed_to: Vec<_> = (destinations.iter().zip(&saved.deliveries))
         .filter(|(to, _)| to.store.is_shared())
         .filter(|(_, delivery)| {
             delivery.outcome.as_ref().is_err_and(|finding| finding.code != Code::SnapshotExists)
         })
         .map(|(_, delivery)| delivery.store.clone())
+        .chain(passed_over)
         .collect();
     for (to, delivery) in destinations.iter().zip(&mut saved.deliveries) {
         if let (Ok(record), false) = (&mut delivery.outcome, owed_to.is_empty() || to.store.is_shared()) {

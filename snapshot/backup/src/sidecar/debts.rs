@@ -5,13 +5,18 @@ use keelson_core::{Code, Events, Finding};
 
 use crate::catalog::{self, Listing};
 use crate::safeguard::Safeguard;
-use crate::save::name_taken;
+use crate::save::{Capture, name_taken};
 use crate::store::{Creation, body_from, listing_incomplete, reader_of};
 use crate::tip::TipKey;
-use crate::{Destination, Keyring, Located, MacKey, Origin, Recipients, Record, Unpack, naming, open};
+use crate::{Destination, Located, MacKey, Origin, Recipients, Record, naming};
 
 /// The records in `local` that `to` is owed, newest first, each with whether its retention would keep it.
-pub(super) fn owed<'a>(local: &'a Listing, to: &Destination, cluster_id: &str) -> Vec<(&'a Record, bool)> {
+pub(super) fn owed<'a>(
+    local: &'a Listing,
+    to: &Destination,
+    cluster_id: &str,
+    now: Timestamp,
+) -> Vec<(&'a Record, bool)> {
     let location = to.store.location();
     let is_owed =
         |record: &&Record| record.summary.cluster_id == cluster_id && record.owed_to.contains(&location);
@@ -20,7 +25,7 @@ pub(super) fn owed<'a>(local: &'a Listing, to: &Destination, cluster_id: &str) -
     let summaries = local.records.iter().map(|record| &record.summary);
     let history: Vec<_> =
         summaries.filter(|it| it.cluster_id == cluster_id && it.origin == Origin::Scheduled).collect();
-    let (waiting, now) = (Vec::from_iter(scheduled.iter().map(|record| &record.summary)), Timestamp::now());
+    let waiting = Vec::from_iter(scheduled.iter().map(|record| &record.summary));
     let reasons = Safeguard::new(&history, &[], now).judge(&waiting, &to.retention, now);
     let kept = reasons.into_iter().map(|reasons| !reasons.is_empty());
     let mut all: Vec<_> =
@@ -36,6 +41,7 @@ pub(super) async fn pay(
     record: &Record,
     to: &Destination,
     mac_key: Option<&MacKey>,
+    capture: &dyn Capture,
     events: &Events,
 ) -> Result<(), Finding> {
     let (copy, name) = (Located::of(&from.store, record), &record.summary.name);
@@ -51,7 +57,7 @@ pub(super) async fn pay(
     }
     let mut summary = record.summary.clone();
     if !record.encrypted {
-        match open(&copy, &Keyring::default(), Unpack::Temporary).await {
+        match capture.verify(&copy).await {
             // These say nothing about the snapshot itself.
             Err(finding)
                 if matches!(
@@ -66,16 +72,18 @@ pub(super) async fn pay(
                 return Ok(());
             }
             // The local record may have it under another key than this store's.
-            Ok(verified) => summary.tip = verified.contents.tip,
+            Ok(tip) => summary.tip = tip,
         }
     }
     let recipients = if record.encrypted { Recipients::default() } else { to.recipients.clone() };
     let encrypted = record.encrypted || !recipients.is_empty();
     let body = || async {
         let body = from.store.get(&copy.object).await?;
-        let mut input =
-            reader_of(body.ok_or_else(|| crate::resolve::not_found(name, "it was just removed"))?);
-        let recipients = recipients.clone();
+        let body = body.ok_or_else(|| crate::resolve::not_found(name, "it was just removed"))?;
+        if recipients.is_empty() {
+            return Ok(body);
+        }
+        let (mut input, recipients) = (reader_of(body), recipients.clone());
         Ok(body_from(move |output| recipients.encrypt(&mut input, output)))
     };
     let archive = naming::archive(name, encrypted);
@@ -100,7 +108,8 @@ async fn size_of_object(to: &Destination, name: &str) -> Result<u64, Finding> {
 }
 
 pub(super) async fn strike(from: &Destination, record: &Record, to: &Destination) -> Result<(), Finding> {
-    let mut record = record.clone();
+    // It may have been pruned during the upload, and must not come back.
+    let Some(mut record) = from.record_of(&record.summary.name).await? else { return Ok(()) };
     record.owed_to.retain(|location| *location != to.store.location());
     catalog::write_record(from.store.as_ref(), &record).await
 }

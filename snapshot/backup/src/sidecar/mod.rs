@@ -1,6 +1,7 @@
 //! The sidecar: snapshots on a schedule, beside any etcd. It outlasts every fault of etcd and the stores.
 
 mod debts;
+mod lag;
 mod own;
 mod recording;
 mod rehearsal;
@@ -16,6 +17,7 @@ use std::path::PathBuf;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
+use futures::future::BoxFuture;
 use jiff::Timestamp;
 use keelson_core::{Code, Events, Finding};
 use keelson_etcd::Connection;
@@ -28,9 +30,11 @@ use tokio_util::sync::CancellationToken;
 pub use self::own::OwnCluster;
 use self::rounds::Rounds;
 pub use self::schedule::Schedule;
-use self::seat::{Holder, Seat};
+use self::seat::{Handover, Holder, Seat};
+pub use self::status::MOST_LAG;
 use self::status::{Status, StoreStatus};
-use crate::{Destination, read_included};
+use crate::surroundings::Surroundings;
+use crate::{Destination, Summary, read_included};
 
 /// For tidying up after a signal. Docker kills after ten seconds.
 const SHUTDOWN: Duration = Duration::from_secs(5);
@@ -63,16 +67,21 @@ pub struct Sidecar {
 /// What the sidecar's tasks share.
 pub(crate) struct Shared {
     pub settings: Sidecar,
+    pub surroundings: Surroundings,
     pub events: Events,
     pub stop: CancellationToken,
     /// One for each destination. A store that is not shared has no seat, and is always written to.
     seats: Vec<Option<Seat>>,
-    /// Changes whenever this sidecar has put a snapshot into a store.
-    pub saved: watch::Sender<()>,
+    /// For each destination, the last good snapshot that this sidecar took for it.
+    pub saved: Vec<watch::Sender<Option<Summary>>>,
     status: Mutex<Status>,
 }
 
 impl Shared {
+    fn now(&self) -> Timestamp {
+        self.surroundings.clock.now()
+    }
+
     fn status(&self) -> MutexGuard<'_, Status> {
         self.status.lock().unwrap_or_else(PoisonError::into_inner)
     }
@@ -99,15 +108,29 @@ impl Shared {
 impl Sidecar {
     /// Runs until `stop`.
     pub async fn run(self, events: Events, stop: CancellationToken) {
+        let surroundings = Surroundings::real(&self.etcd);
+        let (shared, contenders) = self.prepare(surroundings, events, stop);
+        work(shared, contenders).await;
+    }
+
+    /// Also gives the tasks that contend for its seats.
+    fn prepare(
+        self,
+        surroundings: Surroundings,
+        events: Events,
+        stop: CancellationToken,
+    ) -> (Arc<Shared>, Vec<BoxFuture<'static, ()>>) {
         let places: Vec<_> = self.destinations.iter().map(|to| to.store.location()).collect();
         events.step(format!("snapshots {} to {}", self.schedule, places.join(", ")));
         let mut contenders = Vec::new();
         let seats = self.destinations.iter().map(|to| {
             let duty = to.store.is_shared().then(|| format!("uploads to {}", to.store.location()))?;
-            let (seat, contender) = Seat::contend(&self.etcd, &duty, stop.clone());
+            let (seat, contender) =
+                Seat::contend(surroundings.etcd.clone(), &duty, Handover::Quick, stop.clone());
             contenders.push(contender);
             Some(seat)
         });
+        let seats = seats.collect();
         let stores = places.into_iter().map(|location| StoreStatus { location, ..StoreStatus::default() });
         // These come last, so that a destination and its status have the same index.
         let refused = self.refused.iter().cloned().map(|RefusedStore { location, why }| StoreStatus {
@@ -121,62 +144,72 @@ impl Sidecar {
         let troubles = self.refused.iter().map(|store| &store.why).chain(&flaws);
         troubles.for_each(|finding| events.warn(finding.clone()));
         let shared = Arc::new(Shared {
-            seats: seats.collect(),
+            seats,
             status: Mutex::new(Status {
-                started: Timestamp::now(),
+                started: surroundings.clock.now(),
                 stores: stores.chain(refused).collect(),
                 flaws,
                 ..Status::default()
             }),
-            saved: watch::Sender::new(()),
+            saved: self.destinations.iter().map(|_| watch::Sender::new(None)).collect(),
             settings: self,
+            surroundings,
             events,
             stop,
         });
+        (shared, contenders)
+    }
+}
 
-        // These have nothing to tidy up, and are dropped at the end.
-        let mut background = JoinSet::new();
-        for address in &shared.settings.listen {
-            match TcpListener::bind(address).await {
-                Ok(listener) => drop(background.spawn(serve::serve(listener, shared.clone()))),
-                Err(error) => shared.events.warn(
-                    Finding::warning(
-                        Code::MetricsPortTaken,
-                        format!("no metrics: cannot listen on {address}"),
-                    )
+/// Dropping it ends every task that it has started.
+async fn work(shared: Arc<Shared>, contenders: Vec<BoxFuture<'static, ()>>) {
+    let mut tasks = JoinSet::new();
+    for contender in contenders {
+        tasks.spawn(contender);
+    }
+    // These have nothing to tidy up, and are dropped at the end.
+    let mut background = JoinSet::new();
+    for address in &shared.settings.listen {
+        match TcpListener::bind(address).await {
+            Ok(listener) => drop(background.spawn(serve::serve(listener, shared.clone()))),
+            Err(error) => shared.events.warn(
+                Finding::warning(Code::MetricsPortTaken, format!("no metrics: cannot listen on {address}"))
                     .caused_by(&error)
                     .remedy("Free the port, or choose another with --listen. Snapshots go on."),
-                ),
-            }
+            ),
         }
-        if shared.settings.own.is_some() {
-            background.spawn(rehearsal::run(shared.clone()));
-            background.spawn(upkeep::run(shared.settings.etcd.clone(), shared.events.clone()));
-        }
-
-        let work = async {
-            if let Some(cluster_id) = shared.stop.run_until_cancelled(meet_etcd(&shared)).await {
-                let logs = (0..shared.seats.len()).filter(|_| shared.settings.record_changes);
-                let recorders = logs.map(|index| tokio::spawn(recording::run(shared.clone(), index)));
-                let recorders = futures::future::join_all(recorders);
-                tokio::join!(Rounds::new(shared.clone(), cluster_id).run(), recorders);
-            }
-        };
-        let tidy = futures::future::join(Box::pin(work), futures::future::join_all(contenders));
-        tokio::select! {
-            _ = tidy => {}
-            () = async { shared.stop.cancelled().await; sleep(SHUTDOWN).await } => {}
-        }
-        background.shutdown().await;
-        shared.events.step("stopped");
     }
+    if shared.settings.own.is_some() {
+        background.spawn(rehearsal::run(shared.clone()));
+        background.spawn(upkeep::run(shared.settings.etcd.clone(), shared.events.clone()));
+    }
+
+    let duties = async {
+        if let Some(cluster_id) = shared.stop.run_until_cancelled(meet_etcd(&shared)).await {
+            if shared.settings.record_changes {
+                background.spawn(lag::run(shared.clone()));
+                for index in 0..shared.seats.len() {
+                    tasks.spawn(recording::run(shared.clone(), index));
+                }
+            }
+            Rounds::new(shared.clone(), cluster_id).run().await;
+        }
+        while tasks.join_next().await.is_some() {}
+    };
+    tokio::select! {
+        biased;
+        () = Box::pin(duties) => {}
+        () = async { shared.stop.cancelled().await; sleep(SHUTDOWN).await } => {}
+    }
+    background.shutdown().await;
+    shared.events.step("stopped");
 }
 
 /// Waits for as long as it takes, and gives the cluster's id.
 async fn meet_etcd(shared: &Shared) -> String {
     let mut reported = None;
     loop {
-        let status = async { shared.settings.etcd.member_with_quorum().await?.0.status().await }.await;
+        let status = async { shared.surroundings.etcd.connect().await?.status().await }.await;
         let finding = status.as_ref().err().cloned().map(Finding::from);
         shared.status().stores.iter_mut().for_each(|store| store.failing.clone_from(&finding));
         match status {

@@ -1,12 +1,14 @@
 //! Runs the change log's recorder for each store, while this sidecar is the one that writes to it.
 
 use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::time::Duration;
+
+use keelson_core::Finding;
+use tokio::time::Instant;
 
 use super::Shared;
 use super::seat::Holder;
 use crate::changes::{Recorder, Report};
-use keelson_core::Code;
 
 const FIRST_GAP: Duration = Duration::from_secs(2);
 const LONGEST_GAP: Duration = Duration::from_secs(600);
@@ -16,7 +18,7 @@ const LONGEST_GAP: Duration = Duration::from_secs(600);
 pub(crate) struct Log {
     /// Set while this sidecar records it.
     pub stored: Option<i64>,
-    /// The code of what keeps it from going on.
+    /// What keeps it from going on.
     pub failing: Option<Halt>,
     pub(super) wants_snapshot: bool,
     /// When a snapshot was last taken for it, and how long the next has to wait.
@@ -24,10 +26,10 @@ pub(crate) struct Log {
 }
 
 /// Why changes do not reach a store.
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub(super) enum Halt {
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub(crate) enum Halt {
     NeedsSnapshot(&'static str),
-    Failed(Code),
+    Failed(Finding),
 }
 
 impl Log {
@@ -63,6 +65,7 @@ pub(super) async fn run(shared: Arc<Shared>, index: usize) {
             std::future::pending().await
         };
         tokio::select! {
+            biased;
             () = Box::pin(recorder(&shared, index).run(turn.clone())) => {}
             () = unseated => {}
         }
@@ -72,19 +75,27 @@ pub(super) async fn run(shared: Arc<Shared>, index: usize) {
 
 fn recorder(shared: &Arc<Shared>, index: usize) -> Recorder {
     let (settings, reporting) = (&shared.settings, shared.clone());
-    Recorder {
-        etcd: settings.etcd.clone(),
-        to: settings.destinations[index].clone(),
-        cluster_id: settings.cluster_id.clone(),
-        mac_key: settings.own.as_ref().map(|own| own.mac_key.clone()),
-        saved: shared.saved.subscribe(),
-        report: Arc::new(move |report| note(&reporting, index, report)),
-    }
+    Recorder::new(
+        shared.surroundings.clone(),
+        &settings.destinations[index],
+        settings.cluster_id.clone(),
+        settings.own.as_ref().map(|own| own.mac_key.clone()),
+        shared.saved[index].subscribe(),
+        Arc::new(move |report| note(&reporting, index, report)),
+    )
 }
 
 /// Each trouble is told once, when it starts.
 fn note(shared: &Shared, index: usize, report: Report) {
+    if let Some(seat) = &shared.seats[index] {
+        match report {
+            Report::Stalled | Report::Failed(_) => seat.set_fit(false),
+            Report::Stored(_) | Report::NeedsSnapshot(_) => seat.set_fit(true),
+            Report::Beginning | Report::Untidy(_) => {}
+        }
+    }
     shared.change_store(index, |store| match report {
+        Report::Beginning => store.log.stored = None,
         Report::Stored(revision) => {
             if store.log.failing.take().is_some() || store.log.stored.is_none() {
                 shared
@@ -99,11 +110,15 @@ fn note(shared: &Shared, index: usize, report: Report) {
             }
             store.log.wants_snapshot = true;
         }
+        // If it lasts, it shows as lag.
+        Report::Stalled => {}
         Report::Failed(finding) => {
-            if store.log.failing.replace(Halt::Failed(finding.code)) != Some(Halt::Failed(finding.code)) {
+            let known = store.log.failing.replace(Halt::Failed(finding.clone()));
+            if !matches!(known, Some(Halt::Failed(known)) if known.code == finding.code) {
                 shared.events.warn(finding);
             }
         }
+        Report::Untidy(finding) => shared.events.warn(finding.into_warning()),
     });
 }
 

@@ -3,7 +3,6 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use jiff::Timestamp;
 use keelson_core::{Events, Finding};
 use thread_priority::{ThreadPriority, set_current_thread_priority};
 
@@ -34,7 +33,7 @@ pub(super) async fn run(shared: Arc<Shared>) {
     tokio::time::sleep(FIRST_AFTER.mul_f64(1.0 + fastrand::f64())).await;
     loop {
         let outcome = at_low_priority(source.clone()).await;
-        shared.status().rehearsal = Some((Timestamp::now(), outcome.is_ok()));
+        shared.status().rehearsal = Some((shared.now(), outcome.is_ok()));
         match outcome {
             Ok(done) => shared.events.step(format!("rehearsed a restore of {}", done.provenance)),
             Err(finding) => shared.events.warn(finding),

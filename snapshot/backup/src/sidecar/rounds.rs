@@ -1,206 +1,333 @@
 //! The sidecar's main loop: take what is due, prune, and upload what was missed.
+//!
+//! The loop itself waits for no store. It starts jobs, and each store does one at a time.
 
+use std::cell::{Cell, RefCell};
+use std::collections::BTreeSet;
 use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
+use futures::future::{LocalBoxFuture, join, join_all};
+use futures::stream::FuturesUnordered;
+use futures::{FutureExt, StreamExt};
 use jiff::Timestamp;
 use keelson_core::{Failure, Finding, units};
+use tokio::sync::{Mutex, MutexGuard, oneshot};
+use tokio::time::{Instant, sleep};
 
 use super::schedule::{Backoff, Turn, plus, targets};
-use super::seat::Holder;
+use super::seat::{Holder, Seat};
 use super::{Shared, debts};
 use crate::catalog::{self, Listing};
-use crate::{Destination, Included, Origin, Pruning, SaveRequest, Saved, read_included, save};
+use crate::save::{Round, save_in};
+use crate::{Destination, Included, Origin, Pruning, Record, SaveRequest, Saved, Summary, read_included};
 
 const TICK: Duration = Duration::from_millis(500);
+const SHORTEST_TICK: Duration = Duration::from_millis(50);
 /// `up` may write the state several times in a row.
 const STATE_SETTLES: Duration = Duration::from_secs(2);
 /// How soon a debt that `snapshot save` left in the directory is noticed.
 const LOOK_FOR_DEBTS: Duration = Duration::from_secs(15);
+/// A store that has been busy for less is waited for, so that one snapshot serves all.
+const KEEP_IN_STEP: Duration = Duration::from_secs(3);
+
+type Job<'a> = LocalBoxFuture<'a, ()>;
+
+/// What the loop knows of one store.
+#[derive(Clone, Copy, Default)]
+struct Lane {
+    turn: Turn,
+    /// Whether it has been listed since this sidecar began to write to it.
+    is_surveyed: bool,
+    busy_since: Option<Instant>,
+    /// The state's modification time as of its last snapshot.
+    state_seen: Option<Timestamp>,
+    debts: Backoff,
+    is_paying: bool,
+}
+
+/// A store, for as long as one job has it.
+struct Claim<'a> {
+    index: usize,
+    _gate: MutexGuard<'a, ()>,
+}
 
 pub(super) struct Rounds {
     shared: Arc<Shared>,
-    cluster_id: String,
-    turns: Vec<Turn>,
-    /// Whether each store has been listed since this sidecar began to write to it.
-    surveyed: Vec<bool>,
-    /// The state's modification time as of the last snapshot.
-    state_seen: Option<Timestamp>,
-    debts: Backoff,
+    cluster_id: RefCell<String>,
+    lanes: Vec<Cell<Lane>>,
+    gates: Vec<Mutex<()>>,
+    /// Snapshots that some store is still taking. If it fails, they are owed to it.
+    under_way: RefCell<BTreeSet<String>>,
 }
 
 impl Rounds {
     pub fn new(shared: Arc<Shared>, cluster_id: String) -> Self {
-        let stores = shared.settings.destinations.len();
-        let (turns, surveyed) = (vec![Turn::default(); stores], vec![false; stores]);
+        let (stores, lane) =
+            (shared.seats.len(), Lane { state_seen: shared.state_changed(), ..Lane::default() });
         Self {
-            state_seen: shared.state_changed(),
             shared,
-            cluster_id,
-            turns,
-            surveyed,
-            debts: Backoff::default(),
+            cluster_id: RefCell::new(cluster_id),
+            lanes: vec![Cell::new(lane); stores],
+            gates: (0..stores).map(|_| Mutex::new(())).collect(),
+            under_way: RefCell::default(),
         }
     }
 
-    pub async fn run(mut self) {
-        let shared = self.shared.clone();
-        while !shared.stop.is_cancelled() {
-            let Some(open) = shared.stop.run_until_cancelled(self.open_stores()).await else { return };
-            let now = Timestamp::now();
-            self.note_wishes(now);
-            let due = targets(&self.turns, &open, &shared.settings.schedule, now);
-            if !due.is_empty() {
-                self.take(&due).await;
+    pub async fn run(&self) {
+        let mut jobs: FuturesUnordered<Job<'_>> = FuturesUnordered::new();
+        while !self.shared.stop.is_cancelled() {
+            jobs.extend(self.new_jobs());
+            let pause = self.pause();
+            tokio::select! {
+                biased;
+                Some(()) = jobs.next() => {}
+                () = self.shared.stop.cancelled() => {}
+                () = sleep(pause) => {}
             }
-            let idle = async {
-                if self.debts.until <= Timestamp::now() {
-                    self.catch_up().await;
-                }
-                let next = open.iter().map(|index| self.turns[*index].due(&shared.settings.schedule)).min();
-                let left = next.unwrap_or(Timestamp::MAX).duration_since(Timestamp::now());
-                tokio::time::sleep(Duration::try_from(left).unwrap_or_default().min(TICK)).await;
-            };
-            shared.stop.run_until_cancelled(idle).await;
         }
+        // A save tidies up after itself.
+        while jobs.next().await.is_some() {}
     }
 
-    /// The stores that this sidecar writes to just now.
-    async fn open_stores(&mut self) -> Vec<usize> {
-        let (shared, mut open) = (self.shared.clone(), Vec::new());
-        for (index, seat) in shared.seats.iter().enumerate() {
-            let standby = match seat {
-                Some(seat) => seat.decided().await == Holder::Another,
-                None => false,
-            };
-            shared.change_store(index, |store| {
-                match (std::mem::replace(&mut store.standby, standby), standby) {
-                    (false, true) => {
-                        shared.events.step(format!("another sidecar uploads to {}", store.location))
-                    }
-                    (true, false) => {
-                        shared.events.step(format!("taking over the uploads to {}", store.location))
-                    }
-                    _ => {}
-                }
-                if standby && store.owed == 0 {
-                    store.failing = None;
-                }
-            });
-            if !standby {
-                if !self.surveyed[index] {
-                    self.survey(index).await;
-                }
-                open.push(index);
+    fn change(&self, index: usize, change: impl FnOnce(&mut Lane)) {
+        let mut lane = self.lanes[index].get();
+        change(&mut lane);
+        self.lanes[index].set(lane);
+    }
+
+    fn cluster_id(&self) -> String {
+        self.cluster_id.borrow().clone()
+    }
+
+    fn until_stop<'a>(&'a self, work: impl Future<Output = ()> + 'a) -> Job<'a> {
+        self.shared.stop.run_until_cancelled(work).map(|_| ()).boxed_local()
+    }
+
+    fn pause(&self) -> Duration {
+        let lanes =
+            self.lanes.iter().map(Cell::get).filter(|lane| lane.is_surveyed && lane.busy_since.is_none());
+        let next = lanes.map(|lane| lane.turn.due(&self.shared.settings.schedule)).min();
+        let left = next.unwrap_or(Timestamp::MAX).duration_since(self.shared.now());
+        Duration::try_from(left).unwrap_or_default().clamp(SHORTEST_TICK, TICK)
+    }
+
+    fn new_jobs(&self) -> Vec<Job<'_>> {
+        let (now, mut jobs, mut free, mut busy) = (self.shared.now(), Vec::new(), Vec::new(), Vec::new());
+        for index in 0..self.lanes.len() {
+            let holder = self.shared.seats[index].as_ref().map_or(Holder::Us, Seat::holder);
+            self.note_standby(index, holder == Holder::Another);
+            if holder == Holder::Another {
+                self.change(index, |lane| (lane.is_surveyed, lane.busy_since) = (false, None));
+                continue;
             }
-            self.surveyed[index] = !standby;
+            let gate = self.gates[index].try_lock().ok().filter(|_| holder != Holder::Undecided);
+            match gate.map(|gate| Claim { index, _gate: gate }) {
+                Some(claim) if self.lanes[index].get().is_surveyed => {
+                    self.change(index, |lane| lane.busy_since = None);
+                    self.note_wishes(index, now);
+                    free.push(claim);
+                }
+                unsurveyed => {
+                    jobs.extend(unsurveyed.map(|claim| self.until_stop(self.survey(claim))));
+                    self.change(index, |lane| lane.busy_since = lane.busy_since.or(Some(Instant::now())));
+                    busy.push(index);
+                }
+            }
         }
-        open
+
+        let turns: Vec<_> = self.lanes.iter().map(|lane| lane.get().turn).collect();
+        let open: Vec<_> = free.iter().map(|claim| claim.index).collect();
+        let due = targets(&turns, &open, &self.shared.settings.schedule, now);
+        let is_nearly_free = |index: &usize| {
+            self.lanes[*index].get().busy_since.is_some_and(|since| since.elapsed() < KEEP_IN_STEP)
+        };
+        if !due.is_empty() && !busy.iter().any(is_nearly_free) {
+            let is_retry = due.iter().all(|index| turns[*index].backoff.failures > 0);
+            free.retain(|claim| due.contains(&claim.index));
+            busy.retain(|index| !is_retry && self.shared.seats[*index].is_some());
+            for index in due {
+                self.change(index, |lane| lane.busy_since = Some(Instant::now()));
+            }
+            jobs.push(self.take(free, busy).boxed_local());
+        }
+
+        for index in (0..self.lanes.len()).filter(|index| self.shared.seats[*index].is_some()) {
+            let lane = self.lanes[index].get();
+            if !lane.is_paying && lane.debts.is_over(now) {
+                self.change(index, |lane| lane.is_paying = true);
+                jobs.push(self.until_stop(self.catch_up(index)));
+            }
+        }
+        jobs
+    }
+
+    fn note_standby(&self, index: usize, standby: bool) {
+        let events = &self.shared.events;
+        self.shared.change_store(index, |store| {
+            match (std::mem::replace(&mut store.standby, standby), standby) {
+                (false, true) => events.step(format!("another sidecar uploads to {}", store.location)),
+                (true, false) => events.step(format!("taking over the uploads to {}", store.location)),
+                _ => {}
+            }
+            if standby && store.owed == 0 {
+                store.failing = None;
+            }
+        });
     }
 
     /// Learns from the store itself when it is next due, and clears what a predecessor left half done.
-    async fn survey(&mut self, index: usize) {
-        let store = self.shared.settings.destinations[index].store.clone();
-        match catalog::list(store.as_ref()).await {
+    async fn survey(&self, claim: Claim<'_>) {
+        let (index, cluster_id) = (claim.index, self.cluster_id());
+        let store = self.shared.settings.destinations[index].store.as_ref();
+        self.change(index, |lane| lane.is_surveyed = true);
+        match catalog::list(store).await {
             Ok(listing) => {
-                let newest = self.note_newest(index, &listing);
-                let state_is_newer = self.shared.state_changed() > newest;
+                let (newest, state) = (self.note_newest(index, &listing), self.shared.state_changed());
                 // Only a new snapshot shows whether etcd has been mended since.
-                let last = listing.records.iter().rfind(|it| it.summary.cluster_id == self.cluster_id);
-                let wanted = state_is_newer || last.is_some_and(|record| record.summary.corrupt);
-                self.turns[index] = Turn { covered: newest, wanted, ..self.turns[index] };
-                store
-                    .sweep(&self.cluster_id)
-                    .await
-                    .unwrap_or_else(|finding| self.shared.events.warn(finding));
+                let last = listing.records.iter().rfind(|it| it.summary.cluster_id == cluster_id);
+                let wanted = state > newest || last.is_some_and(|record| record.summary.corrupt);
+                self.change(index, |lane| {
+                    (lane.turn.covered, lane.turn.wanted, lane.state_seen) = (newest, wanted, state);
+                });
+                store.sweep(&cluster_id).await.unwrap_or_else(|finding| self.shared.events.warn(finding));
             }
             Err(finding) => {
                 // While a store is down its seat goes round, which must not cause a snapshot each time.
-                self.turns[index].covered = self.turns.iter().filter_map(|turn| turn.covered).max();
+                let covered = self.lanes.iter().filter_map(|lane| lane.get().turn.covered).max();
+                self.change(index, |lane| lane.turn.covered = covered);
                 self.shared.failed(index, finding);
             }
         }
     }
 
     fn note_newest(&self, index: usize, listing: &Listing) -> Option<Timestamp> {
-        let now = Timestamp::now();
-        let mut own = listing.records.iter().filter(|record| record.summary.cluster_id == self.cluster_id);
+        let (now, cluster_id) = (self.shared.now(), self.cluster_id());
+        let mut own = listing.records.iter().filter(|record| record.summary.cluster_id == cluster_id);
         let newest = own.rfind(|record| record.summary.created <= now && !record.summary.corrupt);
         let newest = newest.map(|record| (record.summary.created, record.size));
         self.shared.change_store(index, |store| store.newest = newest);
         newest.map(|(created, _)| created)
     }
 
-    fn note_wishes(&mut self, now: Timestamp) {
+    fn note_wishes(&self, index: usize, now: Timestamp) {
         let changed = self.shared.state_changed();
         let settled = changed.is_some_and(|changed| changed > now || plus(changed, STATE_SETTLES) <= now);
-        let mut wanted = false;
-        if changed != self.state_seen && settled {
-            self.shared.events.step("the cluster state has changed");
-            (self.state_seen, wanted) = (changed, true);
-        }
-        for (turn, store) in self.turns.iter_mut().zip(&mut self.shared.status().stores) {
-            turn.wanted |= wanted | store.log.take_wish(Instant::now());
-            turn.follow_clock(now);
-        }
+        let log_wants = self.shared.status().stores[index].log.take_wish(Instant::now());
+        self.change(index, |lane| {
+            if settled && changed != lane.state_seen {
+                if index == 0 {
+                    self.shared.events.step("the cluster state has changed");
+                }
+                (lane.state_seen, lane.turn.wanted) = (changed, true);
+            }
+            lane.turn.wanted |= log_wants;
+            lane.turn.follow_clock(now);
+        });
     }
 
-    async fn take(&mut self, due: &[usize]) {
-        let started = Instant::now();
-        self.state_seen = self.shared.state_changed();
-        let saved = match self.save(due).await {
-            Ok(saved) => saved,
-            Err(_) if self.shared.stop.is_cancelled() => return,
-            Err(Failure { findings, .. }) => {
-                // There is one finding for each store, or one for all.
-                for (index, finding) in due.iter().zip(findings.into_iter().cycle()) {
-                    self.turns[*index].backoff.fail(Timestamp::now());
-                    self.shared.failed(*index, finding);
+    /// One snapshot for the claimed stores, which is owed to those that are `passed_over`.
+    async fn take(&self, claims: Vec<Claim<'_>>, passed_over: Vec<usize>) {
+        let due: Vec<_> = claims.iter().map(|claim| claim.index).collect();
+        let (state, mut round, mut followers) = (self.shared.state_changed(), Round::default(), Vec::new());
+        for claim in claims {
+            self.change(claim.index, |lane| lane.state_seen = state);
+            let (report, outcome) = oneshot::channel();
+            round.reports.push(report);
+            followers.push(self.follow_up(claim, outcome));
+        }
+        round.passed_over = passed_over.iter().map(|index| self.location(*index)).collect();
+        let saving = async {
+            match self.save(&due, round).await {
+                Ok(saved) => {
+                    self.note_debts(&saved);
+                    Ok(saved.summary.name)
                 }
-                return;
+                Err(failure) => Err(failure),
             }
         };
-        let (summary, took) = (&saved.summary, started.elapsed());
-        self.shared.status().duration = Some(took);
-        let (revision, places) = (summary.revision, saved.locations().join(", "));
-        self.shared
-            .events
-            .step(format!("saved revision {revision} in {} to {places}", units::duration(took)));
-        self.cluster_id.clone_from(&summary.cluster_id);
-
-        let owed: Vec<_> =
-            saved.deliveries.iter().flat_map(|it| &it.outcome).flat_map(|it| &it.owed_to).collect();
-        for (index, delivery) in due.iter().copied().zip(&saved.deliveries) {
-            match &delivery.outcome {
-                Ok(record) => self.shared.change_store(index, |store| {
-                    (store.failing, store.log.wants_snapshot) = (None, false);
-                    if !summary.corrupt {
-                        store.newest = Some((summary.created, record.size));
-                    }
-                }),
-                Err(finding) => self.shared.failed(index, finding.clone()),
-            }
-            if delivery.outcome.is_ok() || owed.contains(&&delivery.store) {
-                self.turns[index] = Turn { covered: Some(summary.created), ..Turn::default() };
-            } else {
-                self.turns[index].backoff.fail(Timestamp::now());
-            }
-        }
-        if saved.deliveries.iter().all(|delivery| delivery.outcome.is_ok()) || self.debts.failures == 0 {
-            self.debts = Backoff::default();
-        }
-        self.shared.saved.send_replace(());
-        // Only where a new snapshot has just been verified can older ones go.
-        for (index, _) in due.iter().zip(&saved.deliveries).filter(|(_, delivery)| delivery.outcome.is_ok()) {
-            if let Some(Err(finding)) = self.shared.stop.run_until_cancelled(self.prune(*index)).await {
-                self.shared.change_store(*index, |store| store.failures += 1);
-                self.shared.events.warn(finding);
+        let (outcome, unreported) = join(saving, join_all(followers)).await;
+        match outcome {
+            Ok(name) => self.under_way.borrow_mut().retain(|other| *other != name),
+            // It failed before it reached the stores.
+            Err(Failure { findings, .. }) => {
+                for (claim, finding) in unreported.into_iter().flatten().zip(findings.into_iter().cycle()) {
+                    self.failed(claim.index, finding);
+                }
             }
         }
     }
 
-    async fn save(&self, due: &[usize]) -> Result<Saved, Failure> {
-        let Shared { settings, events, stop, .. } = self.shared.as_ref();
+    fn location(&self, index: usize) -> String {
+        self.shared.settings.destinations[index].store.location()
+    }
+
+    fn failed(&self, index: usize, finding: Finding) {
+        if !self.shared.stop.is_cancelled() {
+            self.change(index, |lane| lane.turn.backoff.fail(self.shared.now()));
+            self.shared.failed(index, finding);
+        }
+    }
+
+    /// Deals with one store's outcome, without waiting for the others'. It gives the claim back if there is none.
+    async fn follow_up<'a>(
+        &'a self,
+        claim: Claim<'a>,
+        outcome: oneshot::Receiver<Result<Record, Finding>>,
+    ) -> Option<Claim<'a>> {
+        let index = claim.index;
+        let Record { summary, size, .. } = match outcome.await {
+            Ok(Ok(record)) => record,
+            Ok(Err(finding)) => {
+                self.failed(index, finding);
+                return None;
+            }
+            Err(_) => return Some(claim),
+        };
+        self.cluster_id.replace(summary.cluster_id.clone());
+        self.under_way.borrow_mut().insert(summary.name.clone());
+        self.cover(index, &summary);
+        if !summary.corrupt {
+            self.shared.saved[index].send_replace(Some(summary.clone()));
+        }
+        self.shared.change_store(index, |store| {
+            (store.failing, store.log.wants_snapshot) = (None, false);
+            if !summary.corrupt {
+                store.newest = Some((summary.created, size));
+            }
+        });
+        // Only where a new snapshot has just been verified can older ones go.
+        if let Some(Err(finding)) = self.shared.stop.run_until_cancelled(self.prune(index)).await {
+            self.shared.change_store(index, |store| store.failures += 1);
+            self.shared.events.warn(finding);
+        }
+        None
+    }
+
+    fn cover(&self, index: usize, summary: &Summary) {
+        self.change(index, |lane| lane.turn = Turn { covered: Some(summary.created), ..Turn::default() });
+    }
+
+    /// A store that is owed the snapshot needs no other, and is offered it soon.
+    fn note_debts(&self, saved: &Saved) {
+        let records = saved.deliveries.iter().flat_map(|delivery| &delivery.outcome);
+        let owed: Vec<_> = records.flat_map(|record| &record.owed_to).collect();
+        for index in 0..self.lanes.len() {
+            let is_owed = owed.contains(&&self.location(index));
+            if is_owed {
+                self.cover(index, &saved.summary);
+            }
+            self.change(index, |lane| {
+                if !is_owed || lane.debts.failures == 0 {
+                    lane.debts = Backoff::default();
+                }
+            });
+        }
+    }
+
+    async fn save(&self, due: &[usize], round: Round) -> Result<Saved, Failure> {
+        let (Shared { settings, surroundings, events, stop, .. }, started) =
+            (self.shared.as_ref(), Instant::now());
         let Included { files, missing } = read_included(&settings.include, events)?;
         let mut request = SaveRequest {
             origin: Origin::Scheduled,
@@ -213,25 +340,31 @@ impl Rounds {
             own.complete(&mut request)?;
         }
         let destinations: Vec<_> = due.iter().map(|index| settings.destinations[*index].clone()).collect();
-        let saved = save(&settings.etcd, &request, &destinations, events).await?;
+        let saved = save_in(surroundings, &request, &destinations, round, events).await?;
         let flaws: Vec<_> = saved.corruption().into_iter().chain(missing).collect();
         flaws.iter().for_each(|finding| events.warn(finding.clone()));
+        let (revision, took, places) =
+            (saved.summary.revision, started.elapsed(), saved.locations().join(", "));
         self.shared.status().flaws = flaws;
+        self.shared.status().duration = Some(took);
+        events.step(format!("saved revision {revision} in {} to {places}", units::duration(took)));
         Ok(saved)
     }
 
     async fn prune(&self, index: usize) -> Result<(), Finding> {
-        let destinations = &self.shared.settings.destinations;
+        let (destinations, cluster_id) = (&self.shared.settings.destinations, self.cluster_id());
         let Destination { store, retention, .. } = &destinations[index];
+        // These are noted before the listing, in which their debts may not show yet.
+        let mut spared = self.under_way.borrow().clone();
         let listing = catalog::list(store.as_ref()).await?;
+        let now = self.shared.now();
         self.note_newest(index, &listing);
         listing.warnings.iter().for_each(|warning| self.shared.events.warn(warning.clone()));
-        let mut pruning = Pruning::of(store.as_ref(), &listing, &self.cluster_id, retention).await?;
-        for (record, wanted) in destinations.iter().flat_map(|to| debts::owed(&listing, to, &self.cluster_id))
-        {
-            if wanted {
-                pruning.spare(&record.summary.name, "not uploaded yet");
-            }
+        let mut pruning = Pruning::at(store.as_ref(), &listing, &cluster_id, retention, now).await?;
+        let owed = destinations.iter().flat_map(|to| debts::owed(&listing, to, &cluster_id, now));
+        spared.extend(owed.filter(|(_, wanted)| *wanted).map(|(record, _)| record.summary.name.clone()));
+        for name in &spared {
+            pruning.spare(name, "not uploaded yet");
         }
         pruning.apply(store.as_ref()).await?;
         for verdict in pruning.doomed() {
@@ -244,43 +377,45 @@ impl Rounds {
         Ok(())
     }
 
-    /// Uploads one snapshot to each store that is owed some, so that a backlog never delays the schedule much.
-    async fn catch_up(&mut self) {
-        let (shared, mut more, mut failed) = (self.shared.clone(), false, false);
-        for (index, to) in
-            shared.settings.destinations.iter().enumerate().filter(|(_, to)| to.store.is_shared())
-        {
-            match self.pay_one(index, to).await {
-                Ok(paid) => more |= paid,
-                Err(finding) => {
-                    failed = true;
-                    shared.failed(index, finding);
-                }
+    /// Uploads one snapshot that the store is owed, so that a backlog never delays the schedule much.
+    async fn catch_up(&self, index: usize) {
+        let outcome = self.pay_one(index).await;
+        let now = self.shared.now();
+        self.change(index, |lane| {
+            lane.is_paying = false;
+            match outcome {
+                Ok(true) => lane.debts = Backoff::default(),
+                Ok(false) => lane.debts = Backoff { until: plus(now, LOOK_FOR_DEBTS), failures: 0 },
+                Err(_) => lane.debts.fail(now),
             }
-        }
-        let now = Timestamp::now();
-        if failed {
-            self.debts.fail(now);
-        } else {
-            self.debts = Backoff { until: if more { now } else { plus(now, LOOK_FOR_DEBTS) }, failures: 0 };
+        });
+        if let Err(finding) = outcome {
+            self.shared.failed(index, finding);
         }
     }
 
     /// Whether there was a debt.
-    async fn pay_one(&self, index: usize, to: &Destination) -> Result<bool, Finding> {
-        for from in self.shared.settings.destinations.iter().filter(|from| !from.store.is_shared()) {
+    async fn pay_one(&self, index: usize) -> Result<bool, Finding> {
+        let Shared { settings, surroundings, events, .. } = self.shared.as_ref();
+        let to = &settings.destinations[index];
+        for (from, gate) in settings.destinations.iter().zip(&self.gates) {
+            if from.store.is_shared() {
+                continue;
+            }
             // A local store that cannot be listed is reported when a snapshot is due in it.
             let Ok(listing) = catalog::list(from.store.as_ref()).await else { continue };
-            let owed = debts::owed(&listing, to, &self.cluster_id);
+            let owed = debts::owed(&listing, to, &self.cluster_id(), self.shared.now());
             self.shared.change_store(index, |store| store.owed = owed.len());
             let Some((record, wanted)) = owed.first() else { continue };
             if *wanted {
-                let mac_key = self.shared.settings.own.as_ref().map(|own| &own.mac_key);
-                debts::pay(from, record, to, mac_key, &self.shared.events).await?;
-                self.shared.saved.send_replace(());
+                let _claim = self.gates[index].lock().await;
+                let mac_key = settings.own.as_ref().map(|own| &own.mac_key);
+                debts::pay(from, record, to, mac_key, surroundings.capture.as_ref(), events).await?;
+                self.shared.saved[index].send_modify(|_| ());
                 self.note_newest(index, &catalog::list(to.store.as_ref()).await?);
                 self.shared.change_store(index, |store| store.failing = None);
             }
+            let _claim = gate.lock().await;
             return debts::strike(from, record, to).await.map(|()| true);
         }
         Ok(false)

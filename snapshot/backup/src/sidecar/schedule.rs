@@ -85,6 +85,11 @@ impl Backoff {
         self.until = plus(now, FIRST_RETRY.saturating_mul(1 << self.failures.min(16)).min(SLOWEST_RETRY));
         self.failures += 1;
     }
+
+    /// A clock that is set back must not lengthen the pause by as much.
+    pub fn is_over(&self, now: Timestamp) -> bool {
+        self.until <= now || self.until > plus(now, SLOWEST_RETRY)
+    }
 }
 
 /// One store's turn.

@@ -7,7 +7,6 @@ use std::time::Duration;
 use http::{Request, Response, StatusCode, header};
 use hyper::server::conn::http1;
 use hyper_util::rt::TokioIo;
-use jiff::Timestamp;
 use tokio::net::TcpListener;
 use tokio::sync::Semaphore;
 use tokio::time::{sleep, timeout};
@@ -39,7 +38,7 @@ pub(super) async fn serve(listener: TcpListener, shared: Arc<Shared>) {
 }
 
 fn answer(path: &str, shared: &Shared) -> Response<String> {
-    let (status, schedule, now) = (shared.status().clone(), &shared.settings.schedule, Timestamp::now());
+    let (status, schedule, now) = (shared.status().clone(), &shared.settings.schedule, shared.now());
     let plain = "text/plain; charset=utf-8";
     let (code, kind, body) = match path {
         "/healthz" => match status.complaints(schedule, now) {

@@ -4,7 +4,7 @@ use std::sync::atomic::AtomicU64;
 use std::time::Duration;
 
 use jiff::Timestamp;
-use keelson_core::{Finding, units};
+use keelson_core::{Code, Finding, units};
 use prometheus_client::metrics::counter::Counter;
 use prometheus_client::metrics::family::Family;
 use prometheus_client::metrics::gauge::Gauge;
@@ -12,11 +12,13 @@ use prometheus_client::registry::Registry;
 
 use super::Schedule;
 use super::own::Facts;
-use super::recording::Log;
+use super::recording::{Halt, Log};
 use super::schedule::plus;
 
 /// For the snapshot that is being taken just now.
 const GRACE: Duration = Duration::from_secs(60);
+/// A store that is further behind etcd than this is unhealthy.
+pub const MOST_LAG: Duration = Duration::from_secs(15);
 
 #[derive(Debug, Clone, Default)]
 pub(crate) struct Status {
@@ -45,6 +47,23 @@ pub(crate) struct StoreStatus {
     /// Local snapshots that wait to be uploaded to it.
     pub owed: usize,
     pub log: Log,
+    /// The age of the oldest change that it lacks, while this sidecar is to record them.
+    pub lag: Option<Duration>,
+}
+
+impl StoreStatus {
+    fn fault(&self) -> Option<&Finding> {
+        let of_log = match &self.log.failing {
+            Some(Halt::Failed(finding)) => Some(finding),
+            _ => None,
+        };
+        self.refusal.as_ref().or(self.failing.as_ref()).or(of_log)
+    }
+
+    fn lag_complaint(&self) -> Option<String> {
+        let lag = self.lag.filter(|lag| *lag > MOST_LAG)?;
+        Some(format!("{}: {}: it is {} s behind etcd", self.location, Code::ChangesBehind, lag.as_secs()))
+    }
 }
 
 type Labels = Vec<(&'static str, String)>;
@@ -61,15 +80,16 @@ impl Status {
 
     /// Empty when all is well.
     pub(super) fn complaints(&self, schedule: &Schedule, now: Timestamp) -> Vec<String> {
-        let complaint = |store: &StoreStatus| match store.refusal.as_ref().or(store.failing.as_ref()) {
+        let complaint = |store: &StoreStatus| match store.fault() {
             Some(finding) => Some(format!("{}: {}: {}", store.location, finding.code, finding.message)),
             None => self.is_overdue(store, schedule, now).then(|| {
                 let age = units::duration(now.duration_since(self.made(store)).unsigned_abs());
                 format!("{}: no snapshot for {age}", store.location)
             }),
         };
+        let lags = self.stores.iter().filter_map(StoreStatus::lag_complaint);
         let flaws = self.flaws.iter().map(|finding| format!("{}: {}", finding.code, finding.message));
-        self.stores.iter().filter_map(complaint).chain(flaws).collect()
+        self.stores.iter().filter_map(complaint).chain(lags).chain(flaws).collect()
     }
 
     pub(super) fn metrics(&self, schedule: &Schedule, facts: Option<&Facts>, now: Timestamp) -> String {
@@ -101,6 +121,9 @@ impl Status {
         });
         per_store("changes_stored_revision", "The last revision in the store", &|store| {
             Some(store.log.stored? as f64)
+        });
+        per_store("changes_lag_seconds", "The age of the oldest change that the store lacks", &|store| {
+            Some(store.lag?.as_secs_f64())
         });
         let failures = Family::<Labels, Counter>::default();
         for store in &self.stores {
@@ -177,7 +200,7 @@ mod tests {
     #[test]
     fn every_metric_that_the_docs_name_is_exported() {
         let (mut status, schedule) = status();
-        status.duration = Some(Duration::from_secs(2));
+        (status.duration, status.stores[0].lag) = (Some(Duration::from_secs(2)), Some(Duration::ZERO));
         (status.rehearsal, status.stores[0].log.stored) = (Some((at(1000), false)), Some(9));
         let certificates = vec![Expiry { name: "ca".into(), not_after: 1030 + 86_400 }];
         let facts = Facts { recovery_key_confirmed: false, kubernetes_version: String::new(), certificates };

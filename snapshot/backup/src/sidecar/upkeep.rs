@@ -1,12 +1,13 @@
 //! Defragments keelson's own etcd when much of its file is free.
 
+use std::sync::Arc;
 use std::time::Duration;
 
 use keelson_core::{Events, Failure};
 use keelson_etcd::{Connection, Threshold};
 use tokio_util::sync::CancellationToken;
 
-use super::seat::{Holder, Seat};
+use super::seat::{Handover, Holder, Seat};
 
 const INTERVAL: Duration = Duration::from_secs(3600);
 
@@ -31,7 +32,9 @@ async fn round(etcd: &Connection, threshold: Threshold, events: &Events) -> Resu
 
     let stop = CancellationToken::new();
     let _release = stop.clone().drop_guard();
-    match Seat::contend(&all, "defragmentation", stop).0.decided().await {
+    let (seat, contender) = Seat::contend(Arc::new(all.clone()), "defragmentation", Handover::Patient, stop);
+    tokio::spawn(contender);
+    match seat.decided().await {
         Holder::Us => Ok(keelson_etcd::defragment(&all, threshold, events).await?.len()),
         _ => Ok(0),
     }
@@ -51,7 +54,9 @@ mod tests {
         assert_eq!(round(&first, Threshold::ROUTINE, &events).await, Ok(0));
 
         let stop = CancellationToken::new();
-        let (seat, giving_back) = Seat::contend(&first, "defragmentation", stop.clone());
+        let (seat, contender) =
+            Seat::contend(Arc::new(first), "defragmentation", Handover::Patient, stop.clone());
+        let giving_back = tokio::spawn(contender);
         assert_eq!(seat.decided().await, Holder::Us);
         assert_eq!(round(&second, Threshold::default(), &events).await, Ok(0));
         stop.cancel();

@@ -4,6 +4,7 @@ mod faults;
 mod forms;
 mod front;
 mod leaks;
+mod log;
 mod losses;
 mod s3;
 mod sidecar;
