@@ -45,6 +45,11 @@ pub use sidecar::{MOST_LAG, OwnCluster, RefusedStore, Schedule, Sidecar};
 pub(crate) async fn blocking<T: Send + 'static>(
     work: impl FnOnce() -> Result<T, Finding> + Send + 'static,
 ) -> Result<T, Finding> {
+    // Another thread would make a seed's trace vary.
+    #[cfg(test)]
+    if sidecar::simulator::is_running() {
+        return work();
+    }
     tokio::task::spawn_blocking(work).await.unwrap_or_else(|error| {
         Err(Finding::error(Code::Internal, "a worker thread ended early")
             .caused_by(&error)

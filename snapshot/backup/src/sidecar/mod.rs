@@ -9,6 +9,8 @@ mod rounds;
 mod schedule;
 mod seat;
 mod serve;
+#[cfg(test)]
+pub(crate) mod simulator;
 mod status;
 mod upkeep;
 
