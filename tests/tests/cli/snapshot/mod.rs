@@ -8,6 +8,7 @@ mod log;
 mod losses;
 mod s3;
 mod sidecar;
+mod storm;
 
 use std::fs;
 use std::path::PathBuf;
