@@ -1,11 +1,13 @@
 //! Health at a glance.
 
+use keelson_backup::MOST_LAG;
 use keelson_core::{Code, Failure, Finding};
 use keelson_plan::{Component, State};
 use serde::Serialize;
 use serde_json::Value;
 
 use crate::api::{self, condition, text};
+use crate::preflight::SNAPSHOTS_PORT;
 use crate::{Machine, Site, diagnose, each, now, observe};
 
 /// `status` warns this long before a certificate ends.
@@ -57,6 +59,11 @@ pub async fn status(site: &Site) -> Result<Status, Failure> {
     let whole = site.cluster.nodes.iter().zip(&looks).filter(|(_, (_, down))| down.is_empty());
     let whole = whole.filter_map(|(node, _)| site.machines.get(&node.name));
     let rules = each(whole.map(|machine| crate::doctor::network::missing_rules(site, machine))).await;
+    let with_sidecar = site.cluster.nodes.iter().zip(&looks);
+    let with_sidecar = with_sidecar.filter(|(_, (running, _))| running.contains(&Component::Snapshots));
+    let with_sidecar: Vec<_> =
+        with_sidecar.filter_map(|(node, _)| site.machines.get(&node.name)).map(stores_behind).collect();
+    let behind = each(with_sidecar).await;
     for (node, (running, down)) in site.cluster.nodes.iter().zip(looks) {
         let object = listed
             .as_ref()
@@ -91,6 +98,7 @@ pub async fn status(site: &Site) -> Result<Status, Failure> {
         }
     }
     findings.extend(rules.into_iter().flatten());
+    findings.extend(behind.into_iter().flatten());
     findings.extend(expiry(site).into_iter().chain(site.recovery_reminder()).chain(state.exposed_keys()));
     findings.extend(rotation_under_way(state));
     let mut seen = Vec::new();
@@ -133,6 +141,35 @@ async fn components(
     (running, down)
 }
 
+/// The stores that this host's sidecar records changes for, and that lack some for too long.
+async fn stores_behind(machine: &Machine) -> Option<Finding> {
+    let finding = match machine.probe.http_get(SNAPSHOTS_PORT, "/metrics").await {
+        Ok(Ok((_, metrics))) => {
+            let lines = Some(lags_in(&metrics)).filter(|lines| !lines.is_empty())?;
+            Finding::error(Code::ChangesBehind, "a backup store lacks etcd's last changes")
+                .evidence(lines.join("\n"))
+        }
+        Ok(Err(why)) => Finding::warning(Code::BackupFailing, "it is not known how current the backups are")
+            .evidence(format!("the sidecar does not answer: {why}")),
+        Err(finding) => return Some(finding),
+    };
+    Some(
+        finding
+            .host(machine.name())
+            .component(Component::Snapshots.as_str())
+            .remedy("Run `keelson doctor`, or read `docker logs keelson-snapshots`, and mend the store or the route to it."),
+    )
+}
+
+fn lags_in(metrics: &str) -> Vec<String> {
+    let complaint = |line: &str| {
+        let (store, seconds) = line.strip_prefix("keelson_changes_lag_seconds{store=")?.rsplit_once("} ")?;
+        let seconds: f64 = seconds.parse().ok()?;
+        (seconds > MOST_LAG.as_secs_f64()).then(|| format!("{store} is {seconds:.0} s behind"))
+    };
+    metrics.lines().filter_map(complaint).collect()
+}
+
 fn node_finding(name: &str, object: Option<&Value>) -> Option<Finding> {
     let evidence = match object {
         Some(object) if api::is_ready(object) => return diagnose::node_trouble(object),
@@ -173,4 +210,15 @@ pub(crate) fn expiry(site: &Site) -> Option<Finding> {
             .evidence(format!("it is valid until {end}"))
             .remedy("Run `keelson up`; for an authority, `keelson cert rotate --ca`."),
     )
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_a_store_that_is_over_fifteen_seconds_behind_is_named() {
+        let metrics = "keelson_changes_lag_seconds{store=\"/a\"} 2.0\nkeelson_changes_lag_seconds{store=\"s3://b\"} 16.2\n";
+        assert_eq!(lags_in(metrics), ["\"s3://b\" is 16 s behind"]);
+    }
 }

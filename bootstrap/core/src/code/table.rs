@@ -20,6 +20,9 @@ codes! {
         Stalled = "stalled",
             "A wait showed no progress for its whole deadline, and neither etcd's disk nor a busy processor explains it.",
             "Start from what was last seen, or run `keelson doctor`.";
+        StalledOnBusyHost = "stalled-on-busy-host",
+            "A wait showed no progress for ten deadlines, while a host's components lacked processor time.",
+            "Stop what else keeps that host busy, or give it more processor time, and run the command again.";
         StalledOnSlowEtcd = "stalled-on-slow-etcd",
             "A wait for etcd showed no progress for its whole deadline, while etcd's commits take 50 ms or more.",
             "Give etcd a faster disk, or run the command again.";
@@ -29,18 +32,6 @@ codes! {
         Internal = "internal",
             "keelson met a state that it should not reach, or the system refused it threads.",
             "Report it with the evidence.";
-        StalledOnBusyHost = "stalled-on-busy-host",
-            "A wait showed no progress for ten deadlines, while a host's components lacked processor time.",
-            "Stop what else keeps that host busy, or give it more processor time, and run the command again.";
-        EtcdLearnerFull = "etcd-learner-full",
-            "The voters have room again, but a learner is full and will raise NOSPACE anew.",
-            "Remove the learner, run `etcd recover` again, and add it anew.";
-        ObjectsLeftOut = "objects-left-out",
-            "A namespace was extracted without the objects that its other objects make again.",
-            "Extract one by KIND/NAME if it is needed as it was.";
-        S3CredentialsExpired = "s3-credentials-expired",
-            "The session token has expired or is not valid.",
-            "Renew it, or give the sidecar a profile or a role.";
     }
     "The cluster file" {
         ConfigEncoding = "config-encoding",
@@ -733,6 +724,9 @@ codes! {
         S3Denied = "s3-denied",
             "The keys are wrong or lack a permission, the KMS key cannot be used, or the clocks disagree.",
             "Check them against [s3.md](s3.md#permissions).";
+        S3CredentialsExpired = "s3-credentials-expired",
+            "The session token has expired or is not valid.",
+            "Renew it, or give the sidecar a profile or a role.";
         S3Failed = "s3-failed",
             "S3 answered with another error.",
             "See the evidence.";
@@ -888,6 +882,9 @@ codes! {
         EtcdNoSpace = "etcd-no-space",
             "etcd has reached its quota.",
             "Run `etcd recover`.";
+        EtcdLearnerFull = "etcd-learner-full",
+            "The voters have room again, but a learner is full and will raise NOSPACE anew.",
+            "Remove the learner, run `etcd recover` again, and add it anew.";
         EtcdNoSurvivor = "etcd-no-survivor",
             "No host that answered has a sound database.",
             "Restore a snapshot.";
@@ -930,6 +927,9 @@ codes! {
         ObjectNotFound = "object-not-found",
             "The object does not exist at that point, or anywhere on record.",
             "Check its name and namespace, or go further back.";
+        ObjectsLeftOut = "objects-left-out",
+            "A namespace was extracted without the objects that its other objects make again.",
+            "Extract one by KIND/NAME if it is needed as it was.";
         ObjectUndecodable = "object-undecodable",
             "keelson or the scratch API server cannot read an object.",
             "Use the cluster's version and encryption keys.";
@@ -1002,6 +1002,9 @@ codes! {
         ObjectAmbiguous = "object-ambiguous",
             "Custom resources of several groups have that kind and name.",
             "Give the kind with its group.";
+        ChangesBehind = "changes-behind",
+            "A store lacks changes that etcd made more than 15 s ago.",
+            "Read the sidecar's log, and mend the store or the route to it.";
     }
     "Images and bundles" {
         ArchiveUnusable = "archive-unusable",

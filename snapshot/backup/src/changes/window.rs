@@ -210,16 +210,20 @@ impl Window {
 
     fn leads_into(&self, next: &Window) -> bool {
         let histories = self.history().zip(next.history());
-        let meets = self.last_revision == next.first_revision
+        // A sidecar that writes format 2 names a new history only where it could not prove the old one.
+        let is_renamed = next.bases[0].format > 1 && histories.is_some_and(|(ours, theirs)| ours != theirs);
+        let meets = !is_renamed
+            && self.last_revision == next.first_revision
             && tip::may_agree(self.tip.as_deref(), next.bases[0].summary.tip.as_deref());
         let overlaps = self.last_revision > next.first_revision
             && histories.is_some_and(|(ours, theirs)| ours == theirs);
         // Uploaded after an outage, when a later snapshot had taken the chain over.
         let is_inside = next.segments.is_empty() && self.stranded.is_none() && self.surrounds(&next.bases[0]);
-        self.is_on_etcd_of(next) && (meets || overlaps || is_inside || self.ran_alongside(next))
+        self.is_on_etcd_of(next)
+            && (meets || overlaps || is_inside || (!is_renamed && self.ran_alongside(next)))
     }
 
-    /// A sidecar that takes over at a snapshot without a chain may give the history a new name. It is still one
+    /// A sidecar of format 1 that takes over at a snapshot without a chain may give the history a new name. It is still one
     /// history if this log was being kept, at the snapshot's revision, when the snapshot was taken.
     fn ran_alongside(&self, next: &Window) -> bool {
         let Some(base) = next.bases.first().filter(|base| self.surrounds(base)) else { return false };

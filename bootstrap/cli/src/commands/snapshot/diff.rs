@@ -9,7 +9,7 @@ use keelson_core::Failure;
 use serde_json::Value;
 
 use super::object::{Object, at_rest_keys};
-use super::point::{PointFlags, parse_time, tidily};
+use super::point::{PointFlags, tidily};
 use super::source::SnapshotArgs;
 use super::stores::{StoreFlags, Stores};
 use super::{printable, usage};
@@ -53,7 +53,7 @@ struct Side {
 fn parse_point(text: &str) -> Result<Side, String> {
     let moment = |text: &str| match text.parse::<i64>() {
         Ok(revision) if revision > 0 => Ok(Point::Revision(revision)),
-        _ => parse_time(text),
+        _ => text.parse(),
     };
     let carried = text.rsplit_once('@').and_then(|(snapshot, at)| Some((snapshot, moment(at).ok()?)));
     // A time that is mistyped is told so, and not looked for as a snapshot.

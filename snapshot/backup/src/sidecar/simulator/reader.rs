@@ -36,11 +36,7 @@ pub async fn restore(world: &Arc<World>, store: usize, point: Point) -> Result<R
             return Err(Finding::error(Code::ChangesOtherHistory, format!("{name} does not follow")));
         }
         for revision in &segment.revisions {
-            let is_within = match route.stop {
-                Point::Time(time) => revision.time <= time.as_millisecond(),
-                Point::Revision(last) => revision.number <= last,
-                Point::End => true,
-            };
+            let is_within = !route.is_beyond(revision.number, revision.time);
             if revision.number == restored.revision + 1 && is_within {
                 apply(&mut restored.data, revision);
                 (restored.revision, tip) = (revision.number, Some(revision.tip()));
