@@ -4,9 +4,9 @@ use std::io::{ErrorKind, Write};
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
-use keelson_backup::RecoveryKey;
 use keelson_core::node::API_PORT;
 use keelson_core::{Code, Failure, Finding, Secret};
+use keelson_format::RecoveryKey;
 use keelson_plan::access::ADMINS;
 use keelson_spec::Role;
 

@@ -1,43 +1,23 @@
-//! Snapshots of etcd: archives, stores, retention, the schedule, the change log and restores.
+//! Snapshots of etcd: saves, stores, the sidecar, the change log and restores.
+//!
+//! What is stored, and every decision that needs no store, is in `keelson_format`.
 
-mod archive;
-pub mod bolt;
 pub mod catalog;
 pub mod changes;
 pub mod history;
-mod include;
-mod inspect;
-mod keys;
-pub mod kubernetes;
-mod manifest;
-mod misdated;
-pub mod mvcc;
-mod naming;
 mod open;
-mod prune;
+pub mod prune;
 mod resolve;
 pub mod restore;
-mod retention;
-mod safeguard;
 mod save;
 mod sidecar;
 pub mod store;
 mod surroundings;
-mod tip;
-
-use std::io;
 
 use keelson_core::{Code, Finding};
 
-pub use include::{Included, IncludedFile, STATE_FILE, read_included};
-pub use inspect::{Inspection, KeyUsage, KindUsage, NamespaceUsage, inspect};
-pub use keys::{Authenticity, Keyring, Mac, MacKey, Recipients, RecoveryKey};
-pub use manifest::{FileEntry, Manifest, Origin, Record, Summary};
-pub use naming::check_snapshot_name;
-pub use open::{Form, Unpack, Verified, open, open_any};
-pub use prune::{Pruning, Verdict};
+pub use open::{open, open_any};
 pub use resolve::{Located, resolve};
-pub use retention::Retention;
 pub use save::{Delivery, Destination, SaveRequest, Saved, save};
 pub use sidecar::{MOST_LAG, OwnCluster, RefusedStore, Schedule, Sidecar};
 
@@ -55,19 +35,4 @@ pub(crate) async fn blocking<T: Send + 'static>(
             .caused_by(&error)
             .remedy("Report this."))
     })
-}
-
-pub(crate) fn scratch_failed(error: &io::Error) -> Finding {
-    let why =
-        if error.kind() == io::ErrorKind::StorageFull { ": no space left, the disk is full" } else { "" };
-    Finding::error(Code::ScratchFailed, format!("cannot use a working copy of the database{why}"))
-        .caused_by(error)
-        .remedy("Free some space, or point TMPDIR at a writable directory with room for twice the database.")
-}
-
-/// Property tests are the same on every run. `PROPTEST_CASES` and `PROPTEST_RNG_SEED` turn them into a fuzzer.
-#[cfg(test)]
-fn seeded(cases: u32) -> proptest::test_runner::Config {
-    use proptest::test_runner::{Config, RngSeed};
-    Config { cases, rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..Config::default() }
 }

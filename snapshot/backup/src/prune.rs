@@ -1,234 +1,87 @@
 //! Applies retention to a store.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeSet;
 
 use futures::{FutureExt, StreamExt, stream};
 use jiff::Timestamp;
 use keelson_core::{Code, Finding};
-use serde::Serialize;
+use keelson_format::catalog::Listing;
+use keelson_format::{LARGEST_RECORD, Pruning, Record, Retention, Verdict, naming};
 
-use crate::catalog::Listing;
-use crate::changes::{self, Name};
-use crate::manifest::LARGEST_RECORD;
-use crate::safeguard::Safeguard;
-use crate::store::{Object, Store, listing_incomplete};
-use crate::{Origin, Record, Retention, naming};
+use crate::changes;
+use crate::store::{Store, listing_incomplete};
 
 const DELETES_AT_ONCE: usize = 8;
 
-#[derive(Debug, Clone, PartialEq, Eq, Serialize)]
-pub struct Verdict {
-    pub name: String,
-    pub created: Timestamp,
-    pub keep: bool,
-    pub reasons: Vec<String>,
-    /// In the order in which they are deleted.
-    #[serde(skip)]
-    objects: Vec<String>,
-    /// Its archive, if it goes because the listing showed no usable record.
-    #[serde(skip)]
-    orphan: Option<Object>,
+/// Lists the store's segments, and deletes nothing. `listing` is the store's.
+pub async fn plan(
+    store: &dyn Store,
+    listing: &Listing,
+    cluster_id: &str,
+    retention: &Retention,
+    now: Timestamp,
+) -> Result<Pruning, Finding> {
+    let segments = changes::segments(store).await?;
+    Ok(Pruning::decide(listing, segments, cluster_id, retention, now))
 }
 
-/// What retention would do to one store. Deciding touches nothing.
-#[derive(Debug, Clone, Default, PartialEq, Eq)]
-pub struct Pruning {
-    /// Oldest first.
-    pub verdicts: Vec<Verdict>,
-    /// The archive of the newest good snapshot, on the strength of which the others go.
-    successor: Option<String>,
-    /// Snapshots that are gone already, and whose chains follow now.
-    spent_chains: BTreeSet<String>,
+pub async fn apply(pruning: &Pruning, store: &dyn Store) -> Result<(), Finding> {
+    let mut gone = pruning.spent_chains.clone();
+    gone.extend(pruning.doomed().map(|verdict| verdict.name.clone()));
+    if gone.is_empty() {
+        return Ok(());
+    }
+    if let Some(archive) = &pruning.successor
+        && !store.has(archive).await?
+    {
+        let why = format!("it shows {archive}, the newest snapshot, which is not there");
+        return Err(listing_incomplete(&store.location(), why));
+    }
+    let deletes: Vec<_> = pruning.doomed().map(|verdict| carry_out(verdict, store).boxed()).collect();
+    // One snapshot that cannot be deleted must not make the store grow by all the others.
+    let outcomes: Vec<_> = stream::iter(deletes).buffer_unordered(DELETES_AT_ONCE).collect().await;
+    let chains = changes::prune(store, gone).await;
+    outcomes.into_iter().chain([chains]).collect::<Result<(), Finding>>()?;
+    confirm(pruning, store).await
 }
 
-/// What remains of a scheduled snapshot that has no usable record.
-struct Remnant<'a> {
-    created: Timestamp,
-    /// None, if only its chain is left.
-    archives: Vec<&'a Object>,
+/// S3 reports success for deleting a key that is not there, so only a fresh listing shows that it worked.
+async fn confirm(pruning: &Pruning, store: &dyn Store) -> Result<(), Finding> {
+    let deleted: BTreeSet<_> = pruning.doomed().flat_map(|verdict| &verdict.objects).collect();
+    if deleted.is_empty() {
+        return Ok(());
+    }
+    match store.list("").await?.iter().find(|object| deleted.contains(&object.name)) {
+        None => Ok(()),
+        Some(left) => Err(Finding::error(Code::PruneIneffective, "a deleted snapshot is still in the store")
+            .evidence(store.locate(&left.name))
+            .remedy("Check the bucket's policy and object lock. Until then the store grows.")),
+    }
 }
 
-impl Pruning {
-    /// Only the scheduled snapshots of `cluster_id` are counted, and only they can go. `listing` is the store's.
-    pub async fn of(
-        store: &dyn Store,
-        listing: &Listing,
-        cluster_id: &str,
-        retention: &Retention,
-    ) -> Result<Self, Finding> {
-        Self::at(store, listing, cluster_id, retention, Timestamp::now()).await
-    }
-
-    pub(crate) async fn at(
-        store: &dyn Store,
-        listing: &Listing,
-        cluster_id: &str,
-        retention: &Retention,
-        now: Timestamp,
-    ) -> Result<Self, Finding> {
-        let segments = changes::segments(store).await?;
-        Ok(Self::decide(listing, segments, cluster_id, retention, now))
-    }
-
-    fn decide(
-        listing: &Listing,
-        mut segments: Vec<Name>,
-        cluster_id: &str,
-        retention: &Retention,
-        now: Timestamp,
-    ) -> Self {
-        segments.retain(|name| naming::scheduled_at(&name.snapshot, cluster_id).is_some());
-        let (own, others): (Vec<&Record>, Vec<&Record>) = (listing.records.iter()).partition(|record| {
-            record.summary.cluster_id == cluster_id && record.summary.origin == Origin::Scheduled
-        });
-        let summaries: Vec<_> = own.iter().map(|record| &record.summary).collect();
-        let safeguard = Safeguard::new(&summaries, &segments, now);
-        let judged = own.iter().zip(safeguard.judge(&summaries, retention, now));
-        let mut verdicts: Vec<_> = judged.map(|(record, why)| Verdict::of(record, why)).collect();
-        verdicts.extend(others.into_iter().map(|record| {
-            let why = if record.summary.cluster_id == cluster_id { "manual" } else { "another cluster's" };
-            Verdict::of(record, vec![why.to_owned()])
-        }));
-
-        // A remnant is left by a kill, or is all that there is of a good snapshot or of the newest changes. So it
-        // displaces nothing, and goes only when it would have gone anyway and a good snapshot is newer.
-        let good: Vec<_> = own.iter().filter(|record| !record.summary.corrupt).collect();
-        let successor = good.iter().rfind(|record| record.summary.created <= now);
-        let newest = successor.map(|record| record.summary.created);
-        let mut remnants = remnants(listing, &segments, cluster_id);
-        remnants.retain(|_, remnant| Some(remnant.created) < newest);
-        let mut times: Vec<_> = good.iter().map(|record| record.summary.created).collect();
-        times.extend(remnants.values().map(|remnant| remnant.created));
-        let mut spent_chains = BTreeSet::new();
-        for ((name, remnant), why) in remnants.into_iter().zip(&retention.reasons(&times, now)[good.len()..])
-        {
-            if why.is_empty() && safeguard.reasons(name, remnant.created).is_empty() {
-                let orphans = remnant.archives.iter();
-                verdicts.extend(orphans.map(|archive| Verdict::of_orphan(name, remnant.created, archive)));
-                if remnant.archives.is_empty() {
-                    spent_chains.insert(name.to_owned());
-                }
-            }
-        }
-        verdicts.sort_by_key(|verdict| verdict.created);
-        Self { verdicts, successor: successor.map(|record| record.archive()), spent_chains }
-    }
-
-    /// Keeps a snapshot after all.
-    pub fn spare(&mut self, name: &str, why: &str) {
-        for verdict in self.verdicts.iter_mut().filter(|verdict| verdict.name == name && !verdict.keep) {
-            (verdict.keep, verdict.reasons) = (true, vec![why.to_owned()]);
-        }
-    }
-
-    pub fn doomed(&self) -> impl Iterator<Item = &Verdict> {
-        self.verdicts.iter().filter(|verdict| !verdict.keep)
-    }
-
-    pub async fn apply(&self, store: &dyn Store) -> Result<(), Finding> {
-        let mut gone = self.spent_chains.clone();
-        gone.extend(self.doomed().map(|verdict| verdict.name.clone()));
-        if gone.is_empty() {
-            return Ok(());
-        }
-        if let Some(archive) = &self.successor
-            && !store.has(archive).await?
-        {
-            let why = format!("it shows {archive}, the newest snapshot, which is not there");
+async fn carry_out(verdict: &Verdict, store: &dyn Store) -> Result<(), Finding> {
+    if let Some(archive) = &verdict.orphan {
+        let json = store.get_bytes(&naming::record(&verdict.name), LARGEST_RECORD).await?;
+        // One that does not parse is as unusable as the listing said.
+        let record = json.and_then(|json| Record::from_json(&json).ok());
+        if record.is_some_and(|record| record.archive() == archive.name && record.size == archive.size) {
+            let why = format!("it lacks the record of {}, which is there", verdict.name);
             return Err(listing_incomplete(&store.location(), why));
         }
-        let deletes: Vec<_> = self.doomed().map(|verdict| verdict.carry_out(store).boxed()).collect();
-        // One snapshot that cannot be deleted must not make the store grow by all the others.
-        let outcomes: Vec<_> = stream::iter(deletes).buffer_unordered(DELETES_AT_ONCE).collect().await;
-        let chains = changes::prune(store, gone).await;
-        outcomes.into_iter().chain([chains]).collect::<Result<(), Finding>>()?;
-        self.confirm(store).await
     }
-
-    /// S3 reports success for deleting a key that is not there, so only a fresh listing shows that it worked.
-    async fn confirm(&self, store: &dyn Store) -> Result<(), Finding> {
-        let deleted: BTreeSet<_> = self.doomed().flat_map(|verdict| &verdict.objects).collect();
-        if deleted.is_empty() {
-            return Ok(());
-        }
-        match store.list("").await?.iter().find(|object| deleted.contains(&object.name)) {
-            None => Ok(()),
-            Some(left) => {
-                Err(Finding::error(Code::PruneIneffective, "a deleted snapshot is still in the store")
-                    .evidence(store.locate(&left.name))
-                    .remedy("Check the bucket's policy and object lock. Until then the store grows."))
-            }
-        }
+    for object in &verdict.objects {
+        store.delete(object).await?;
     }
-}
-
-/// By the snapshot's name.
-fn remnants<'a>(
-    listing: &'a Listing,
-    segments: &'a [Name],
-    cluster_id: &str,
-) -> BTreeMap<&'a str, Remnant<'a>> {
-    let listed: BTreeSet<_> = listing.records.iter().map(|record| record.summary.name.as_str()).collect();
-    let archives = listing.unlisted.iter().filter_map(|it| Some((naming::of_archive(&it.name)?, Some(it))));
-    let chains = segments.iter().map(|name| (name.snapshot.as_str(), None));
-    let mut remnants = BTreeMap::new();
-    for (name, archive) in archives.chain(chains).filter(|(name, _)| !listed.contains(name)) {
-        if let Some(created) = naming::scheduled_at(name, cluster_id) {
-            remnants
-                .entry(name)
-                .or_insert(Remnant { created, archives: Vec::new() })
-                .archives
-                .extend(archive);
-        }
-    }
-    remnants
-}
-
-impl Verdict {
-    async fn carry_out(&self, store: &dyn Store) -> Result<(), Finding> {
-        if let Some(archive) = &self.orphan {
-            let json = store.get_bytes(&naming::record(&self.name), LARGEST_RECORD).await?;
-            // One that does not parse is as unusable as the listing said.
-            let record = json.and_then(|json| Record::from_json(&json).ok());
-            if record.is_some_and(|record| record.archive() == archive.name && record.size == archive.size) {
-                let why = format!("it lacks the record of {}, which is there", self.name);
-                return Err(listing_incomplete(&store.location(), why));
-            }
-        }
-        for object in &self.objects {
-            store.delete(object).await?;
-        }
-        Ok(())
-    }
-
-    fn of_orphan(name: &str, created: Timestamp, archive: &Object) -> Self {
-        Self {
-            name: name.to_owned(),
-            created,
-            keep: false,
-            reasons: vec!["it has no usable record, and no rule keeps it".to_owned()],
-            objects: vec![naming::record(name), archive.name.clone()],
-            orphan: Some(archive.clone()),
-        }
-    }
-
-    fn of(record: &Record, reasons: Vec<String>) -> Self {
-        let (name, keep) = (record.summary.name.clone(), !reasons.is_empty());
-        Self {
-            objects: vec![naming::record(&name), record.archive()],
-            orphan: None,
-            name,
-            created: record.summary.created,
-            keep,
-            reasons: if keep { reasons } else { vec!["no rule keeps it".to_owned()] },
-        }
-    }
+    Ok(())
 }
 
 #[cfg(test)]
 mod tests {
+    use keelson_format::changes::Name;
+    use keelson_format::store::Object;
+    use keelson_format::{Origin, Summary};
+
     use super::*;
-    use crate::Summary;
     use crate::store::Directory;
 
     fn record(second: i64, origin: Origin, cluster_id: &str) -> Record {
@@ -238,51 +91,8 @@ mod tests {
         Record { format: 1, summary, size: 1, encrypted: false, owed_to: Vec::new() }
     }
 
-    fn orphan(second: i64, origin: Origin, cluster_id: &str) -> Object {
-        Object { name: record(second, origin, cluster_id).archive(), size: 1, modified: Timestamp::default() }
-    }
-
-    fn doomed(listing: &Listing, rules: &str) -> Vec<i64> {
-        let pruning = Pruning::decide(listing, Vec::new(), "ours", &rules.parse().unwrap(), Timestamp::now());
-        pruning.doomed().map(|verdict| verdict.created.as_second()).collect()
-    }
-
-    #[test]
-    fn manual_and_foreign_snapshots_neither_go_nor_count() {
-        let records = vec![
-            record(1, Origin::Manual, "ours"),
-            record(2, Origin::Scheduled, "theirs"),
-            record(3, Origin::Scheduled, "ours"),
-            record(4, Origin::Scheduled, "ours"),
-            record(5, Origin::Manual, "ours"),
-            record(6, Origin::Scheduled, "theirs"),
-        ];
-        assert_eq!(doomed(&Listing { records, ..Listing::default() }, "last=1"), [3]);
-    }
-
-    #[test]
-    fn archives_without_records_displace_nothing_and_last_as_long_as_they_would_have() {
-        let mut unlisted = vec![orphan(1, Origin::Manual, "ours"), orphan(2, Origin::Scheduled, "theirs")];
-        unlisted.extend([3, 5, 6, 9].map(|second| orphan(second, Origin::Scheduled, "ours")));
-        let mut listing = Listing { unlisted, ..Listing::default() };
-        assert_eq!(doomed(&listing, "last=1"), [0; 0]);
-        listing.records = vec![record(4, Origin::Scheduled, "ours"), record(7, Origin::Scheduled, "ours")];
-        assert_eq!(doomed(&listing, "last=2"), [3, 5]);
-    }
-
     fn segment_of(record: &Record) -> Name {
         Name { snapshot: record.summary.name.clone(), first: 1, history: "h".into(), ..Name::default() }
-    }
-
-    #[test]
-    fn a_chain_whose_snapshot_was_deleted_by_hand_lasts_as_long_as_it_would_have() {
-        let [old, recent, newest] = [1, 5, 9].map(|second| record(second, Origin::Scheduled, "ours"));
-        let foreign = record(1, Origin::Scheduled, "theirs");
-        let segments = [&old, &recent, &newest, &foreign].map(segment_of).into();
-        let records = vec![record(4, Origin::Scheduled, "ours"), record(7, Origin::Scheduled, "ours")];
-        let (listing, rules) = (Listing { records, ..Listing::default() }, "last=2".parse().unwrap());
-        let pruning = Pruning::decide(&listing, segments, "ours", &rules, Timestamp::now());
-        assert_eq!(Vec::from_iter(pruning.spent_chains), [old.summary.name]);
     }
 
     #[tokio::test]
@@ -295,6 +105,7 @@ mod tests {
             crate::catalog::write_record(store, record).await.unwrap();
             store.put_bytes(&segment_of(record).to_string(), "x").await.unwrap();
         }
+        let now = Timestamp::from_second(100).unwrap();
         let archive = Object { name: old.archive(), size: 1, modified: Timestamp::default() };
         for (records, unlisted, outcome) in [
             (vec![new.clone()], vec![], Ok(())),
@@ -302,8 +113,8 @@ mod tests {
             (vec![old, new, phantom], vec![], Err("listing-incomplete")),
         ] {
             let listing = Listing { records, unlisted, ..Listing::default() };
-            let pruning = Pruning::of(store, &listing, "ours", &"last=1".parse().unwrap()).await.unwrap();
-            assert_eq!(pruning.apply(store).await.map_err(|finding| finding.code.as_str()), outcome);
+            let pruning = plan(store, &listing, "ours", &"last=1".parse().unwrap(), now).await.unwrap();
+            assert_eq!(apply(&pruning, store).await.map_err(|finding| finding.code.as_str()), outcome);
             assert_eq!(store.list("").await.unwrap().len(), 4);
             assert_eq!(changes::segments(store).await.unwrap().len(), 2);
         }

@@ -1,9 +1,9 @@
 use std::io::Read;
 use std::path::PathBuf;
 
-use keelson_backup::RecoveryKey;
 use keelson_cluster::{Access, files};
 use keelson_core::{Code, Failure, Finding};
+use keelson_format::RecoveryKey;
 use serde_json::json;
 
 use super::site;

@@ -1,7 +1,7 @@
 //! Whether a snapshot may go onto these hosts, and the state that the cluster then has. Pure.
 
-use keelson_backup::{Authenticity, Verified};
 use keelson_core::{Code, Failure, Finding};
+use keelson_format::{Authenticity, Verified};
 use keelson_images::SystemImages;
 use keelson_plan::State;
 use keelson_plan::state::{EncryptionKey, KeyRotation};

@@ -5,10 +5,10 @@ use std::time::Duration;
 
 use etcd_client::GetOptions;
 use futures::future::join_all;
-use keelson_backup::kubernetes::classify;
 use keelson_backup::restore::Fetched;
 use keelson_core::{Code, Finding, ObjectCounts};
 use keelson_etcd::Member;
+use keelson_format::kubernetes::classify;
 use serde::Serialize;
 
 use crate::Site;

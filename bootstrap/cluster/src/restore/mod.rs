@@ -11,10 +11,10 @@ mod swap;
 
 use jiff::Timestamp;
 use keelson_backup::restore::{
-    BUMP, Fetched, Provenance, Shape, Source, fetch, private_directory, require_etcdutl,
+    Fetched, Provenance, Shape, Source, fetch, private_directory, require_etcdutl,
 };
-use keelson_backup::{MacKey, Verified};
 use keelson_core::{Agreement, Code, Consent, Failure, Finding, Secret, units};
+use keelson_format::{BUMP, MacKey, Verified};
 use keelson_plan::state::holds_state;
 use keelson_plan::{State, Wanted};
 use keelson_spec::Role;

@@ -3,8 +3,9 @@
 use std::io;
 
 use futures::{FutureExt, StreamExt, stream};
-use keelson_backup::store::{Body, Creation, Existing, Object, Reply, SENDING, Store, check_name};
+use keelson_backup::store::{Body, Creation, Existing, Reply, SENDING, Store};
 use keelson_core::{Code, Finding};
+use keelson_format::store::{Object, check_name};
 use keelson_host::Probe;
 
 /// Few round trips, and still a short wait for the probe's other callers.

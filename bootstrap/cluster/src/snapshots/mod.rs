@@ -5,8 +5,9 @@ mod host_store;
 use std::sync::Arc;
 
 use keelson_backup::store::{S3, S3Settings};
-use keelson_backup::{Destination, IncludedFile, MacKey, Recipients, Retention, SaveRequest, Saved};
+use keelson_backup::{Destination, SaveRequest, Saved};
 use keelson_core::{Failure, Finding};
+use keelson_format::{IncludedFile, MacKey, Recipients, Retention};
 use keelson_plan::{State, VersionChange};
 use keelson_spec::{Cluster, Role};
 

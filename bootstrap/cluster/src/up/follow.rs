@@ -4,8 +4,8 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::net::Ipv4Addr;
 use std::time::Duration;
 
-use keelson_backup::RecoveryKey;
 use keelson_core::{Code, Consent, Failure, Finding, Secret, units};
+use keelson_format::RecoveryKey;
 use keelson_plan::state::{Inputs, Recovery, holds_state};
 use keelson_plan::{State, Tuning, version};
 use keelson_spec::Role;

@@ -5,16 +5,15 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use keelson_core::Finding;
+use keelson_format::changes::{Name, Proof, Revision, Segment};
+use keelson_format::tip::TipKey;
+use keelson_format::{MacKey, Recipients, Summary, scratch_failed};
 use tokio::task::JoinSet;
 use tokio::time::Instant;
 
 use super::feed::Position;
-use super::revision::Revision;
-use super::witness::Proof;
-use super::{Name, Segment};
+use crate::blocking;
 use crate::store::Store;
-use crate::tip::TipKey;
-use crate::{MacKey, Recipients, Summary, blocking, scratch_failed};
 
 /// Segments are cut at this size, and small ones are merged up to it.
 pub(super) const SEGMENT_BYTES: usize = 4 << 20;

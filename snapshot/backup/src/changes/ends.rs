@@ -6,13 +6,13 @@ use futures::FutureExt;
 use futures::future::try_join_all;
 use jiff::Timestamp;
 use keelson_core::{Code, Finding};
+use keelson_format::changes::{FOLDER, Proof, Window};
+use keelson_format::misdated::SKEW;
+use keelson_format::store::Object;
+use keelson_format::{LARGEST_RECORD, Record, Summary, naming};
 
-use super::witness::Proof;
-use super::{FOLDER, Segment, Window};
-use crate::manifest::LARGEST_RECORD;
-use crate::misdated::SKEW;
-use crate::store::{Object, Store};
-use crate::{Record, Summary, naming};
+use super::fetch::fetch_proof;
+use crate::store::Store;
 
 const RECENT: usize = 4;
 
@@ -80,7 +80,7 @@ impl End {
         let (revision, shown) = (window.last_revision, window.tip());
         let last = chain.into_iter().filter(|name| name.last == revision).max_by_key(|name| name.until);
         let proof = match &last {
-            Some(name) => Segment::proof(store, name).await?,
+            Some(name) => fetch_proof(store, name).await?,
             None => Some(Proof::at(&base.name, revision)),
         };
         Ok(Self { base, revision, shown, history: last.map(|name| name.history), proof })

@@ -7,14 +7,13 @@ use std::time::Duration;
 
 use futures::{FutureExt, StreamExt, stream};
 use keelson_etcd::{Cause, Error};
+use keelson_format::changes::{Proof, Revision};
+use keelson_format::tip::TipKey;
 use tokio::sync::{OwnedSemaphorePermit, Semaphore, mpsc};
 use tokio::task::JoinHandle;
 use tokio::time::{Instant, sleep, timeout};
 
-use super::revision::Revision;
-use super::witness::Proof;
 use crate::surroundings::{Answer, Change, Clock, Member, Message, Watch, within};
-use crate::tip::TipKey;
 
 /// How much may wait for a store that is slow or down. Then reading stops, and etcd holds the rest.
 const BACKLOG: usize = 24 << 20;

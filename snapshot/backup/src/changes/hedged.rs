@@ -9,9 +9,10 @@ use bytes::Bytes;
 use futures::future::{Either, select};
 use futures::{FutureExt, StreamExt};
 use keelson_core::{Code, Finding, units};
+use keelson_format::store::Object;
 use tokio::time::timeout;
 
-use crate::store::{Body, Creation, Object, Reply, Store, body_of, unreadable};
+use crate::store::{Body, Creation, Reply, Store, body_of, unreadable};
 
 const PATIENCE: Duration = Duration::from_secs(1);
 /// A write has this much longer for each byte: half a second for a megabyte.

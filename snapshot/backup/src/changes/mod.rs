@@ -7,35 +7,33 @@
 mod chain;
 mod ends;
 mod feed;
+mod fetch;
 mod hedged;
 mod recorder;
-mod revision;
-mod route;
-mod segment;
 mod tail;
-mod window;
 pub(crate) mod witness;
 
 use std::collections::BTreeSet;
 
 use futures::{FutureExt, StreamExt, TryStreamExt, stream};
 use keelson_core::Finding;
+use keelson_format::changes::{FOLDER, Name, Timeline};
+use keelson_format::{Record, naming};
 
+pub(crate) use self::fetch::fetch_segment;
 pub(crate) use self::recorder::{Recorder, Report};
-pub(crate) use self::revision::{Entry, Revision, encode_lease, revision_key};
-pub use self::route::Point;
-pub(crate) use self::route::{Route, routes};
-pub(crate) use self::segment::{Name, Segment};
-pub use self::window::{Gap, Timeline, Window};
-use crate::naming;
 use crate::store::Store;
 
-const FOLDER: &str = "changes";
 const DELETES_AT_ONCE: usize = 16;
 
 /// Every segment of every cluster.
 pub(crate) async fn segments(store: &dyn Store) -> Result<Vec<Name>, Finding> {
     list(store, FOLDER).await
+}
+
+/// One cluster's windows in a store. `records` are the store's own, oldest first.
+pub async fn timeline(store: &dyn Store, records: &[Record], cluster_id: &str) -> Result<Timeline, Finding> {
+    Ok(Timeline::of_cluster(records, &segments(store).await?, cluster_id))
 }
 
 /// Deletes the chains of these snapshots, each only if the store itself answers that its archive is gone.

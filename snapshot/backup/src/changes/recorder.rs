@@ -9,6 +9,9 @@ use std::time::Duration;
 use jiff::Timestamp;
 use keelson_core::{Code, Finding};
 use keelson_etcd::{Cause, Error};
+use keelson_format::changes::Proof;
+use keelson_format::tip::TipKey;
+use keelson_format::{MacKey, Record, Summary};
 use tokio::sync::watch;
 use tokio::task::JoinSet;
 use tokio::time::{Instant, sleep, sleep_until, timeout};
@@ -19,10 +22,9 @@ use super::ends::{self, End};
 use super::feed::{Arrival, Feed, Position, Source};
 use super::hedged::Hedged;
 use super::tail::Tail;
-use super::witness::{self, Proof};
+use super::witness;
+use crate::Destination;
 use crate::surroundings::Surroundings;
-use crate::tip::TipKey;
-use crate::{Destination, MacKey, Record, Summary};
 
 const FLUSH_EVERY: Duration = Duration::from_secs(1);
 /// How long the first change after a pause waits for others.

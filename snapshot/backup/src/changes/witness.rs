@@ -10,36 +10,12 @@
 use std::time::Duration;
 
 use keelson_etcd::Error;
-use serde::{Deserialize, Serialize};
+use keelson_format::Recipients;
 
-use super::Revision;
-use crate::Recipients;
 use crate::surroundings::{Member, lease_id, within};
-use crate::tip::TipKey;
 
 /// Witnesses are left to expire. A sidecar that finds none takes a snapshot.
 const TTL: i64 = 3600;
-
-/// A segment's header has it, in the clear, for the sidecar that goes on from there.
-#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
-pub(super) struct Proof {
-    /// The witness's name. That of a snapshot is the snapshot's.
-    pub witness: String,
-    /// The last revision that the witness vouches for.
-    pub since: i64,
-    /// A keyed hash of the revisions after it.
-    digest: String,
-}
-
-impl Proof {
-    pub fn at(witness: &str, since: i64) -> Self {
-        Self { witness: witness.to_owned(), since, digest: String::new() }
-    }
-
-    pub fn extend(&mut self, revision: &Revision, key: &TipKey) {
-        self.digest = key.conceal(&format!("{}{}", revision.tip(), self.digest));
-    }
-}
 
 fn id(name: &str, recipients: &Recipients) -> i64 {
     let mac = recipients.as_key().sign("witness", name.as_bytes());
@@ -57,23 +33,13 @@ pub(super) async fn exists(member: &dyn Member, name: &str, recipients: &Recipie
 
 #[cfg(test)]
 mod tests {
+    use keelson_format::RecoveryKey;
+
     use super::*;
-    use crate::RecoveryKey;
-    use crate::changes::Entry;
 
     #[test]
-    fn a_proof_covers_every_revision_and_a_witness_one_set_of_recipients() {
+    fn a_witness_covers_one_set_of_recipients() {
         let nobody = Recipients::default();
-        let proof = |values: [&str; 2]| {
-            let mut proof = Proof::at("w", 1);
-            for (number, value) in (2..).zip(values) {
-                let entries = vec![Entry { deleted: false, stored: value.into() }];
-                proof.extend(&Revision { number, time: 0, entries }, &TipKey::new(None, &nobody));
-            }
-            proof
-        };
-        assert_eq!(proof(["old", "ready"]), proof(["old", "ready"]));
-        assert_ne!(proof(["old", "ready"]), proof(["new", "ready"]));
         let somebody = Recipients::parse(&[RecoveryKey::generate().recipient()]).unwrap();
         assert_ne!(id("w", &nobody), id("w", &somebody));
     }

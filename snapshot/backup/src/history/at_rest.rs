@@ -8,6 +8,7 @@ use aws_lc_rs::{aead, cipher, constant_time, iv};
 use base64::Engine;
 use base64::engine::general_purpose::STANDARD;
 use keelson_core::{Code, Finding, Secret};
+use keelson_format::Verified;
 use poly1305::Poly1305;
 use poly1305::universal_hash::KeyInit;
 use salsa20::XSalsa20;
@@ -15,7 +16,6 @@ use salsa20::cipher::{KeyIvInit, StreamCipher};
 use serde::Deserialize;
 
 use super::metadata::Encoding;
-use crate::Verified;
 use crate::restore::included_encryption_config;
 
 const ENCRYPTED: &[u8] = b"k8s:enc:";

@@ -1,11 +1,11 @@
 //! Turns stored objects into JSON. The built-in kinds are protobuf, for which a scratch API server is started.
 
 use keelson_core::{Code, Events, Finding};
+use keelson_format::kubernetes::classify;
 use serde_json::Value;
 use tempfile::TempDir;
 
 use super::metadata::Encoding;
-use crate::kubernetes::classify;
 use crate::restore::{ApiServer, Etcd, private_directory};
 
 #[derive(Default)]

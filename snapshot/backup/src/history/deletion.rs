@@ -1,15 +1,15 @@
 //! The last point at which an object stood, before its deletion began.
 
 use keelson_core::{Code, Events, Finding};
+use keelson_format::changes::Point;
+use keelson_format::kubernetes::Place;
+use keelson_format::naming;
 
 use super::at_rest::no_key;
 use super::lineage::Position;
 use super::reader::Reader;
 use super::tracker::{Deletion, Moment, Object};
 use super::{AtRestKeys, Gap, Log, Row, Scope};
-use crate::changes::Point;
-use crate::kubernetes::Place;
-use crate::naming;
 use crate::resolve::{LATEST, Meaning, interpret};
 use crate::restore::Source;
 

@@ -4,6 +4,8 @@ use std::collections::BTreeMap;
 
 use aws_lc_rs::digest::{SHA256, digest};
 use keelson_core::{Events, Finding};
+use keelson_format::kubernetes::{Place, classify};
+use keelson_format::mvcc::Change;
 use serde::Serialize;
 
 use super::at_rest::no_key;
@@ -11,8 +13,6 @@ use super::decoder::Decoder;
 use super::scope::Namesakes;
 use super::{AtRestKeys, FieldDifference, Scope, fields};
 use crate::blocking;
-use crate::kubernetes::{Place, classify};
-use crate::mvcc::Change;
 use crate::restore::{Fetched, Provenance, Source, fetch, private_directory};
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize)]

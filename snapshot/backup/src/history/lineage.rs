@@ -3,11 +3,9 @@
 use std::cmp::Reverse;
 
 use jiff::Timestamp;
+use keelson_format::changes::{Name, Timeline, Window};
+use keelson_format::{BUMP, Record, misdated};
 use serde::Serialize;
-
-use crate::changes::{Name, Timeline, Window};
-use crate::restore::BUMP;
-use crate::{Record, misdated};
 
 /// A revision, and a time at which etcd had it.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize)]
@@ -194,8 +192,9 @@ impl Lineage {
 
 #[cfg(test)]
 mod tests {
+    use keelson_format::{Origin, Summary};
+
     use super::*;
-    use crate::{Origin, Summary};
 
     fn at(second: i64) -> Timestamp {
         Timestamp::from_second(second).unwrap()

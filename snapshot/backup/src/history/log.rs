@@ -5,17 +5,18 @@ use std::sync::Arc;
 use futures::future::join_all;
 use jiff::Timestamp;
 use keelson_core::{Events, Finding};
+use keelson_format::catalog::{Listing, whose};
+use keelson_format::changes::Name;
+use keelson_format::resolve::not_found;
+use keelson_format::{Keyring, Record};
 use serde::Serialize;
 
 use super::at_rest::no_key;
 use super::lineage::{self, Held, Lineage, Position};
 use super::reader::Reader;
 use super::{AtRestKeys, Mark, Row, Scope};
-use crate::catalog::{self, Listing};
-use crate::changes::{self, Name};
-use crate::resolve::not_found;
 use crate::store::Store;
-use crate::{Keyring, Record};
+use crate::{catalog, changes};
 
 pub struct Log {
     pub(super) stores: Vec<Arc<dyn Store>>,
@@ -72,7 +73,7 @@ impl Log {
         let records: Vec<&Record> = listed.iter().flat_map(|held| &held.item.listing.records).collect();
         let named = records.iter().find(|record| Some(record.summary.name.as_str()) == snapshot);
         let cluster_id = named.map(|record| record.summary.cluster_id.as_str()).or(cluster_id);
-        let cluster_id = catalog::whose(records.iter().map(|record| &record.summary), cluster_id)?;
+        let cluster_id = whose(records.iter().map(|record| &record.summary), cluster_id)?;
 
         let mut windows = Vec::new();
         if let Some(cluster_id) = &cluster_id {

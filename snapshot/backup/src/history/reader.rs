@@ -5,6 +5,9 @@ use std::collections::{BTreeMap, BTreeSet};
 use futures::{StreamExt, stream};
 use jiff::Timestamp;
 use keelson_core::{Code, Events, Finding};
+use keelson_format::changes::{Name, Segment};
+use keelson_format::mvcc::{self, Change};
+use keelson_format::{Authenticity, Record, Unpack, Verified};
 
 use super::at_rest::key_name;
 use super::lineage::{Held, Leg, Lineage, Position};
@@ -12,9 +15,7 @@ use super::metadata::Metadata;
 use super::scope::Namesakes;
 use super::tracker::{Moment, Tracker, Version};
 use super::{AtRestKeys, Gap, GapReason, Log, Mark, Row, Scope, Span};
-use crate::changes::{self, Name, Segment};
-use crate::mvcc::{self, Change};
-use crate::{Authenticity, Located, Record, Unpack, Verified, blocking, open};
+use crate::{Located, blocking, changes, open};
 
 const READS_AT_ONCE: usize = 4;
 /// What no second try would mend. The record has a gap there, and goes on.
@@ -223,7 +224,8 @@ impl<'a> Reader<'a> {
     ) -> Result<Option<Unread>, Finding> {
         let log = self.log;
         let fetch = |held: Held<Name>| async move {
-            let answer = Segment::fetch(log.stores[held.store].as_ref(), &held.item, &log.keyring).await;
+            let answer =
+                changes::fetch_segment(log.stores[held.store].as_ref(), &held.item, &log.keyring).await;
             (held, answer)
         };
         let mut answers = stream::iter(segments).map(fetch).buffered(READS_AT_ONCE);

@@ -3,8 +3,8 @@
 use std::collections::BTreeSet;
 
 use keelson_core::{Code, Finding};
+use keelson_format::kubernetes::{OTHER, Place, classify};
 
-use crate::kubernetes::{OTHER, Place, classify};
 use crate::restore::names_kind;
 
 const MOST_NAMESAKES: usize = 8;

@@ -3,11 +3,11 @@
 use std::collections::BTreeMap;
 
 use jiff::Timestamp;
+use keelson_format::kubernetes::{Place, classify};
 use serde::Serialize;
 
 use super::Mark;
 use super::metadata::Metadata;
-use crate::kubernetes::{Place, classify};
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize)]
 #[serde(rename_all = "kebab-case")]

@@ -6,12 +6,14 @@ use std::time::Duration;
 use futures::future::join_all;
 use jiff::Timestamp;
 use keelson_core::{Code, Events, Finding};
+use keelson_format::catalog::{Listing, whose};
+use keelson_format::changes::{Name, Timeline};
+use keelson_format::resolve::Choice;
+use keelson_format::{Record, naming};
 
-use super::{Choice, Located, not_in};
-use crate::catalog::{self, Listing};
-use crate::changes::{self, Name, Timeline};
+use super::{Located, not_in};
 use crate::store::Store;
-use crate::{Record, naming};
+use crate::{catalog, changes};
 
 /// A save writes its record a moment after its archive.
 const RECORD_FOLLOWS: Duration = Duration::from_secs(1);
@@ -120,7 +122,7 @@ impl Holdings {
     pub fn choice_for_latest(&self, given: Option<&str>, events: &Events) -> Result<Choice, Finding> {
         let warnings = self.listed.iter().flat_map(|holding| &holding.listing.warnings);
         warnings.for_each(|warning| events.warn(warning.clone()));
-        let cluster_id = catalog::whose(self.records().map(|record| &record.summary), given)?;
+        let cluster_id = whose(self.records().map(|record| &record.summary), given)?;
         match cluster_id.filter(|id| self.usable().any(|record| record.summary.cluster_id == *id)) {
             // With no cluster named, one whose record is lost may be the one that is meant.
             Some(cluster_id) => Ok(self.choice(&cluster_id, given.is_none())),

@@ -1,20 +1,19 @@
 //! What a SNAPSHOT argument means.
 
-mod choice;
-mod falls;
 mod holdings;
 
 use std::path::Path;
 use std::sync::Arc;
 
 use futures::future::join_all;
-use keelson_core::{Code, Events, Finding};
+use keelson_core::{Events, Finding};
+use keelson_format::catalog::Listing;
+use keelson_format::resolve::not_found;
+use keelson_format::{Record, naming};
 
-pub(crate) use self::choice::Choice;
 pub(crate) use self::holdings::Holdings;
-use crate::catalog::{self, Listing};
+use crate::catalog;
 use crate::store::{Address, Directory, S3, S3Settings, Store};
-use crate::{Record, naming};
 
 pub(crate) const LATEST: &str = "latest";
 
@@ -60,12 +59,6 @@ impl std::fmt::Debug for Located {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         f.write_str(&self.location())
     }
-}
-
-pub(crate) fn not_found(what: &str, why: impl Into<String>) -> Finding {
-    Finding::error(Code::SnapshotNotFound, format!("cannot find {what}")).evidence(why).remedy(
-        "`keelson snapshot list` shows what there is. Give a name from it, `latest`, a path or an s3:// URL.",
-    )
 }
 
 /// Every copy of the snapshot, in the order of `stores`, and never none.

@@ -3,9 +3,9 @@
 use std::time::Duration;
 
 use keelson_core::{Code, Finding};
+use keelson_format::{BUMP, Verified};
 
-use super::{BUMP, Source};
-use crate::Verified;
+use super::Source;
 use crate::resolve::{Holdings, interpret};
 
 const PATIENCE: Duration = Duration::from_secs(30);

@@ -10,10 +10,11 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use keelson_core::{Code, Events, Failure, Finding, units};
+use keelson_format::{BUMP, CorruptAlarm};
 use serde::Serialize;
 
 use super::salvage::{LocalDirectory, Salvaged};
-use super::{BUMP, CorruptAlarm, Fetched, Membership, Provenance, Shape, Source, fetch, require_etcdutl};
+use super::{Fetched, Membership, Provenance, Shape, Source, fetch, require_etcdutl};
 use crate::blocking;
 
 const WORK: &str = ".keelson-restore";

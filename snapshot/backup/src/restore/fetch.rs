@@ -1,23 +1,22 @@
 //! Finds and verifies all that a restore needs.
 
 use std::collections::HashMap;
-use std::fs::File;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use aws_lc_rs::digest::{SHA256, digest};
 use jiff::Timestamp;
 use keelson_core::{Code, Events, Finding};
+use keelson_format::changes::{Point, Route};
+use keelson_format::mvcc::{self, Change};
+use keelson_format::resolve::not_found;
+use keelson_format::{Keyring, Unpack, Verified, bolt, naming};
 use serde::Serialize;
 
 use super::replay::Replay;
-use crate::changes::{Point, Route};
-use crate::mvcc::{self, Change};
-use crate::resolve::{Holdings, LATEST, Meaning, interpret, look_up, not_found};
+use crate::resolve::{Holdings, LATEST, Meaning, interpret, look_up};
 use crate::store::{S3Settings, Store};
-use crate::{
-    Authenticity, Form, Keyring, Located, Unpack, Verified, blocking, bolt, naming, open_any, resolve,
-};
+use crate::{Located, blocking, open_any, resolve};
 
 /// What to restore.
 #[derive(Clone)]
@@ -182,18 +181,7 @@ impl Fetched {
     pub async fn from_member(copy: &Path, location: &str) -> Result<Self, Finding> {
         let (path, location) = (copy.to_owned(), location.to_owned());
         blocking(move || {
-            let file = File::options().read(true).write(true).open(&path).map_err(bolt::Error::from)?;
-            let database = bolt::Database::open(file)?;
-            let snapshot = Verified {
-                location,
-                form: Form::Bare,
-                encrypted: false,
-                manifest: None,
-                authenticity: Authenticity::Unsigned,
-                files: Vec::new(),
-                contents: mvcc::check(&database)?,
-                database,
-            };
+            let snapshot = Verified::from_member(&path, location)?;
             Ok(Self { snapshot, path, replay: None })
         })
         .await

@@ -173,8 +173,9 @@ impl Tree<'_, '_> {
 
 #[cfg(test)]
 mod tests {
+    use keelson_format::bolt::Database;
+
     use super::*;
-    use crate::bolt::Database;
 
     #[test]
     fn trees_of_every_height_are_read_back() {

@@ -6,15 +6,14 @@ use std::os::unix::fs::OpenOptionsExt;
 use std::path::{Path, PathBuf};
 
 use keelson_core::{Code, Events, Finding};
+use keelson_format::bolt::{self, Database};
+use keelson_format::changes::{encode_lease, revision_key};
+use keelson_format::{mvcc, scratch_failed};
 
 use super::pages::{Buckets, Entries, Pages};
 use super::{Fetched, Provenance};
-use crate::bolt::{self, Database};
-use crate::changes::{encode_lease, revision_key};
-use crate::{blocking, mvcc, scratch_failed};
+use crate::blocking;
 
-/// How far revisions jump: what etcd's guide suggests, a week at 1,500 writes a second.
-pub const BUMP: i64 = 1_000_000_000;
 /// How an alarm's key, the protobuf message `AlarmMember`, ends if it is NOSPACE.
 const NOSPACE: &[u8] = b"\x10\x01";
 

@@ -42,7 +42,7 @@ pub(super) fn find(name: &str) -> Result<PathBuf, Finding> {
 pub(super) fn failed(name: &str, output: &str) -> Finding {
     if let Some(line) = output.lines().find(|line| FULL_DISK.iter().any(|words| line.contains(words))) {
         let error = std::io::Error::new(std::io::ErrorKind::StorageFull, format!("{name}: {line}"));
-        return crate::scratch_failed(&error);
+        return keelson_format::scratch_failed(&error);
     }
     let lines: Vec<_> =
         output.lines().filter(|line| !line.starts_with(['\t', ' ']) && !line.is_empty()).collect();

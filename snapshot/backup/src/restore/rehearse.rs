@@ -6,10 +6,11 @@ use aws_lc_rs::digest::{Context, SHA256};
 use etcd_client::GetOptions;
 use keelson_core::{Code, Events, Finding};
 use keelson_etcd::Member;
+use keelson_format::BUMP;
 use serde::Serialize;
 
 use super::scratch::{Etcd, private_directory};
-use super::{BUMP, Provenance, Shape, Source, fetch, program, require_etcdutl};
+use super::{Provenance, Shape, Source, fetch, program, require_etcdutl};
 use crate::blocking;
 
 const PAGE: i64 = 256;

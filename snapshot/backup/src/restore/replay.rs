@@ -7,10 +7,11 @@ use std::path::Path;
 
 use futures::{FutureExt, StreamExt, stream};
 use keelson_core::{Code, Events, Finding};
+use keelson_format::changes::{Name, Route, Segment};
+use keelson_format::{Authenticity, Keyring, Verified, bolt, scratch_failed};
 
-use crate::changes::{self, Name, Route, Segment};
+use crate::changes;
 use crate::store::Store;
-use crate::{Authenticity, Keyring, Verified, bolt, scratch_failed};
 
 const READS_AT_ONCE: usize = 3;
 
@@ -61,7 +62,8 @@ impl Replay {
         keyring: &Keyring,
         events: &Events,
     ) -> Result<(), Finding> {
-        let reads: Vec<_> = names.iter().map(|name| Segment::fetch(store, name, keyring).boxed()).collect();
+        let reads: Vec<_> =
+            names.iter().map(|name| changes::fetch_segment(store, name, keyring).boxed()).collect();
         let mut segments = stream::iter(reads).buffered(READS_AT_ONCE);
         while let Some((segment, authenticity)) = segments.next().await.transpose()? {
             if base.authenticity == Authenticity::Authentic && authenticity != Authenticity::Authentic {

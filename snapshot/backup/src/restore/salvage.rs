@@ -10,6 +10,8 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use keelson_core::{Code, Events, Finding};
+use keelson_format::bolt::{self, Database};
+use keelson_format::scratch_failed;
 use tokio::io::AsyncWriteExt;
 
 use super::pages::{Buckets, Pages};
@@ -17,8 +19,7 @@ use super::prepare::entries;
 use super::scratch::{Etcd, Server};
 use super::wal::{self, Log, Position};
 use super::{Fetched, Prepared};
-use crate::bolt::{self, Database};
-use crate::{blocking, scratch_failed};
+use crate::blocking;
 
 /// Where a member keeps its log, unless it runs with `--wal-dir`.
 pub const WAL: &str = "member/wal";

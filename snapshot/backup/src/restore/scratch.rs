@@ -8,11 +8,11 @@ use std::time::Duration;
 
 use keelson_core::{Events, Finding, Pace, Progress, Wait};
 use keelson_etcd::{Connection, Member};
+use keelson_format::scratch_failed;
 use tempfile::TempDir;
 use tokio::process::{Child, Command};
 
 use super::{Membership, program};
-use crate::scratch_failed;
 
 /// etcd takes a socket's name in the form of a host and a port, and makes it in its working directory.
 const CLIENT_SOCKET: &str = "localhost:1";

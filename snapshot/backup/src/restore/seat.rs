@@ -7,12 +7,13 @@ use std::fs::{self, File};
 use std::path::{Path, PathBuf};
 
 use keelson_core::Finding;
+use keelson_format::bolt::{self, Database};
+use keelson_format::scratch_failed;
 
 use super::pages::{Buckets, Entries, Pages};
 use super::prepare::{create, entries};
 use super::{Prepared, program};
-use crate::bolt::{self, Database};
-use crate::{blocking, scratch_failed};
+use crate::blocking;
 
 /// The buckets that say who the members are, and where their log stands.
 const MEMBERSHIP: [&str; 4] = ["cluster", "members", "members_removed", "meta"];

@@ -7,16 +7,17 @@ use std::sync::{Arc, Mutex, PoisonError};
 use futures::FutureExt;
 use keelson_core::{Code, Events, Finding, units};
 use keelson_etcd::{Chunk, Connection, Member, SnapshotStream};
+use keelson_format::archive::{ArchiveWriter, Intake, PIECE};
+use keelson_format::mvcc::Contents;
+use keelson_format::{
+    IncludedFile, Keyring, MANIFEST_FORMAT, Manifest, Recipients, Summary, Unpack, scratch_failed,
+};
 use tokio::sync::mpsc;
 
+use super::spool::Spool;
 use super::{Archive, Begun, Capture, SaveRequest};
-use crate::archive::{ArchiveWriter, Intake, PIECE, Spool};
-use crate::manifest::FORMAT;
-use crate::mvcc::Contents;
 use crate::store::{Body, Reply, body_from};
-use crate::{
-    IncludedFile, Keyring, Located, Manifest, Recipients, Summary, Unpack, blocking, open, scratch_failed,
-};
+use crate::{Located, blocking, open};
 
 const HASH: u64 = 32;
 
@@ -154,7 +155,7 @@ fn pack(
         |finding: Finding| Finding { message: format!("what etcd sent: {}", finding.message), ..finding };
     let checked = intake.finish().map_err(sent)?;
     if checked.size != summary.database_size {
-        return Err(sent(crate::archive::damaged("it is shorter than etcd announced")));
+        return Err(sent(keelson_format::archive::damaged("it is shorter than etcd announced")));
     }
     if checked.contents.revision < summary.revision {
         let (found, wanted) = (checked.contents.revision, summary.revision);
@@ -168,9 +169,49 @@ fn pack(
     let Contents { revision, tip, corrupt, .. } = checked.contents;
     let summary = Summary { revision, tip, corrupt, database_sha256: checked.sha256, ..summary };
     let files = request.files.iter().map(IncludedFile::entry).collect();
-    let manifest = Manifest { format: FORMAT, summary, files, mac: None };
+    let manifest = Manifest { format: MANIFEST_FORMAT, summary, files, mac: None };
     let json = manifest.to_json(request.mac_key.as_ref()).map_err(|error| scratch(error.into()))?;
     archive.finish(&request.files, &json).map_err(scratch)?;
     spool.complete(manifest.summary);
     Ok(())
+}
+
+#[cfg(test)]
+mod tests {
+    use std::fs::File;
+    use std::os::unix::fs::MetadataExt;
+
+    use super::*;
+
+    /// What the database holds, and the bytes of disk that finding it took.
+    fn taken(intake: impl FnOnce(File) -> Intake, bytes: &[u8], piece: usize) -> (Contents, u64) {
+        let file = tempfile::tempfile().unwrap();
+        let mut intake = intake(file.try_clone().unwrap());
+        bytes.chunks(piece).try_for_each(|piece| intake.take(piece)).unwrap();
+        let contents = intake.finish().unwrap().contents;
+        (contents, file.metadata().unwrap().blocks() * 512)
+    }
+
+    #[tokio::test]
+    async fn a_save_checks_the_database_without_a_whole_copy() {
+        let etcd = keelson_etcd_fixture::Etcd::start().await;
+        let (member, _) = etcd.connection().member_with_quorum().await.unwrap();
+        // Values of several pages, and compactions that leave freed ones among those in use.
+        for number in 0..600 {
+            etcd.put(format!("key-{}", number % 150), "v".repeat(number * 7919 % 30_000)).await;
+            if number % 200 == 100 {
+                let physical = etcd_client::CompactionOptions::new().with_physical();
+                member.client().compact(member.revision().await.unwrap(), Some(physical)).await.unwrap();
+            }
+        }
+        let (mut stream, mut bytes) = (member.snapshot().await.unwrap(), Vec::new());
+        while let Some(chunk) = stream.next().await.unwrap() {
+            bytes.extend_from_slice(&chunk);
+        }
+        let (whole, _) = taken(Intake::new, &bytes, PIECE);
+        assert!(whole.revision == 601 && whole.tip.is_some(), "{whole:?}");
+        let (sieved, disk) = taken(|file| Intake::keeping_from(file, 601), &bytes, 10_000);
+        assert_eq!((sieved.revision, sieved.tip), (whole.revision, whole.tip));
+        assert!(disk < bytes.len() as u64 / 4, "{disk} of {}", bytes.len());
+    }
 }

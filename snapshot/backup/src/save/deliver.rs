@@ -5,12 +5,11 @@ use std::sync::atomic::{AtomicU64, Ordering};
 
 use futures::{StreamExt, TryStreamExt};
 use keelson_core::{Code, Events, Finding};
+use keelson_format::tip::TipKey;
+use keelson_format::{LARGEST_RECORD, MacKey, Recipients, Record, Retention, naming};
 
 use super::Archive;
-use crate::manifest::LARGEST_RECORD;
 use crate::store::{Body, Creation, Store, body_of};
-use crate::tip::TipKey;
-use crate::{MacKey, Recipients, Record, Retention, naming};
 
 /// Every save of the cluster that starts meanwhile aborts an upload once.
 const MOST_ATTEMPTS: u32 = 4;

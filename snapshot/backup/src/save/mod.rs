@@ -2,6 +2,7 @@
 
 mod capture;
 mod deliver;
+mod spool;
 
 use std::fs::File;
 use std::path::PathBuf;
@@ -13,6 +14,7 @@ use futures::future::{Either, join_all, select};
 use jiff::Timestamp;
 use keelson_core::{Code, Events, Failure, Finding};
 use keelson_etcd::{Connection, Status};
+use keelson_format::{IncludedFile, MacKey, Origin, Recipients, Record, Summary, naming, scratch_failed};
 use tokio::sync::oneshot;
 use tokio_util::sync::CancellationToken;
 
@@ -21,9 +23,7 @@ pub(crate) use self::deliver::name_taken;
 use crate::changes::witness;
 use crate::store::{Body, Reply, Store};
 use crate::surroundings::{Member, Surroundings};
-use crate::{
-    IncludedFile, Located, MacKey, Origin, Recipients, Record, Summary, catalog, naming, scratch_failed,
-};
+use crate::{Located, catalog};
 
 const WITNESS_PATIENCE: Duration = Duration::from_secs(3);
 

@@ -2,13 +2,14 @@
 
 use jiff::Timestamp;
 use keelson_core::{Code, Events, Finding};
+use keelson_format::catalog::Listing;
+use keelson_format::safeguard::Safeguard;
+use keelson_format::tip::TipKey;
+use keelson_format::{MacKey, Origin, Recipients, Record, naming};
 
-use crate::catalog::{self, Listing};
-use crate::safeguard::Safeguard;
 use crate::save::{Capture, name_taken};
 use crate::store::{Creation, body_from, listing_incomplete, reader_of};
-use crate::tip::TipKey;
-use crate::{Destination, Located, MacKey, Origin, Recipients, Record, naming};
+use crate::{Destination, Located, catalog};
 
 /// The records in `local` that `to` is owed, newest first, each with whether its retention would keep it.
 pub(super) fn owed<'a>(
@@ -79,7 +80,7 @@ pub(super) async fn pay(
     let encrypted = record.encrypted || !recipients.is_empty();
     let body = || async {
         let body = from.store.get(&copy.object).await?;
-        let body = body.ok_or_else(|| crate::resolve::not_found(name, "it was just removed"))?;
+        let body = body.ok_or_else(|| keelson_format::resolve::not_found(name, "it was just removed"))?;
         if recipients.is_empty() {
             return Ok(body);
         }

@@ -23,6 +23,7 @@ use futures::future::BoxFuture;
 use jiff::Timestamp;
 use keelson_core::{Code, Events, Finding};
 use keelson_etcd::Connection;
+use keelson_format::{Summary, read_included};
 use tokio::net::TcpListener;
 use tokio::sync::watch;
 use tokio::task::JoinSet;
@@ -35,8 +36,8 @@ pub use self::schedule::Schedule;
 use self::seat::{Handover, Holder, Seat};
 pub use self::status::MOST_LAG;
 use self::status::{Status, StoreStatus};
+use crate::Destination;
 use crate::surroundings::Surroundings;
-use crate::{Destination, Summary, read_included};
 
 /// For tidying up after a signal. Docker kills after ten seconds.
 const SHUTDOWN: Duration = Duration::from_secs(5);

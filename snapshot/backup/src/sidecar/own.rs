@@ -8,11 +8,12 @@ use std::time::Duration;
 use jiff::Timestamp;
 use keelson_core::{Code, Finding, Secret};
 use keelson_etcd::{Connection, Tls};
+use keelson_format::{IncludedFile, MacKey, Recipients, Retention, STATE_FILE};
 use serde::Deserialize;
 
 use super::{Schedule, Sidecar};
 use crate::store::{Directory, S3, S3Settings};
-use crate::{Destination, IncludedFile, MacKey, Recipients, Retention, STATE_FILE, SaveRequest};
+use crate::{Destination, SaveRequest};
 
 /// Written by the same release that reads it, so it has no version.
 #[derive(Deserialize)]

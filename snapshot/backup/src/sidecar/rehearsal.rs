@@ -4,11 +4,11 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use keelson_core::{Events, Finding};
+use keelson_format::{Keyring, scratch_failed};
 use thread_priority::{ThreadPriority, set_current_thread_priority};
 
 use super::Shared;
 use crate::restore::{Rehearsal, Source, rehearse};
-use crate::{Keyring, scratch_failed};
 
 /// Soon enough to show a fault on a cluster's first day, and late enough to stay out of its start.
 const FIRST_AFTER: Duration = Duration::from_secs(900);
@@ -23,7 +23,7 @@ pub(super) async fn run(shared: Arc<Shared>) {
     };
     let source = Source {
         snapshot: "latest".to_owned(),
-        point: settings.record_changes.then_some(crate::changes::Point::End),
+        point: settings.record_changes.then_some(keelson_format::changes::Point::End),
         stores: vec![local.store.clone()],
         cluster_id: settings.cluster_id.clone(),
         s3: Default::default(),
@@ -74,7 +74,7 @@ mod tests {
         let to = Destination::new(Arc::new(Directory::new(directory.path())));
         let source = Source {
             snapshot: "latest".to_owned(),
-            point: Some(crate::changes::Point::End),
+            point: Some(keelson_format::changes::Point::End),
             stores: vec![to.store.clone()],
             cluster_id: None,
             s3: Default::default(),

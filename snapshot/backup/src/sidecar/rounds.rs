@@ -12,15 +12,16 @@ use futures::stream::FuturesUnordered;
 use futures::{FutureExt, StreamExt};
 use jiff::Timestamp;
 use keelson_core::{Failure, Finding, units};
+use keelson_format::catalog::Listing;
+use keelson_format::{Included, Origin, Record, Summary, read_included};
 use tokio::sync::{Mutex, MutexGuard, oneshot};
 use tokio::time::{Instant, sleep};
 
 use super::schedule::{Backoff, Turn, plus, targets};
 use super::seat::{Holder, Seat};
 use super::{Shared, debts};
-use crate::catalog::{self, Listing};
 use crate::save::{Round, save_in};
-use crate::{Destination, Included, Origin, Pruning, Record, SaveRequest, Saved, Summary, read_included};
+use crate::{Destination, SaveRequest, Saved, catalog, prune};
 
 const TICK: Duration = Duration::from_millis(500);
 const SHORTEST_TICK: Duration = Duration::from_millis(50);
@@ -360,13 +361,13 @@ impl Rounds {
         let now = self.shared.now();
         self.note_newest(index, &listing);
         listing.warnings.iter().for_each(|warning| self.shared.events.warn(warning.clone()));
-        let mut pruning = Pruning::at(store.as_ref(), &listing, &cluster_id, retention, now).await?;
+        let mut pruning = prune::plan(store.as_ref(), &listing, &cluster_id, retention, now).await?;
         let owed = destinations.iter().flat_map(|to| debts::owed(&listing, to, &cluster_id, now));
         spared.extend(owed.filter(|(_, wanted)| *wanted).map(|(record, _)| record.summary.name.clone()));
         for name in &spared {
             pruning.spare(name, "not uploaded yet");
         }
-        pruning.apply(store.as_ref()).await?;
+        prune::apply(&pruning, store.as_ref()).await?;
         for verdict in pruning.doomed() {
             self.shared.events.step(format!(
                 "pruned {}: {}",

@@ -13,8 +13,8 @@ use std::sync::Arc;
 use bytes::Bytes;
 use futures::future::BoxFuture;
 use futures::stream::{self, BoxStream, StreamExt};
-use jiff::Timestamp;
 use keelson_core::{Code, Finding};
+use keelson_format::store::Object;
 
 pub use bridge::{body_from, reader_of};
 pub use directory::Directory;
@@ -26,15 +26,6 @@ pub const SENDING: &str = ".keelson-sending-";
 /// An object's bytes. An error in it must never pass for its end.
 pub type Body = BoxStream<'static, io::Result<Bytes>>;
 pub type Reply<'a, T> = BoxFuture<'a, Result<T, Finding>>;
-
-#[derive(Debug, Clone, PartialEq, Eq)]
-pub struct Object {
-    /// From the top of the store, with `/` between folders.
-    pub name: String,
-    pub size: u64,
-    /// The epoch where a store cannot tell.
-    pub modified: Timestamp,
-}
 
 /// What a write does to an object that has its name: [`Store::put`] replaces it, and [`Store::create`] keeps it.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -179,16 +170,6 @@ impl Address {
             Self::S3 { bucket, prefix } => Arc::new(S3::new(bucket, prefix, s3)?),
         })
     }
-}
-
-/// Refuses an object's name that could lead out of its store.
-pub fn check_name(name: &str) -> Result<(), Finding> {
-    if name.split('/').any(|part| matches!(part, "" | "." | "..")) || name.contains('\0') {
-        return Err(Finding::error(Code::StoreInvalid, format!("{name:?} cannot name an object in a store"))
-            .evidence("it is empty, absolute, or holds . or ..")
-            .remedy("Use a name from `keelson snapshot list`."));
-    }
-    Ok(())
 }
 
 #[cfg(test)]

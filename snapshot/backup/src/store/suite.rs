@@ -5,10 +5,11 @@ use std::sync::Arc;
 use futures::{StreamExt, TryStreamExt, stream};
 use jiff::Timestamp;
 use keelson_core::Secret;
+use keelson_format::{Origin, Record, Summary, naming};
 use keelson_tests::{Fault, Minio, Relay};
 
 use super::*;
-use crate::{Origin, Pruning, Record, Summary, catalog, naming};
+use crate::{catalog, prune};
 
 type Open<'a> = &'a dyn Fn(&str) -> Arc<dyn Store>;
 
@@ -106,8 +107,9 @@ async fn each_cluster_lists_and_prunes_exactly_its_own(open: Open<'_>) {
 
     let listing = catalog::list(a.as_ref()).await.unwrap();
     assert_eq!((listing.records.len(), listing.unlisted.len()), (6, 1001));
-    let pruning = Pruning::of(a.as_ref(), &listing, "ours", &"last=1".parse().unwrap()).await.unwrap();
-    pruning.apply(a.as_ref()).await.unwrap();
+    let (rules, now) = ("last=1".parse().unwrap(), Timestamp::from_second(1_000_000).unwrap());
+    let pruning = prune::plan(a.as_ref(), &listing, "ours", &rules, now).await.unwrap();
+    prune::apply(&pruning, a.as_ref()).await.unwrap();
     assert_eq!(seconds(open("a/")).await, [1, 2, 3, 12]);
     assert_eq!(seconds(open("a/b")).await, [20, 21, 22]);
     assert_eq!(seconds(open("ab")).await, [30, 31, 32]);

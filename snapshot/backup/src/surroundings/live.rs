@@ -2,12 +2,13 @@
 
 use std::sync::Arc;
 
-use etcd_client::{GetOptions, LeaseGrantOptions, WatchOptions, WatchResponse};
+use etcd_client::{Event, EventType, GetOptions, LeaseGrantOptions, WatchOptions, WatchResponse};
 use futures::{FutureExt, StreamExt};
 use keelson_etcd::{Cause, Connection, Error, Status};
+use keelson_format::changes::Entry;
+use keelson_format::mvcc;
 
 use super::{Answer, Change, Etcd, Lease, Member, Message, Watch};
-use crate::changes::Entry;
 
 impl Etcd for Connection {
     fn connect(&self) -> Answer<'_, Arc<dyn Member>> {
@@ -114,8 +115,21 @@ fn message_of(endpoint: &str, answer: &WatchResponse) -> Result<Message, Error> 
         let why = format!("it cancelled the watch: {}", answer.cancel_reason());
         return Err(Error::new(endpoint, Cause::Rejected, why));
     }
-    let changes = (answer.events().iter())
-        .filter_map(|event| Some(Change { revision: event.kv()?.mod_revision(), entry: Entry::of(event)? }));
+    let changes = answer.events().iter().filter_map(change_of);
     // The client has no method for this field.
     Ok(Message { changes: changes.collect(), is_fragment: answer.0.fragment })
+}
+
+fn change_of(event: &Event) -> Option<Change> {
+    let kv = event.kv()?;
+    let entry = Entry::of(&mvcc::Change {
+        revision: kv.mod_revision(),
+        deleted: event.event_type() == EventType::Delete,
+        key: kv.key(),
+        value: kv.value(),
+        create_revision: kv.create_revision(),
+        version: kv.version(),
+        lease: kv.lease(),
+    });
+    Some(Change { revision: kv.mod_revision(), entry })
 }

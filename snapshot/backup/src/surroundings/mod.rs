@@ -13,8 +13,8 @@ use futures::stream::BoxStream;
 use jiff::Timestamp;
 use keelson_core::units;
 use keelson_etcd::{Cause, Connection, Error, Status};
+use keelson_format::changes::Entry;
 
-use crate::changes::Entry;
 use crate::save::Capture;
 
 pub(crate) type Answer<'a, T> = BoxFuture<'a, Result<T, Error>>;

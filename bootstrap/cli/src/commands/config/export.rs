@@ -2,10 +2,10 @@
 
 use std::path::PathBuf;
 
-use keelson_backup::{Authenticity, Unpack};
 use keelson_cluster::local_state;
 use keelson_cluster::restore::state_in;
 use keelson_core::{Code, Failure, Finding};
+use keelson_format::{Authenticity, Unpack};
 use keelson_plan::State;
 use serde_json::json;
 

@@ -3,12 +3,13 @@
 use std::io::Write;
 use std::path::{Path, PathBuf};
 
+use keelson_backup::Located;
 use keelson_backup::restore::{DataDir, Source, WAL};
-use keelson_backup::{Keyring, Located, Unpack};
 use keelson_cluster::restore::{Recovered, Terms, recover_quorum};
 use keelson_cluster::{Access, Site, snapshots};
 use keelson_core::{Code, Consent, Failure, Finding};
 use keelson_etcd::{AlarmKind, Cause, Connection, Member, Survey, clear_quota, survey};
+use keelson_format::{Keyring, Unpack};
 use serde_json::json;
 
 use super::{EtcdFlags, sizes};

@@ -3,9 +3,9 @@
 use std::path::PathBuf;
 
 use keelson_backup::Located;
-use keelson_backup::changes::Point;
 use keelson_backup::history::{Difference, FieldDifference, ObjectDifference, Scope, diff};
 use keelson_core::Failure;
+use keelson_format::changes::Point;
 use serde_json::Value;
 
 use super::object::{Object, at_rest_keys};

@@ -1,6 +1,6 @@
-use keelson_backup::{Inspection, Unpack, inspect};
 use keelson_core::units::bytes;
 use keelson_core::{Failure, Finding};
+use keelson_format::{Inspection, Unpack, inspect};
 use serde_json::{Value, json};
 
 use super::source::SnapshotArgs;

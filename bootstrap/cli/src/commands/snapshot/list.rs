@@ -1,9 +1,10 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use futures::future::join_all;
-use keelson_backup::changes::{Gap, Timeline, Window};
-use keelson_backup::{Form, Summary, catalog};
+use keelson_backup::{catalog, changes};
 use keelson_core::{Failure, Finding, units};
+use keelson_format::changes::{Gap, Timeline, Window};
+use keelson_format::{Form, Summary};
 use serde::Serialize;
 
 use super::printable;
@@ -94,7 +95,7 @@ pub async fn run(args: &Args, session: &Session) -> Result<(), Failure> {
         for cluster_id in
             clusters.into_iter().filter(|id| stores.cluster_id.as_ref().is_none_or(|own| own == *id))
         {
-            match Timeline::of(store.as_ref(), &listing.records, cluster_id).await {
+            match changes::timeline(store.as_ref(), &listing.records, cluster_id).await {
                 Ok(timeline) => report.add(&timeline, &store.location(), cluster_id),
                 Err(finding) => failures.push(finding),
             }

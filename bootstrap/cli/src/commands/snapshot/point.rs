@@ -1,9 +1,9 @@
 //! A snapshot, and the point in time to which it is carried forward.
 
-use keelson_backup::changes::Point;
 use keelson_backup::restore::Source;
 use keelson_backup::store::Address;
 use keelson_core::{Code, Failure, Finding};
+use keelson_format::changes::Point;
 
 use super::source::{SnapshotArgs, require_all};
 use super::stop_on_signal;

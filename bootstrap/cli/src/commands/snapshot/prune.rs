@@ -1,5 +1,8 @@
-use keelson_backup::{Destination, Origin, Pruning, Retention, catalog};
+use jiff::Timestamp;
+use keelson_backup::{Destination, catalog, prune};
 use keelson_core::{Consent, Failure};
+use keelson_format::catalog::whose;
+use keelson_format::{Origin, Pruning, Retention};
 use serde_json::json;
 
 use super::stores::{StoreFlags, cluster_id_of};
@@ -76,7 +79,7 @@ pub async fn run(args: &Args, session: &Session) -> Result<(), Failure> {
     }
     let summaries = listings.iter().flat_map(|(_, listing)| &listing.records).map(|record| &record.summary);
     let scheduled = summaries.clone().filter(|summary| summary.origin == Origin::Scheduled);
-    let cluster_id = catalog::whose(scheduled, stores.cluster_id.as_deref()).map_err(Failure::bad_input)?;
+    let cluster_id = whose(scheduled, stores.cluster_id.as_deref()).map_err(Failure::bad_input)?;
     // With no scheduled snapshot there is nothing to prune, and the id only words the reasons.
     let cluster_id =
         cluster_id.or_else(|| summaries.clone().next().map(|it| it.cluster_id.clone())).unwrap_or_default();
@@ -85,7 +88,8 @@ pub async fn run(args: &Args, session: &Session) -> Result<(), Failure> {
     for (destination, listing) in &listings {
         listing.warnings.iter().for_each(|warning| session.events().warn(warning.clone()));
         let store = destination.store.as_ref();
-        let mut pruning = match Pruning::of(store, listing, &cluster_id, &destination.retention).await {
+        let planned = prune::plan(store, listing, &cluster_id, &destination.retention, Timestamp::now());
+        let mut pruning = match planned.await {
             Ok(pruning) => pruning,
             Err(finding) => {
                 failures.push(finding);
@@ -112,7 +116,7 @@ pub async fn run(args: &Args, session: &Session) -> Result<(), Failure> {
         session.confirm(&[Consent::DeleteSnapshots { count: doomed, cluster_id }])?;
     }
     for (store, pruning) in plans.iter().filter(|_| !args.dry_run) {
-        match pruning.apply(*store).await {
+        match prune::apply(pruning, *store).await {
             Ok(()) => session.events().step(format!(
                 "deleted {} from {}",
                 pruning.doomed().count(),

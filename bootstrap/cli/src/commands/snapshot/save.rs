@@ -1,11 +1,10 @@
 use std::path::PathBuf;
 use std::time::Duration;
 
-use keelson_backup::{
-    Delivery, Destination, Included, Recipients, RefusedStore, SaveRequest, Saved, read_included, save,
-};
+use keelson_backup::{Delivery, Destination, RefusedStore, SaveRequest, Saved, save};
 use keelson_cluster::{Access, snapshots};
 use keelson_core::{Code, Failure, Finding, units};
+use keelson_format::{Included, Recipients, read_included};
 use serde_json::json;
 
 use super::stores::{S3Flags, Stores};

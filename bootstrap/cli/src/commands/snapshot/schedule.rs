@@ -2,9 +2,10 @@ use std::net::SocketAddr;
 use std::path::PathBuf;
 use std::time::Duration;
 
-use keelson_backup::{Retention, Schedule, Sidecar};
+use keelson_backup::{Schedule, Sidecar};
 use keelson_core::{Event, Events, Failure, units};
 use keelson_etcd::Connection;
+use keelson_format::Retention;
 
 use super::prune::KeepFlags;
 use super::save::SaveFlags;

@@ -3,8 +3,9 @@
 use std::path::{Path, PathBuf};
 
 use keelson_backup::store::Address;
-use keelson_backup::{Keyring, Located, Unpack, Verified, open_any, resolve};
+use keelson_backup::{Located, open_any, resolve};
 use keelson_core::{Code, Failure, Finding, Secret};
+use keelson_format::{Keyring, Unpack, Verified};
 
 use super::stores::{StoreFlags, Stores};
 use crate::mounts;

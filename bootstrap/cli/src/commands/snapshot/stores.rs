@@ -3,10 +3,11 @@
 use std::path::PathBuf;
 use std::sync::Arc;
 
+use keelson_backup::Destination;
 use keelson_backup::store::{Address, S3Settings, Store};
-use keelson_backup::{Destination, MacKey};
 use keelson_cluster::{Access, Site, snapshots};
 use keelson_core::{Code, Failure, Finding};
+use keelson_format::MacKey;
 
 use super::usage;
 use crate::commands::etcd::EtcdFlags;

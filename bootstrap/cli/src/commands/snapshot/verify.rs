@@ -1,5 +1,6 @@
-use keelson_backup::{Authenticity, Unpack, Verified, open};
+use keelson_backup::open;
 use keelson_core::{Failure, units};
+use keelson_format::{Authenticity, Unpack, Verified};
 use serde_json::{Value, json};
 
 use super::printable;

@@ -6,12 +6,12 @@ use std::path::Path;
 use std::time::Duration;
 
 use keelson_core::{Events, Finding, Secret, cause_chain};
+use keelson_format::kubernetes::Place;
+use keelson_format::scratch_failed;
 use serde_json::Value;
 
-use crate::kubernetes::Place;
 use crate::restore::program;
 use crate::restore::scratch::Server;
-use crate::scratch_failed;
 
 const NAME: &str = "kube-apiserver";
 

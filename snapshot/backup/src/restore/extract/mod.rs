@@ -8,6 +8,8 @@ mod select;
 mod tidy;
 
 use keelson_core::{Code, Events, Finding, Secret};
+use keelson_format::Verified;
+use keelson_format::kubernetes::{Place, classify};
 use serde_json::Value;
 
 pub(crate) use self::api_server::ApiServer;
@@ -15,8 +17,7 @@ pub use self::select::Selection;
 pub(crate) use self::select::names_kind;
 use super::Fetched;
 use super::scratch::{Etcd, private_directory};
-use crate::kubernetes::{Place, classify};
-use crate::{Verified, blocking};
+use crate::blocking;
 
 const ENCRYPTED: &[u8] = b"k8s:enc:";
 
@@ -28,7 +29,7 @@ struct Stored {
 
 /// The API server's EncryptionConfiguration, if one was saved with `--include`.
 pub fn included_encryption_config(snapshot: &Verified) -> Option<Secret> {
-    let texts = snapshot.files.iter().filter(|file| file.path != crate::STATE_FILE);
+    let texts = snapshot.files.iter().filter(|file| file.path != keelson_format::STATE_FILE);
     let mut texts = texts.filter_map(|file| std::str::from_utf8(&file.bytes).ok());
     texts.find(|text| text.contains("EncryptionConfiguration") && text.contains("providers")).map(Secret::new)
 }

@@ -1,6 +1,6 @@
 //! Which objects are meant, in kubectl's words.
 
-use crate::kubernetes::{OTHER, Place};
+use keelson_format::kubernetes::{OTHER, Place};
 
 const SHORT_NAMES: [(&str, &str); 17] = [
     ("cj", "cronjobs"),

@@ -5,6 +5,8 @@ use std::time::Duration;
 
 use keelson_core::{Event, Events};
 use keelson_etcd::Connection;
+use keelson_format::BUMP;
+use keelson_format::changes::Point;
 use tokio::task::{JoinHandle, spawn_local};
 use tokio::time::sleep;
 use tokio_util::sync::CancellationToken;
@@ -15,8 +17,6 @@ use super::faults::{Fault, Plan};
 use super::reader::{made_at, restore};
 use super::store::Memory;
 use super::world::{BUCKET, DIRECTORY, Data, HOSTS, Trouble, World, date, delete, put};
-use crate::changes::Point;
-use crate::restore::BUMP;
 use crate::sidecar::{Shared, work};
 use crate::{Destination, Schedule, Sidecar};
 

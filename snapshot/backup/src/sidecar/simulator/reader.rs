@@ -3,14 +3,15 @@
 use std::sync::Arc;
 
 use keelson_core::{Code, Finding};
+use keelson_format::Keyring;
+use keelson_format::changes::Point;
+use keelson_format::resolve::Choice;
 
 use super::CLUSTER;
 use super::etcd::tip_of;
 use super::store::Memory;
 use super::world::{Data, World, apply, date};
-use crate::changes::{Point, Segment, Timeline};
-use crate::resolve::Choice;
-use crate::{Keyring, catalog};
+use crate::{catalog, changes};
 
 pub struct Restored {
     pub revision: i64,
@@ -21,13 +22,13 @@ pub struct Restored {
 pub async fn restore(world: &Arc<World>, store: usize, point: Point) -> Result<Restored, Finding> {
     let store = Memory { world: world.clone(), index: store, host: None };
     let listing = catalog::list(&store).await?;
-    let timeline = Timeline::of(&store, &listing.records, CLUSTER).await?;
+    let timeline = changes::timeline(&store, &listing.records, CLUSTER).await?;
     let choice = Choice::new(vec![timeline], listing.unusable, date(world.now()));
     let route = choice.routes(None, point, &[])?.remove(0);
 
     let (mut restored, mut tip) = base(world, &route.base.summary.name);
     for name in &route.segments {
-        let (segment, _) = Segment::fetch(&store, name, &Keyring::default()).await?;
+        let (segment, _) = changes::fetch_segment(&store, name, &Keyring::default()).await?;
         let theirs = match segment.revisions.iter().find(|it| it.number == restored.revision) {
             Some(known) => Some(known.tip()),
             None => segment.previous.clone(),

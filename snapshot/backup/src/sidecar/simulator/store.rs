@@ -6,13 +6,14 @@ use std::time::Duration;
 use futures::{FutureExt, StreamExt};
 use jiff::Timestamp;
 use keelson_core::{Code, Finding};
+use keelson_format::changes::Name;
+use keelson_format::store::Object;
+use keelson_format::tip::TipKey;
+use keelson_format::{Recipients, naming};
 use tokio::time::sleep;
 
 use super::world::{BUCKET, State, Stored, Trouble, World, latency};
-use crate::changes::Name;
-use crate::store::{Body, Creation, Existing, Object, Reply, Store, body_of, listing_incomplete};
-use crate::tip::TipKey;
-use crate::{Recipients, naming};
+use crate::store::{Body, Creation, Existing, Reply, Store, body_of, listing_incomplete};
 
 pub struct Memory {
     pub world: Arc<World>,

@@ -6,11 +6,10 @@ use std::time::Duration;
 
 use bytes::Bytes;
 use jiff::Timestamp;
+use keelson_format::changes::{Entry, Revision};
+use keelson_format::mvcc;
 use tokio::sync::Notify;
 use tokio::time::{Instant, sleep};
-
-use crate::changes::{Entry, Revision};
-use crate::mvcc;
 
 pub const HOSTS: usize = 3;
 /// The stores: one that all share, and one of the first host.

@@ -11,10 +11,11 @@ use aws_sdk_s3::config::{ConfigBag, Intercept, RuntimeComponents};
 use aws_sdk_s3::error::BoxError;
 use jiff::Timestamp;
 use keelson_core::Finding;
+use keelson_format::store::{Object, check_name};
 
 use super::S3;
 use super::errors::explain;
-use crate::store::{Object, Store, check_name, listing_incomplete};
+use crate::store::{Store, listing_incomplete};
 
 const BROKE_OFF: &str = "the server's answer broke off before its end";
 

@@ -14,6 +14,7 @@ use futures::FutureExt;
 use futures::stream::{self, StreamExt, TryStreamExt};
 use jiff::Timestamp;
 use keelson_core::{Code, Finding};
+use keelson_format::naming;
 use md5::{Digest, Md5};
 use tokio::io::AsyncReadExt;
 use tokio_util::io::StreamReader;
@@ -21,7 +22,6 @@ use tokio_util::io::StreamReader;
 use super::S3;
 use super::commit::Content;
 use super::errors::explain;
-use crate::naming;
 use crate::store::{Body, Creation, Existing, Store};
 
 const MARKERS: &str = ".uploading";

@@ -2,18 +2,15 @@
 
 use std::fs::File;
 use std::io::Write;
-use std::os::unix::fs::MetadataExt;
-use std::sync::{Arc, LazyLock};
+use std::sync::LazyLock;
 
 use aws_lc_rs::digest::{SHA256, digest};
-use keelson_core::Code;
 use proptest::prelude::*;
 use proptest::sample::Index;
 
 use super::*;
-use crate::store::{Directory, Store};
 use crate::{
-    Authenticity, IncludedFile, Keyring, Located, MacKey, Manifest, Record, RecoveryKey, Unpack, Verified,
+    Authenticity, Expected, IncludedFile, Keyring, MacKey, Manifest, Record, RecoveryKey, Unpack, Verified,
 };
 
 const PLAIN: &[u8] = include_bytes!("../../fixtures/format-1/snapshot.tar.zst");
@@ -33,14 +30,10 @@ fn record() -> Record {
 
 fn open_as(bytes: &[u8], record: Option<Record>) -> Result<Verified, Finding> {
     let folder = tempfile::tempdir().unwrap();
-    std::fs::write(folder.path().join("file"), bytes).unwrap();
-    let store: Arc<dyn Store> = Arc::new(Directory::new(folder.path()));
-    let (located, target) =
-        (Located { store, object: "file".into(), record, is_latest: false }, folder.path().join("db"));
-    let runtime = tokio::runtime::Builder::new_current_thread().build().unwrap();
-    let opened = runtime.block_on(crate::open(&located, &KEYRING, Unpack::To(target.clone())));
+    let (expected, target) =
+        (Expected { location: "file".into(), record, is_latest: false }, folder.path().join("db"));
+    let opened = crate::verify(&expected, bytes, &KEYRING, Unpack::To(target.clone()));
     assert_eq!(target.exists(), opened.is_ok(), "a refused database is removed");
-    assert!(opened.as_ref().err().is_none_or(|finding| finding.code != Code::Internal), "a reader panicked");
     opened
 }
 
@@ -159,40 +152,14 @@ fn a_corrupt_tree_under_a_good_hash_is_refused() {
     assert!(with_first_child(&|_| usize::MAX).evidence.contains("outside the database"));
 }
 
-/// The revision and its fingerprint, or the refusal's code; and the bytes of disk that finding them took.
-fn taken(intake: impl FnOnce(File) -> Intake, bytes: &[u8], piece: usize) -> (Verdict, u64) {
-    let file = tempfile::tempfile().unwrap();
-    let mut intake = intake(file.try_clone().unwrap());
+/// The revision and its fingerprint, or the refusal's code.
+fn taken(intake: impl FnOnce(File) -> Intake, bytes: &[u8], piece: usize) -> Verdict {
+    let mut intake = intake(tempfile::tempfile().unwrap());
     let checked = bytes.chunks(piece).try_for_each(|piece| intake.take(piece)).and_then(|()| intake.finish());
-    let verdict =
-        checked.map(|it| (it.contents.revision, it.contents.tip)).map_err(|finding| finding.code.as_str());
-    (verdict, file.metadata().unwrap().blocks() * 512)
+    checked.map(|it| (it.contents.revision, it.contents.tip)).map_err(|finding| finding.code.as_str())
 }
 
 type Verdict = Result<(i64, Option<String>), &'static str>;
-
-#[tokio::test]
-async fn a_save_checks_the_database_without_a_whole_copy() {
-    let etcd = keelson_etcd_fixture::Etcd::start().await;
-    let (member, _) = etcd.connection().member_with_quorum().await.unwrap();
-    // Values of several pages, and compactions that leave freed ones among those in use.
-    for number in 0..600 {
-        etcd.put(format!("key-{}", number % 150), "v".repeat(number * 7919 % 30_000)).await;
-        if number % 200 == 100 {
-            let physical = etcd_client::CompactionOptions::new().with_physical();
-            member.client().compact(member.revision().await.unwrap(), Some(physical)).await.unwrap();
-        }
-    }
-    let (mut stream, mut bytes) = (member.snapshot().await.unwrap(), Vec::new());
-    while let Some(chunk) = stream.next().await.unwrap() {
-        bytes.extend_from_slice(&chunk);
-    }
-    let (whole, _) = taken(Intake::new, &bytes, PIECE);
-    assert!(matches!(whole, Ok((601, Some(_)))), "{whole:?}");
-    let (sieved, disk) = taken(|file| Intake::keeping_from(file, 601), &bytes, 10_000);
-    assert_eq!(sieved, whole);
-    assert!(disk < bytes.len() as u64 / 4, "{disk} of {}", bytes.len());
-}
 
 fn checksummed_forms() -> impl Strategy<Value = &'static [u8]> {
     (0..3usize).prop_map(|form| [PLAIN, ENCRYPTED, &BARE[..]][form])
@@ -246,9 +213,9 @@ proptest! {
     #[test]
     fn a_sieved_database_is_judged_as_a_whole_one(edits in edits(4096, 128), piece in 1..20_000usize) {
         let bytes = rehash(edit(BARE.clone(), 4096, &edits));
-        let whole = taken(Intake::new, &bytes, piece).0;
+        let whole = taken(Intake::new, &bytes, piece);
         let revision = whole.as_ref().map_or(record().summary.revision, |(revision, _)| *revision);
-        prop_assert_eq!(taken(|file| Intake::keeping_from(file, revision), &bytes, piece).0, whole);
+        prop_assert_eq!(taken(|file| Intake::keeping_from(file, revision), &bytes, piece), whole);
     }
 
     #[test]

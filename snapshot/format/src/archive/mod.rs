@@ -6,17 +6,15 @@
 
 mod intake;
 mod read;
-mod spool;
 #[cfg(test)]
 mod tests;
 mod write;
 
 use keelson_core::{Code, Finding};
 
-pub(crate) use intake::{Checked, Intake, PIECE};
+pub use intake::{Checked, Intake, PIECE};
 pub(crate) use read::{Extras, read_archive, read_zip};
-pub(crate) use spool::Spool;
-pub(crate) use write::ArchiveWriter;
+pub use write::ArchiveWriter;
 
 const DATABASE: &str = "snapshot.db";
 const MANIFEST: &str = "manifest.json";
@@ -25,7 +23,7 @@ const SEAL_HEADER: [u8; 8] = [0x5B, 0x2A, 0x4D, 0x18, 32, 0, 0, 0];
 
 const REMEDY: &str = "Use another copy of it, or an earlier snapshot.";
 
-pub(crate) fn damaged(why: impl Into<String>) -> Finding {
+pub fn damaged(why: impl Into<String>) -> Finding {
     Finding::error(Code::SnapshotDamaged, "it is corrupt").evidence(why).remedy(REMEDY)
 }
 

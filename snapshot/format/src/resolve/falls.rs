@@ -3,9 +3,9 @@
 use jiff::Timestamp;
 use keelson_core::{Code, Finding};
 
+use crate::BUMP;
 use crate::changes::{Point, Window};
 use crate::misdated::SKEW;
-use crate::restore::BUMP;
 use crate::{Origin, Record};
 
 /// Starts the name of a manual snapshot by which an operator says that what came before is given up.

@@ -2,8 +2,8 @@
 
 use jiff::Timestamp;
 
+use crate::BUMP;
 use crate::changes::Name;
-use crate::restore::BUMP;
 use crate::{Retention, Summary};
 
 /// Two snapshots in a row, between which etcd's revision went back.
@@ -49,7 +49,7 @@ impl<'a> Fall<'a> {
 }
 
 /// The falls that nothing has made good yet.
-pub(crate) struct Safeguard<'a> {
+pub struct Safeguard<'a> {
     falls: Vec<Fall<'a>>,
 }
 

@@ -8,8 +8,8 @@ use keelson_core::{Code, Finding};
 
 use super::window::moment;
 use super::{Name, Timeline, Window};
+use crate::BUMP;
 use crate::Record;
-use crate::restore::BUMP;
 
 /// A record of format 1 was dated before etcd had been reached, which the deadlines of those calls let take this long.
 const DATED_EARLY: SignedDuration = SignedDuration::from_mins(2);
@@ -33,7 +33,7 @@ impl std::fmt::Display for Point {
 }
 
 #[derive(Debug, Clone, PartialEq, Eq)]
-pub(crate) struct Route {
+pub struct Route {
     /// The place of its store among the timelines.
     pub store: usize,
     pub base: Record,

@@ -13,7 +13,7 @@ const ENCRYPTED: &str = ".tar.zst.age";
 const RECORD: &str = ".json";
 const TIME: &str = "%Y%m%dT%H%M%SZ";
 
-pub(crate) fn generate(created: Timestamp, origin: Origin, cluster_id: &str) -> String {
+pub fn generate(created: Timestamp, origin: Origin, cluster_id: &str) -> String {
     format!("{}-{origin}-{}-{:04x}", created.strftime(TIME), tag(cluster_id), fastrand::u16(..))
 }
 
@@ -28,22 +28,22 @@ fn parts(name: &str) -> Option<(Timestamp, &str, &str)> {
     Some((time, origin, tag))
 }
 
-pub(crate) fn is_another_clusters(object: &str, cluster_id: &str) -> bool {
+pub fn is_another_clusters(object: &str, cluster_id: &str) -> bool {
     parts(object).is_some_and(|(_, _, other)| other != tag(cluster_id))
 }
 
 /// A generated name is given to one snapshot only, while an operator may choose the same name twice.
-pub(crate) fn is_generated(name: &str) -> bool {
+pub fn is_generated(name: &str) -> bool {
     parts(name).is_some()
 }
 
 /// When a snapshot was made, if its name is a generated one.
-pub(crate) fn generated_at(name: &str) -> Option<Timestamp> {
+pub fn generated_at(name: &str) -> Option<Timestamp> {
     parts(name).map(|(time, ..)| time)
 }
 
 /// When a snapshot was made, if its name is that of one of this cluster's scheduled ones.
-pub(crate) fn scheduled_at(name: &str, cluster_id: &str) -> Option<Timestamp> {
+pub fn scheduled_at(name: &str, cluster_id: &str) -> Option<Timestamp> {
     let (time, origin, found) = parts(name)?;
     (origin == Origin::Scheduled.to_string() && found == tag(cluster_id)).then_some(time)
 }
@@ -69,19 +69,19 @@ pub fn check_snapshot_name(name: &str) -> Result<(), Finding> {
         .remedy("Choose another, such as before-upgrade, or leave --name out."))
 }
 
-pub(crate) fn archive(name: &str, encrypted: bool) -> String {
+pub fn archive(name: &str, encrypted: bool) -> String {
     format!("{name}{}", if encrypted { ENCRYPTED } else { PLAIN })
 }
 
-pub(crate) fn record(name: &str) -> String {
+pub fn record(name: &str) -> String {
     format!("{name}{RECORD}")
 }
 
-pub(crate) fn of_archive(object: &str) -> Option<&str> {
+pub fn of_archive(object: &str) -> Option<&str> {
     object.strip_suffix(ENCRYPTED).or_else(|| object.strip_suffix(PLAIN))
 }
 
-pub(crate) fn of_record(object: &str) -> Option<&str> {
+pub fn of_record(object: &str) -> Option<&str> {
     object.strip_suffix(RECORD)
 }
 

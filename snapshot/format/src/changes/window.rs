@@ -1,13 +1,11 @@
-//! What a store's listing says can be restored. Pure, but for [`Timeline::of`].
+//! What a store's listing says can be restored. Pure.
 
 use std::collections::BTreeMap;
 
 use jiff::{SignedDuration, Timestamp};
-use keelson_core::Finding;
 use serde::Serialize;
 
 use super::Name;
-use crate::store::Store;
 use crate::{Origin, Record, naming, tip};
 
 /// How far a snapshot's date may lie behind the log's time for the next revision.
@@ -24,12 +22,12 @@ pub struct Window {
     pub untimed: Vec<(Timestamp, Timestamp)>,
     /// Oldest first. Changes whose snapshot is lost, and that follow from no other, have none.
     #[serde(skip)]
-    pub(crate) bases: Vec<Record>,
+    pub bases: Vec<Record>,
     #[serde(skip)]
-    pub(crate) segments: Vec<Name>,
+    pub segments: Vec<Name>,
     /// The next segment and the last, if one is missing after this window's end.
     #[serde(skip)]
-    pub(crate) stranded: Option<(Name, Name)>,
+    pub stranded: Option<(Name, Name)>,
     /// Times beyond this one are known to be wrong.
     #[serde(skip)]
     pub(crate) horizon: Timestamp,
@@ -57,22 +55,18 @@ pub struct Gap {
 /// One cluster's windows in one store, oldest first. A snapshot without changes is a window of one moment.
 #[derive(Debug, Clone, Default, PartialEq, Eq)]
 pub struct Timeline {
-    pub(crate) windows: Vec<Window>,
+    pub windows: Vec<Window>,
 }
 
 impl Timeline {
     /// `records` are the store's own, oldest first.
-    pub async fn of(store: &dyn Store, records: &[Record], cluster_id: &str) -> Result<Self, Finding> {
-        Ok(Self::of_cluster(records, &super::segments(store).await?, cluster_id))
-    }
-
-    pub(crate) fn of_cluster(records: &[Record], segments: &[Name], cluster_id: &str) -> Self {
+    pub fn of_cluster(records: &[Record], segments: &[Name], cluster_id: &str) -> Self {
         let own = records.iter().filter(|record| record.summary.cluster_id == cluster_id);
         let is_own = |name: &&Name| !naming::is_another_clusters(&name.snapshot, cluster_id);
         Self::new(own, segments.iter().filter(is_own).cloned().collect())
     }
 
-    pub(crate) fn new<'a>(records: impl IntoIterator<Item = &'a Record>, segments: Vec<Name>) -> Self {
+    pub fn new<'a>(records: impl IntoIterator<Item = &'a Record>, segments: Vec<Name>) -> Self {
         let mut chains: BTreeMap<String, Vec<Name>> = BTreeMap::new();
         for segment in segments {
             chains.entry(segment.snapshot.clone()).or_default().push(segment);
@@ -144,7 +138,7 @@ impl Timeline {
 
 impl Window {
     /// A snapshot and its chain.
-    pub(crate) fn of(record: &Record, chain: Vec<Name>) -> Self {
+    pub fn of(record: &Record, chain: Vec<Name>) -> Self {
         let summary = &record.summary;
         let start = Self {
             bases: vec![record.clone()],
@@ -296,18 +290,18 @@ impl Window {
     }
 
     /// As far as is known.
-    pub(crate) fn is_on_etcd_of(&self, other: &Window) -> bool {
+    pub fn is_on_etcd_of(&self, other: &Window) -> bool {
         self.etcd_cluster_id
             .as_ref()
             .zip(other.etcd_cluster_id.as_ref())
             .is_none_or(|(ours, theirs)| ours == theirs)
     }
 
-    pub(crate) fn history(&self) -> Option<&str> {
+    pub fn history(&self) -> Option<&str> {
         self.segments.last().map(|name| name.history.as_str())
     }
 
-    pub(crate) fn tip(&self) -> Option<String> {
+    pub fn tip(&self) -> Option<String> {
         self.tip.clone()
     }
 
@@ -334,7 +328,7 @@ impl Window {
     }
 
     /// The highest revision that it had been seen at by `time`.
-    pub(crate) fn reached_by(&self, time: Timestamp) -> i64 {
+    pub fn reached_by(&self, time: Timestamp) -> i64 {
         let seen = self.sightings().filter(|seen| seen.time <= time);
         seen.map(|seen| seen.revision).fold(self.first_revision, i64::max)
     }

@@ -12,26 +12,23 @@ use std::io::{self, Read};
 use std::sync::Arc;
 
 use aws_lc_rs::digest::{SHA256, digest};
-use futures::StreamExt;
 use keelson_core::{Code, Finding};
 use serde::{Deserialize, Serialize};
 
 use super::FOLDER;
+use super::proof::Proof;
 use super::revision::{Entry, Revision};
-use super::witness::Proof;
-use crate::store::{Store, unreadable};
-use crate::{Authenticity, Keyring, Mac, MacKey, Recipients, blocking};
+use crate::{Authenticity, Keyring, Mac, MacKey, Recipients};
 
 const FORMAT: u32 = 2;
 const PURPOSE: &str = "change segment";
 const NO_TIP: &str = "none";
 /// A segment is cut at a few MiB, but never inside a revision, and one revision can delete every key.
-const LARGEST: usize = 1 << 30;
-const LONGEST_HEADER: usize = 64 << 10;
+pub const LARGEST_SEGMENT: usize = 1 << 30;
 
 /// What a listing shows of a segment: `changes/SNAPSHOT/FIRST-LAST-FROM-UNTIL-HISTORY-TIP[-late].seg`.
 #[derive(Debug, Clone, Default, PartialEq, Eq)]
-pub(crate) struct Name {
+pub struct Name {
     pub snapshot: String,
     /// One more than `last` in a segment that only notes that nothing changed `until`.
     pub first: i64,
@@ -98,7 +95,7 @@ struct Seal {
 }
 
 #[derive(Debug, Clone, PartialEq, Eq)]
-pub(crate) struct Segment {
+pub struct Segment {
     pub name: Name,
     /// The plain fingerprint of the revision before the first.
     pub previous: Option<String>,
@@ -113,7 +110,7 @@ impl Segment {
         self.seal_with(None, recipients, key)
     }
 
-    pub(super) fn seal_with(
+    pub fn seal_with(
         &self,
         proof: Option<Proof>,
         recipients: &Recipients,
@@ -135,40 +132,14 @@ impl Segment {
         Ok([header, serde_json::to_vec(&seal)?, payload].join(&b'\n'))
     }
 
-    /// `None` if the segment has none, is damaged or has gone: the log then starts anew from a snapshot.
-    pub(super) async fn proof(store: &dyn Store, name: &Name) -> Result<Option<Proof>, Finding> {
-        let object = name.to_string();
-        let Some(mut body) = store.get(&object).await? else { return Ok(None) };
-        let mut head = Vec::new();
-        while !head.contains(&b'\n') && head.len() < LONGEST_HEADER {
-            let Some(piece) = body.next().await else { break };
-            head.extend_from_slice(&piece.map_err(|error| unreadable(&store.locate(&object), &error))?);
-        }
+    /// From a segment's first line. `None` if it has none, or is damaged.
+    pub fn proof(name: &Name, head: &[u8]) -> Option<Proof> {
         let line = head.split(|byte| *byte == b'\n').next().unwrap_or_default();
         let header = serde_json::from_slice::<Header>(line).ok();
-        Ok(header.filter(|header| header.name == object).and_then(|header| header.proof))
+        header.filter(|header| header.name == name.to_string()).and_then(|header| header.proof)
     }
 
-    pub async fn fetch(
-        store: &dyn Store,
-        name: &Name,
-        keyring: &Keyring,
-    ) -> Result<(Self, Authenticity), Finding> {
-        let location = store.locate(&name.to_string());
-        let Some(bytes) = store.get_bytes(&name.to_string(), LARGEST).await? else {
-            return Err(Finding::error(
-                Code::ChangesMoved,
-                format!("{location} went while it was being read"),
-            )
-            .evidence("it was listed a moment ago; the sidecar merges small segments, and prunes old ones")
-            .remedy("Run the command again."));
-        };
-        let (name, keyring) = (name.clone(), keyring.clone());
-        let opened = blocking(move || Self::open(name, &bytes, &keyring)).await;
-        opened.map_err(|finding| Finding { message: format!("{location}: {}", finding.message), ..finding })
-    }
-
-    fn open(name: Name, bytes: &[u8], keyring: &Keyring) -> Result<(Self, Authenticity), Finding> {
+    pub fn open(name: Name, bytes: &[u8], keyring: &Keyring) -> Result<(Self, Authenticity), Finding> {
         let mut parts = bytes.splitn(3, |byte| *byte == b'\n');
         let (Some(line), Some(seal), Some(payload)) = (parts.next(), parts.next(), parts.next()) else {
             return Err(damaged("it ends before its payload"));
@@ -197,7 +168,7 @@ impl Segment {
         let packed: Box<dyn Read> =
             if header.encrypted { Box::new(keyring.decrypt(payload)?) } else { Box::new(payload) };
         let mut plain = Vec::new();
-        let limit = header.size.min(LARGEST) as u64 + 1;
+        let limit = header.size.min(LARGEST_SEGMENT) as u64 + 1;
         zstd::Decoder::new(packed)
             .and_then(|input| input.take(limit).read_to_end(&mut plain))
             .map_err(damaged)?;

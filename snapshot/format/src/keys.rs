@@ -313,7 +313,7 @@ impl Recipients {
     }
 
     /// A key for those who know all of these recipients, in whatever order.
-    pub(crate) fn as_key(&self) -> MacKey {
+    pub fn as_key(&self) -> MacKey {
         let all: Vec<_> = self.spelt.iter().map(String::as_str).collect();
         MacKey::new(&Secret::new(format!("recipients {}", all.join(" "))))
     }

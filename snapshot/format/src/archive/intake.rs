@@ -13,10 +13,10 @@ use crate::mvcc::{self, Contents};
 use crate::scratch_failed;
 
 /// Large enough to make hand-overs between threads cheap, small enough to stay in a core's cache.
-pub(crate) const PIECE: usize = 512 << 10;
+pub const PIECE: usize = 512 << 10;
 const HASH: usize = 32;
 
-pub(crate) struct Intake {
+pub struct Intake {
     file: File,
     sieve: Option<Sieve>,
     stated: Option<u64>,
@@ -27,7 +27,7 @@ pub(crate) struct Intake {
     tail: Vec<u8>,
 }
 
-pub(crate) struct Checked {
+pub struct Checked {
     pub database: Database,
     pub contents: Contents,
     pub size: u64,

@@ -102,7 +102,7 @@ fn main_revision(bytes: &[u8]) -> Result<i64, Error> {
     }
 }
 
-pub(crate) fn decode<'a>(revision: &[u8], stored: &'a [u8]) -> Result<Change<'a>, Error> {
+pub fn decode<'a>(revision: &[u8], stored: &'a [u8]) -> Result<Change<'a>, Error> {
     let change =
         Change { revision: main_revision(revision)?, deleted: revision.len() == 18, ..Change::default() };
     match fill(change, stored) {

@@ -40,7 +40,7 @@ impl From<Error> for Finding {
     }
 }
 
-pub(crate) fn damaged<T>(why: impl Into<String>) -> Result<T, Error> {
+pub fn damaged<T>(why: impl Into<String>) -> Result<T, Error> {
     Err(Error::Damaged(why.into()))
 }
 

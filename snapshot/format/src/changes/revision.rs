@@ -1,18 +1,19 @@
 //! One revision's changes, held exactly as etcd stores them, so that a replay needs no server.
 
 use aws_lc_rs::digest::{Context, SHA256};
-use etcd_client::{Event, EventType};
+
+use crate::mvcc::Change;
 
 /// An entry of etcd's `key` bucket, without its revision.
 #[derive(Debug, Clone, PartialEq, Eq)]
-pub(crate) struct Entry {
+pub struct Entry {
     pub deleted: bool,
     /// The protobuf message `mvccpb.KeyValue`.
     pub stored: Vec<u8>,
 }
 
 #[derive(Debug, Clone, PartialEq, Eq)]
-pub(crate) struct Revision {
+pub struct Revision {
     pub number: i64,
     /// When the recorder saw it, in Unix milliseconds. etcd's events carry no time.
     pub time: i64,
@@ -20,18 +21,17 @@ pub(crate) struct Revision {
 }
 
 impl Entry {
-    pub fn of(event: &Event) -> Option<Self> {
-        let (kv, mut stored) = (event.kv()?, Vec::new());
-        let deleted = event.event_type() == EventType::Delete;
-        bytes_field(&mut stored, 1, kv.key());
+    pub fn of(change: &Change<'_>) -> Self {
+        let (deleted, mut stored) = (change.deleted, Vec::new());
+        bytes_field(&mut stored, 1, change.key);
         if !deleted {
-            number_field(&mut stored, 2, kv.create_revision());
-            number_field(&mut stored, 3, kv.mod_revision());
-            number_field(&mut stored, 4, kv.version());
-            bytes_field(&mut stored, 5, kv.value());
-            number_field(&mut stored, 6, kv.lease());
+            number_field(&mut stored, 2, change.create_revision);
+            number_field(&mut stored, 3, change.revision);
+            number_field(&mut stored, 4, change.version);
+            bytes_field(&mut stored, 5, change.value);
+            number_field(&mut stored, 6, change.lease);
         }
-        Some(Self { deleted, stored })
+        Self { deleted, stored }
     }
 }
 
@@ -65,13 +65,13 @@ impl Revision {
     }
 }
 
-pub(crate) fn revision_key(revision: i64, place: i64, deleted: bool) -> Vec<u8> {
+pub fn revision_key(revision: i64, place: i64, deleted: bool) -> Vec<u8> {
     let mark: &[u8] = if deleted { b"t" } else { b"" };
     [&revision.to_be_bytes()[..], b"_", &place.to_be_bytes(), mark].concat()
 }
 
 /// The protobuf message `leasepb.Lease`.
-pub(crate) fn encode_lease(id: i64, ttl: i64) -> Vec<u8> {
+pub fn encode_lease(id: i64, ttl: i64) -> Vec<u8> {
     let mut stored = Vec::new();
     number_field(&mut stored, 1, id);
     number_field(&mut stored, 2, ttl);

@@ -13,10 +13,10 @@ use crate::archive::damaged;
 use crate::tip::TipKey;
 use crate::{Authenticity, Keyring, Mac, MacKey};
 
-pub(crate) const FORMAT: u32 = 1;
+pub const FORMAT: u32 = 1;
 /// A record of format 1 repeats the manifest's summary exactly. One of format 2 shows no plain hash of the data.
 const RECORD_FORMAT: u32 = 2;
-pub(crate) const LARGEST_RECORD: usize = 64 << 10;
+pub const LARGEST_RECORD: usize = 64 << 10;
 const PURPOSE: &str = "manifest";
 
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -79,7 +79,7 @@ pub struct Manifest {
 }
 
 impl Manifest {
-    pub(crate) fn to_json(&self, key: Option<&MacKey>) -> serde_json::Result<Vec<u8>> {
+    pub fn to_json(&self, key: Option<&MacKey>) -> serde_json::Result<Vec<u8>> {
         let signed = signed_part(serde_json::to_value(self)?);
         serde_json::to_vec_pretty(&Self { mac: key.map(|key| key.sign(PURPOSE, &signed)), ..self.clone() })
     }
@@ -125,7 +125,7 @@ pub struct Record {
 }
 
 impl Record {
-    pub(crate) fn new(summary: Summary, size: u64, encrypted: bool, key: &TipKey) -> Self {
+    pub fn new(summary: Summary, size: u64, encrypted: bool, key: &TipKey) -> Self {
         let tip = summary.tip.as_deref().map(|tip| key.conceal(tip));
         let database_sha256 = if encrypted { String::new() } else { summary.database_sha256.clone() };
         let summary = Summary { tip, database_sha256, ..summary };
@@ -145,7 +145,7 @@ impl Record {
         crate::naming::archive(&self.summary.name, self.encrypted)
     }
 
-    pub(crate) fn from_json(json: &[u8]) -> Result<Self, Finding> {
+    pub fn from_json(json: &[u8]) -> Result<Self, Finding> {
         Self::deserialize(versioned(json, "the record", RECORD_FORMAT)?)
             .map_err(|error| damaged(format!("the record: {error}")))
     }

@@ -15,7 +15,7 @@ const LEVEL: i32 = 1;
 const MOST_WORKERS: usize = 4;
 const JOB_SIZE: u32 = 1 << 20;
 
-pub(crate) struct ArchiveWriter<W: Write> {
+pub struct ArchiveWriter<W: Write> {
     encoder: zstd::Encoder<'static, Hashing<BufWriter<W>>>,
     database_size: u64,
     created: Timestamp,

@@ -9,7 +9,7 @@ use crate::{MacKey, Recipients};
 const KEYED: char = 'k';
 
 #[derive(Debug, Clone)]
-pub(crate) struct TipKey(MacKey);
+pub struct TipKey(MacKey);
 
 impl TipKey {
     /// The sidecars of another etcd share no secret of keelson's. They do share their recipients, which neither

@@ -3,11 +3,11 @@
 use jiff::{SignedDuration, Timestamp};
 
 /// What honest clocks may differ by.
-pub(crate) const SKEW: SignedDuration = SignedDuration::from_mins(5);
+pub const SKEW: SignedDuration = SignedDuration::from_mins(5);
 
 /// Gives the test for one of `all`, each a time and a revision: it lies in the future, and one that does not has
 /// gone further. The time alone would not do, since it may be this clock that is wrong.
-pub(crate) fn among<All: Iterator<Item = (Timestamp, i64)>>(
+pub fn among<All: Iterator<Item = (Timestamp, i64)>>(
     all: All,
     now: Timestamp,
 ) -> impl Fn((Timestamp, i64)) -> bool + use<All> {

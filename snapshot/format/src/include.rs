@@ -31,7 +31,7 @@ impl IncludedFile {
         Self { path: STATE_FILE.to_owned(), mode: 0o600, bytes: bytes.into() }
     }
 
-    pub(crate) fn entry(&self) -> FileEntry {
+    pub fn entry(&self) -> FileEntry {
         let sha256 = hex::encode(digest(&SHA256, &self.bytes));
         FileEntry { path: self.path.clone(), size: self.bytes.len() as u64, sha256 }
     }

@@ -11,7 +11,7 @@ use crate::open::CorruptAlarm;
 use crate::{Record, misdated};
 
 /// What the stores hold of one cluster.
-pub(crate) struct Choice {
+pub struct Choice {
     /// One for each store.
     timelines: Vec<Timeline>,
     /// Snapshots of which no store has a usable copy.
@@ -175,8 +175,8 @@ fn in_the_way(newer: &Unusable, instead: &str) -> Finding {
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::BUMP;
     use crate::changes::Name;
-    use crate::restore::BUMP;
     use crate::{Origin, Summary};
 
     fn at(second: i64) -> Timestamp {
