@@ -104,7 +104,7 @@ mod tests {
 
     #[test]
     fn a_chosen_name_cannot_leave_the_store_or_pass_for_another() {
-        let generated = generate(Timestamp::now(), Origin::Scheduled, "ours");
+        let generated = generate("2026-01-02T03:04:05Z".parse().unwrap(), Origin::Scheduled, "ours");
         for name in ["", "../x", "a/b", ".x", "-x", "latest", "a.json", "a.tar.zst", "a b", &generated] {
             assert!(check_snapshot_name(name).is_err(), "{name}");
         }

@@ -165,7 +165,13 @@ mod tests {
     }
 
     fn doomed(listing: &Listing, rules: &str) -> Vec<i64> {
-        let pruning = Pruning::decide(listing, Vec::new(), "ours", &rules.parse().unwrap(), Timestamp::now());
+        let pruning = Pruning::decide(
+            listing,
+            Vec::new(),
+            "ours",
+            &rules.parse().unwrap(),
+            Timestamp::from_second(1000).unwrap(),
+        );
         pruning.doomed().map(|verdict| verdict.created.as_second()).collect()
     }
 
@@ -203,7 +209,8 @@ mod tests {
         let segments = [&old, &recent, &newest, &foreign].map(segment_of).into();
         let records = vec![record(4, Origin::Scheduled, "ours"), record(7, Origin::Scheduled, "ours")];
         let (listing, rules) = (Listing { records, ..Listing::default() }, "last=2".parse().unwrap());
-        let pruning = Pruning::decide(&listing, segments, "ours", &rules, Timestamp::now());
+        let pruning =
+            Pruning::decide(&listing, segments, "ours", &rules, Timestamp::from_second(1000).unwrap());
         assert_eq!(Vec::from_iter(pruning.spent_chains), [old.summary.name]);
     }
 }

@@ -101,7 +101,7 @@ mod tests {
     }
 
     fn kept(snapshots: &[Summary], segments: &[Name]) -> Vec<usize> {
-        let (all, now) = (Vec::from_iter(snapshots), Timestamp::now());
+        let (all, now) = (Vec::from_iter(snapshots), Timestamp::from_second(1000).unwrap());
         let reasons = Safeguard::new(&all, segments, now).judge(&all, &"last=1".parse().unwrap(), now);
         (0..all.len()).filter(|place| !reasons[*place].is_empty()).collect()
     }

@@ -82,6 +82,7 @@ impl Log {
                 windows.extend(own.into_iter().map(|item| Held { store: *store, item }));
             }
         }
+        #[allow(clippy::disallowed_methods, reason = "only commands read the history")]
         let mut lineages = lineage::lineages(windows, Timestamp::now());
         lineages.retain(|lineage| snapshot.is_none_or(|name| lineage.has_snapshot(name)));
         if lineages.is_empty() {

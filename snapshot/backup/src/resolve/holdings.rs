@@ -138,7 +138,7 @@ impl Holdings {
         match (self.usable().find(|record| record.summary.name == name), self.failures.first()) {
             (Some(record), _) => Ok(self.choice_of(&record.summary.cluster_id)),
             (None, Some(failure)) => Err(failure.clone()),
-            (None, None) => Ok(Choice::new(Vec::new(), Vec::new(), Timestamp::now())),
+            (None, None) => Ok(Choice::new(Vec::new(), Vec::new(), now())),
         }
     }
 
@@ -156,6 +156,11 @@ impl Holdings {
                 Some(record) => record.summary.cluster_id == cluster_id,
                 None => with_strangers || !naming::is_another_clusters(&it.name, cluster_id),
             });
-        Choice::new(timelines.collect(), unusable.cloned().collect(), Timestamp::now())
+        Choice::new(timelines.collect(), unusable.cloned().collect(), now())
     }
+}
+
+#[allow(clippy::disallowed_methods, reason = "a restore, or its rehearsal, chooses by its host's clock")]
+fn now() -> Timestamp {
+    Timestamp::now()
 }

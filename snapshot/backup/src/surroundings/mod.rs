@@ -39,9 +39,10 @@ pub(crate) trait Clock: Send + Sync {
     fn now(&self) -> Timestamp;
 }
 
-struct SystemClock;
+pub(crate) struct SystemClock;
 
 impl Clock for SystemClock {
+    #[allow(clippy::disallowed_methods, reason = "this is the real clock")]
     fn now(&self) -> Timestamp {
         Timestamp::now()
     }

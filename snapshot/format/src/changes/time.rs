@@ -41,6 +41,7 @@ const ABBREVIATIONS: [(i32, &[&str]); 17] = [
 impl FromStr for Point {
     type Err = String;
 
+    #[allow(clippy::disallowed_methods, reason = "a relative time on a command line counts from now")]
     fn from_str(text: &str) -> Result<Self, String> {
         parse(text, Timestamp::now())
     }

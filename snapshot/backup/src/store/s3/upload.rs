@@ -23,6 +23,7 @@ use super::S3;
 use super::commit::Content;
 use super::errors::explain;
 use crate::store::{Body, Creation, Existing, Store};
+use crate::surroundings::{Clock, SystemClock};
 
 const MARKERS: &str = ".uploading";
 /// The least that S3 takes. Its 10,000 parts then allow 50 GB.
@@ -161,7 +162,7 @@ impl S3 {
     pub(super) async fn abort_strays(&self, cluster_id: &str) -> Result<(), Finding> {
         for marker in self.objects(MARKERS).await? {
             let name = &marker.name[MARKERS.len() + 1..];
-            let age = Timestamp::now().as_second() - marker.modified.as_second();
+            let age = SystemClock.now().as_second() - marker.modified.as_second();
             let is_abandoned = marker.modified != Timestamp::UNIX_EPOCH && age >= ABANDONED_SECONDS;
             if naming::is_another_clusters(name, cluster_id) && !is_abandoned {
                 continue;
