@@ -50,6 +50,7 @@ impl Replay {
             }
             names = rest;
         }
+        route.check_reached(replay.revision)?;
         Ok(replay)
     }
 

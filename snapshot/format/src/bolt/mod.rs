@@ -212,7 +212,7 @@ impl Database {
     }
 
     /// Checks every page in use, and shows `visit` each bucket's name, keys and values. Gives the names.
-    pub(crate) fn check(
+    pub fn check(
         &self,
         mut visit: impl FnMut(&[u8], &[u8], &[u8]) -> Result<(), Error>,
     ) -> Result<Vec<Vec<u8>>, Error> {

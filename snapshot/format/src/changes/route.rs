@@ -78,6 +78,16 @@ impl Route {
         rest
     }
 
+    /// Refuses a replay that ended at `revision`, before what the names of the segments promised.
+    pub fn check_reached(&self, revision: i64) -> Result<(), Finding> {
+        if revision >= self.sure_until {
+            return Ok(());
+        }
+        Err(Finding::error(Code::ChangesMissing, format!("the change log has a gap before {}", self.stop))
+            .evidence(format!("from {} it leads only to revision {revision}", self.base.summary.name))
+            .remedy(format!("Restore up to the gap with --revision {revision}, or use another store.")))
+    }
+
     /// The refusal of a base whose revision turns out to lie beyond the stop.
     pub fn overshot(&self) -> Finding {
         holds_later_writes(&self.base, self.stop)
@@ -228,8 +238,9 @@ impl Window {
         revision: i64,
         is_base: impl Fn(&Record) -> bool,
     ) -> Option<Route> {
-        let base =
-            self.bases.iter().rfind(|record| is_base(record) && record.summary.revision <= revision)?;
+        let usable =
+            self.bases.iter().filter(|record| is_base(record) && record.summary.revision <= revision);
+        let base = usable.max_by_key(|record| record.summary.revision)?;
         let is_needed = |name: &&Name| name.first <= revision && base.summary.revision < revision;
         let changes = self.segments.iter().filter(|name| goes_beyond(name, base));
         Some(Route {

@@ -209,7 +209,8 @@ impl Window {
         let meets = !is_renamed
             && self.last_revision == next.first_revision
             && tip::may_agree(self.tip.as_deref(), next.bases[0].summary.tip.as_deref());
-        let overlaps = self.last_revision > next.first_revision
+        // After a clock was set back, `next` may be the older one, and this log does not lead on from its snapshot.
+        let overlaps = (self.first_revision..self.last_revision).contains(&next.first_revision)
             && histories.is_some_and(|(ours, theirs)| ours == theirs);
         // Uploaded after an outage, when a later snapshot had taken the chain over.
         let is_inside = next.segments.is_empty() && self.stranded.is_none() && self.surrounds(&next.bases[0]);
@@ -385,6 +386,13 @@ pub(super) mod tests {
         let records = [snapshot("a", 10, 10), snapshot("b", 20, 20), snapshot("c", 30, 30)];
         let timeline = Timeline::new(&records, vec![segment("a", 11, 32, "h"), segment("c", 31, 40, "h")]);
         assert_eq!((spans(&timeline), timeline.gaps()), (vec![(10, 40)], vec![]));
+    }
+
+    #[test]
+    fn an_older_snapshot_with_a_later_date_keeps_its_own_changes() {
+        let records = [snapshot("b", 15, 5), snapshot("a", 1, 10)];
+        let timeline = Timeline::new(&records, vec![segment("a", 2, 15, "h"), segment("b", 16, 16, "h")]);
+        assert_eq!(spans(&timeline), [(15, 16), (1, 15)]);
     }
 
     #[test]

@@ -47,6 +47,7 @@ pub async fn restore(world: &Arc<World>, store: usize, point: Point) -> Result<R
             }
         }
     }
+    route.check_reached(restored.revision)?;
     if made_at(world, &restored).is_none() {
         let (revision, base) = (restored.revision, &route.base.summary.name);
         world.violate(format!(
