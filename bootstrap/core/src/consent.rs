@@ -131,7 +131,7 @@ impl fmt::Display for Consent {
                 f.write_str("put the old data back first, since an earlier restore was cut off")
             }
             Self::RebuildQuorum => f.write_str(
-                "rebuild etcd from its most advanced survivor, losing writes that only the lost members had",
+                "rebuild etcd from its most advanced survivor, losing writes that only lost or damaged members had",
             ),
             Self::DropEtcdHistory => f.write_str(
                 "take a copy, drop etcd's history, and pause each member in turn to defragment it",

@@ -8,6 +8,13 @@ use super::through_api;
 use crate::api::{Api, absent_as_none, text};
 use crate::{Site, all_ok, each};
 
+const AT_ONCE: usize = 200;
+
+struct Named {
+    namespace: String,
+    name: String,
+}
+
 /// Has the API server store every Secret again, and so under its newest key.
 pub(crate) async fn rewrite_secrets(site: &Site) -> Result<(), Failure> {
     // An empty patch writes an object whose stored form is stale, and nothing else.
@@ -26,21 +33,32 @@ pub(crate) async fn reissue_token_secrets(site: &Site) -> Result<(), Failure> {
 
 /// Gives how many Secrets the field selector matched.
 async fn patch_secrets(site: &Site, selector: &str, patch: &Value) -> Result<usize, Failure> {
-    let (mut next, mut count) = (String::new(), 0);
+    let secrets = list_secrets(site, selector).await?;
+    let patch_one = async |Named { namespace, name }: &Named| {
+        let path = format!("/api/v1/namespaces/{namespace}/secrets/{name}");
+        let send = async |api: &Api| absent_as_none(api.send(Method::PATCH, &path, Some(patch)).await);
+        through_api(site, &site.events, &format!("store Secret {namespace}/{name} again"), send).await
+    };
+    for batch in secrets.chunks(AT_ONCE) {
+        all_ok(each(batch.iter().map(patch_one)).await)?;
+    }
+    Ok(secrets.len())
+}
+
+/// All pages are read before anything is written, since the token for the next page expires within minutes.
+async fn list_secrets(site: &Site, selector: &str) -> Result<Vec<Named>, Failure> {
+    let (mut next, mut secrets) = (String::new(), Vec::new());
     loop {
-        let path = format!("/api/v1/secrets?limit=200&fieldSelector={selector}&continue={next}");
+        let path = format!("/api/v1/secrets?limit={AT_ONCE}&fieldSelector={selector}&continue={next}");
         let list = async |api: &Api| api.page(&path).await;
         let page = through_api(site, &site.events, "list the Secrets", list).await?;
-        let patch_one = async |secret: &Value| {
-            let [namespace, name] = ["namespace", "name"].map(|field| text(&secret["metadata"][field]));
-            let path = format!("/api/v1/namespaces/{namespace}/secrets/{name}");
-            let send = async |api: &Api| absent_as_none(api.send(Method::PATCH, &path, Some(patch)).await);
-            through_api(site, &site.events, &format!("store Secret {namespace}/{name} again"), send).await
-        };
-        count += all_ok(each(page.items.iter().map(patch_one)).await)?.len();
+        secrets.extend(page.items.iter().map(|secret| Named {
+            namespace: text(&secret["metadata"]["namespace"]).to_owned(),
+            name: text(&secret["metadata"]["name"]).to_owned(),
+        }));
         next = page.next;
         if next.is_empty() {
-            return Ok(count);
+            return Ok(secrets);
         }
     }
 }

@@ -250,9 +250,9 @@ fn other_cni(cluster: &Cluster, survey: &Survey) -> Option<Finding> {
     let is_read = |name: &&String| [".conf", ".conflist", ".json"].iter().any(|end| name.ends_with(end));
     let first = survey.measured.cni_files.iter().filter(is_read).min()?;
     (first.as_str() < "10-keelson.conflist" && !first.contains("multus")).then(|| {
-        let finding = Finding::error(Code::CniConfigForeign, "another pod network's configuration would be used, not keelson's")
+        // Also on a node that stands: its new pods would be beyond keelson's NetworkPolicy rules.
+        Finding::error(Code::CniConfigForeign, "another pod network's configuration would be used, not keelson's")
             .evidence(format!("{CNI_CONFIG_DIR}/{first} sorts before 10-keelson.conflist"))
-            .remedy("Remove it if an earlier installation left it. If an addon brings the network, set `network.plugin: none`.");
-        refuse_new_node(survey, finding)
+            .remedy("Remove it if an earlier installation left it. If an addon brings the network, set `network.plugin: none`.")
     })
 }

@@ -143,6 +143,13 @@ fn each_fault_of_a_host_gives_its_one_finding() {
 }
 
 #[test]
+fn another_pod_network_is_refused_on_a_node_that_stands() {
+    let mut world = world(&[ALL; 3], "").standing();
+    world.hosts[1].measured.cni_files.push("10-flannel.conflist".into());
+    assert_eq!(brief(&world.findings()), ["Error cni-config-foreign n2"]);
+}
+
+#[test]
 fn one_host_under_two_addresses_is_named_once() {
     let mut world = world(&[ALL, "worker"], "");
     world.hosts[0].facts.interfaces.push(link("eth1", "192.0.2.2/24"));
