@@ -64,6 +64,8 @@ pub struct Life {
     pub image: String,
     pub running: bool,
     pub restarts: i64,
+    /// It has exited by itself, and nobody has stopped it since.
+    pub has_been_crashing: bool,
     pub exit_code: i64,
     pub out_of_memory: bool,
     /// Docker's own reason why it could not start.
@@ -118,11 +120,13 @@ impl Machine {
         };
         let state = found.state.unwrap_or_default();
         let config = found.config.unwrap_or_default();
+        let restarts = found.restart_count.unwrap_or(0);
         Ok(Some(Life {
             hash: config.labels.and_then(|mut labels| labels.remove(HASH_LABEL)).unwrap_or_default(),
             image: config.image.unwrap_or_default(),
             running: state.running == Some(true) && state.restarting != Some(true),
-            restarts: found.restart_count.unwrap_or(0),
+            restarts,
+            has_been_crashing: restarts > 0 && state.running == Some(true),
             exit_code: state.exit_code.unwrap_or(0),
             out_of_memory: state.oom_killed == Some(true),
             error: state.error.unwrap_or_default(),

@@ -82,7 +82,7 @@ fn preflight_names_each_fault_of_fresh_hosts() {
     two.sh("/usr/sbin/sshd -p 10250 -o PidFile=/run/other.pid; mkdir /var/lib/kubelet; mount -t tmpfs -o size=20m tmpfs /var/lib/kubelet
             fallocate -l 19M /var/lib/kubelet/filler");
     three.sh(&format!(
-        "docker network create --subnet 10.42.7.0/24 clash; echo {} node3 >/etc/hosts",
+        "docker network create --subnet 10.42.7.0/24 clash; echo 127.0.0.1 localhost >/etc/hosts; echo {} node3 >>/etc/hosts",
         one.address
     ));
     let outcome = one.keelson("check --output json");
@@ -269,7 +269,9 @@ fn up_names_the_setting_or_the_worker_at_fault() {
         let services = format!(
             "services:\n  {service}:\n    extra_binds: [/etc/audit:/etc/audit:ro]\n    extra_args:\n      {flag}\n"
         );
-        let finding = first(&up(format!("{alone}{services}")), code, &plane, text);
+        let outcome = up(format!("{alone}{services}"));
+        assert!(!outcome.stdout.contains("rollback-failed"), "it went back to what never worked: {outcome}");
+        let finding = first(&outcome, code, &plane, text);
         assert_eq!(finding["line"], alone.lines().count() + 5, "{finding}");
     }
 

@@ -193,6 +193,8 @@ async fn keep_stand_in(machine: &Machine, wanted: &Container) -> Result<bool, Fi
         return machine.can_stand_in(&previous, wanted).await;
     }
     match machine.life(&component.container_name()).await? {
+        // It may never have worked, and going back to it would only bury the cause under an older one.
+        Some(older) if older.has_been_crashing => Ok(false),
         Some(older) if older.hash != wanted.hash() && machine.can_stand_in(&older, wanted).await? => {
             machine.set_aside(component).await.map(|()| true)
         }
