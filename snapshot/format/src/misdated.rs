@@ -5,6 +5,11 @@ use jiff::{SignedDuration, Timestamp};
 /// What honest clocks may differ by.
 pub const SKEW: SignedDuration = SignedDuration::from_mins(5);
 
+/// Whether clocks that differ by [`SKEW`] could have put these revisions in the wrong order.
+pub(crate) fn is_near(low: i64, high: i64) -> bool {
+    high.saturating_sub(low) <= high / 10
+}
+
 /// Gives the test for one of `all`, each a time and a revision: it lies in the future, and one that does not has
 /// gone further. The time alone would not do, since it may be this clock that is wrong.
 pub fn among<All: Iterator<Item = (Timestamp, i64)>>(

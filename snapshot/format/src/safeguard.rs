@@ -4,6 +4,7 @@ use jiff::Timestamp;
 
 use crate::BUMP;
 use crate::changes::Name;
+use crate::misdated::is_near;
 use crate::{Retention, Summary};
 
 /// Two snapshots in a row, between which etcd's revision went back.
@@ -31,7 +32,7 @@ impl<'a> Fall<'a> {
     /// Two hosts' clocks can explain a short fall, so passing the old revision makes up for it. An etcd that came
     /// back empty passes it too in time, without the data, so a long fall takes a restore.
     fn is_made_good_by(&self, later: &Summary) -> bool {
-        let is_short = self.after.revision > self.reached / 2;
+        let is_short = is_near(self.after.revision, self.reached);
         let is_restored = later.etcd_cluster_id != self.after.etcd_cluster_id
             || later.revision.saturating_sub(self.after.revision) >= BUMP / 2;
         later.revision >= self.reached && (is_short || is_restored)
@@ -110,6 +111,7 @@ mod tests {
     fn the_last_snapshot_before_a_wipe_stays_until_a_restore() {
         assert_eq!(kept(&snapshots(&[10, 30, 30, 40]), &[]), [3]);
         assert_eq!(kept(&snapshots(&[10, 30, 1, 5, 500]), &[]), [1, 2, 4]);
+        assert_eq!(kept(&snapshots(&[51, 31, 60, 70]), &[]), [0, 1, 3]);
         assert_eq!(kept(&snapshots(&[30, 1, 9, 1, 2]), &[]), [0, 1, 2, 3, 4]);
         assert_eq!(kept(&snapshots(&[10, 30, 1, BUMP + 30]), &[]), [3]);
         assert_eq!(kept(&snapshots(&[BUMP + 30, 1, BUMP + 1]), &[]), [0, 1, 2]);

@@ -13,6 +13,7 @@ use tokio::sync::{OwnedSemaphorePermit, Semaphore, mpsc};
 use tokio::task::JoinHandle;
 use tokio::time::{Instant, sleep, timeout};
 
+use super::dates::Dates;
 use crate::surroundings::{Answer, Change, Clock, Member, Message, Watch, within};
 
 /// How much may wait for a store that is slow or down. Then reading stops, and etcd holds the rest.
@@ -45,7 +46,7 @@ pub(super) struct Arrival {
     pub revision: Arc<Revision>,
     /// The TTL of each lease that it names.
     pub leases: BTreeMap<i64, i64>,
-    /// It was made while nothing watched, so its time is too late.
+    /// It was made while nothing watched, or just after the clock was set back, so its time is too late.
     pub late: bool,
     /// Its share of the backlog, until it is stored.
     pub room: Option<OwnedSemaphorePermit>,
@@ -115,7 +116,7 @@ impl Feed {
             unfinished: None,
             late_until: now,
             heard: Instant::now(),
-            time: 0,
+            dates: Dates::new(source.clock.now(), Instant::now()),
             ttls: BTreeMap::new(),
         };
         let (sender, arrivals) = mpsc::unbounded_channel();
@@ -162,7 +163,7 @@ struct Reader {
     late_until: i64,
     /// When the watch was last known to be current.
     heard: Instant,
-    time: i64,
+    dates: Dates,
     ttls: BTreeMap<i64, i64>,
 }
 
@@ -195,7 +196,7 @@ impl Reader {
                 let share = revision.size().min(BACKLOG / 2);
                 let is_full = backlog.available_permits() < share;
                 let room = backlog.clone().acquire_many_owned(share as u32).await.ok();
-                let late = revision.number <= self.late_until;
+                let late = revision.number <= self.late_until || self.dates.is_held_back();
                 let _ = to.send(Ok(Arrival { revision: Arc::new(revision), leases, late, room }));
                 if is_full && !late {
                     self.late_until = member.revision().await?;
@@ -217,8 +218,7 @@ impl Reader {
         let mut message = self.message().await?;
         let (mut revisions, mut bytes) = (Vec::from_iter(self.unfinished.take()), 0);
         loop {
-            // A clock that is set back must not reorder the log.
-            self.time = self.time.max(self.source.clock.now().as_millisecond());
+            self.dates.read(self.source.clock.now(), Instant::now());
             let is_fragment = message.is_fragment;
             for change in message.changes {
                 bytes += change.entry.stored.len();
@@ -248,7 +248,7 @@ impl Reader {
         } else if number == self.last.unwrap_or(self.from) + 1 || (self.last.is_none() && number == self.from)
         {
             self.last = Some(number);
-            revisions.push(Revision { number, time: self.time, entries: vec![entry] });
+            revisions.push(Revision { number, time: self.dates.current(), entries: vec![entry] });
         } else {
             return Err(self.ended(Cause::Compacted, format!("the watch skipped to revision {number}")));
         }

@@ -5,6 +5,7 @@
 //! A chain is continued only on an etcd that is proven to descend from the one that it is of: see [`witness`].
 
 mod chain;
+mod dates;
 mod ends;
 mod feed;
 mod fetch;

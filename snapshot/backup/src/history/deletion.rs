@@ -107,6 +107,16 @@ fn conclude(reader: &Reader<'_>, log: &Log, scope: &Scope) -> Result<(Place, Mom
     Err(match object.deletion() {
         Some(Deletion::Began(moment)) => return Ok((place.clone(), moment)),
         Some(Deletion::InGap(gap)) => in_gap(place, &gap, log),
+        Some(Deletion::BeforeGap(moment, gap)) => Finding::error(
+            Code::DeletionInGap,
+            format!("{place} may have been made and deleted again in a gap"),
+        )
+        .evidence(format!("its last recorded deletion began at {}, and {gap}", moment.mark))
+        .remedy(format!(
+            "If that deletion is the one you mean, give {} in place of --before-deletion-of. Otherwise add a \
+                     store that has those changes with --from.",
+            arguments(log, moment.lineage, moment.mark.revision - 1)
+        )),
         Some(Deletion::BeforeRecord) => Finding::error(
             Code::DeletionInGap,
             format!("the deletion of {place} began in a gap, or before the record"),

@@ -117,6 +117,8 @@ pub(super) enum Deletion {
     Began(Moment),
     /// The object stood at the gap's start, and is not seen standing after it.
     InGap(Gap),
+    /// It began then, but the object may have been made and deleted again in this later gap.
+    BeforeGap(Moment, Gap),
     /// The object was never seen before its deletion began.
     BeforeRecord,
     /// The versions that would tell cannot be read.
@@ -148,6 +150,11 @@ impl Tracker {
     pub fn gap(&mut self, gap: Gap) {
         for object in self.objects.values_mut() {
             object.gap = Some(object.gap.map_or(gap, |first| Gap { until: gap.until, ..first }));
+            if let (None, Some(Deletion::Began(moment)), GapReason::NotRecorded) =
+                (&object.last, object.deletion, gap.reason)
+            {
+                object.deletion = Some(Deletion::BeforeGap(moment, gap));
+            }
         }
         self.rows.push(Row::Gap(gap));
     }
@@ -301,6 +308,9 @@ mod tests {
         let verdict = match tracker.objects().next().and_then(Object::deletion) {
             Some(Deletion::Began(moment)) => format!("at {}", moment.mark.revision),
             Some(Deletion::InGap(gap)) => format!("after {}", gap.from.revision),
+            Some(Deletion::BeforeGap(moment, gap)) => {
+                format!("at {}, or after {}", moment.mark.revision, gap.from.revision)
+            }
             other => format!("{other:?}"),
         };
         (actions.collect::<Vec<_>>().join(" "), verdict)
@@ -332,6 +342,7 @@ mod tests {
             ("put delete put ?terminate terminate", "after 3"),
             ("put delete put ?terminate delete", "after 3"),
             ("put delete put ?delete", "after 3"),
+            ("put delete ?put ?delete snapshot", "at 2, or after 2"),
             ("put delete ?put ?terminate snapshot delete", "Some(BeforeRecord)"),
             ("put delete sealed sealed delete", "Some(Unreadable)"),
         ] {

@@ -114,7 +114,8 @@ async fn fetch_until(
 
     // Records of an earlier keelson do not tell the alarm, so it may be found only in the archive.
     let mut corrupt: Vec<String> = Vec::new();
-    let mut routes = choice.routes(base, point, &corrupt)?;
+    let name_failures = |_: &Finding| holdings.failures().for_each(|finding| events.warn(finding.clone()));
+    let mut routes = choice.routes(base, point, &corrupt).inspect_err(name_failures)?;
     match routes.first() {
         Some(best) if base.is_none() || point == Point::End => holdings.require_all(&exactly(best))?,
         _ => holdings.failures().for_each(|finding| events.warn(finding.clone())),

@@ -14,6 +14,7 @@ use futures::future::{Either, join_all, select};
 use jiff::Timestamp;
 use keelson_core::{Code, Events, Failure, Finding};
 use keelson_etcd::{Connection, Status};
+use keelson_format::changes::Sighting;
 use keelson_format::{IncludedFile, MacKey, Origin, Recipients, Record, Summary, naming, scratch_failed};
 use tokio::sync::oneshot;
 use tokio_util::sync::CancellationToken;
@@ -65,6 +66,8 @@ pub(crate) struct Round {
     pub reports: Vec<oneshot::Sender<Result<Record, Finding>>>,
     /// Shared stores that are too busy to take part, and are owed the snapshot.
     pub passed_over: Vec<String>,
+    /// Where the destinations ended before this save began.
+    pub stored: Vec<Sighting>,
 }
 
 #[derive(Debug, Clone, Default)]
@@ -156,7 +159,12 @@ pub(crate) async fn save_in(
         Some(name) => check_name_is_free(name, destinations).await?,
         None => vec![None; destinations.len()],
     };
-    let starting = request.cancel.run_until_cancelled(Box::pin(start(surroundings, request, destinations)));
+    let starting = request.cancel.run_until_cancelled(Box::pin(start(
+        surroundings,
+        request,
+        destinations,
+        &round.stored,
+    )));
     let (archive, summary) = starting.await.ok_or_else(interrupted)??;
     let (archive, trouble) = (archive.as_ref(), OnceLock::<Finding>::new());
 
@@ -222,10 +230,11 @@ async fn start(
     surroundings: &Surroundings,
     request: &SaveRequest,
     destinations: &[Destination],
+    stored: &[Sighting],
 ) -> Result<(Box<dyn Archive>, Summary), Finding> {
     let Begun { member, status, revision, archive } = surroundings.capture.begin(request).await?;
     // An earlier date would let `--at` start from a snapshot that holds later writes.
-    let now = surroundings.clock.now();
+    let now = stored.iter().fold(surroundings.clock.now(), |now, end| end.date_next(revision, now));
     let created = Timestamp::from_millisecond(now.as_millisecond()).unwrap_or(now);
     let etcd_cluster_id = format!("{:x}", status.cluster_id);
     let cluster_id = request.cluster_id.clone().unwrap_or_else(|| etcd_cluster_id.clone());

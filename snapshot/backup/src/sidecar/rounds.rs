@@ -13,6 +13,7 @@ use futures::{FutureExt, StreamExt};
 use jiff::Timestamp;
 use keelson_core::{Failure, Finding, units};
 use keelson_format::catalog::Listing;
+use keelson_format::changes::Sighting;
 use keelson_format::{Included, Origin, Record, Summary, read_included};
 use tokio::sync::{Mutex, MutexGuard, oneshot};
 use tokio::time::{Instant, sleep};
@@ -21,7 +22,7 @@ use super::schedule::{Backoff, Turn, plus, targets};
 use super::seat::{Holder, Seat};
 use super::{Shared, debts};
 use crate::save::{Round, save_in};
-use crate::{Destination, SaveRequest, Saved, catalog, prune};
+use crate::{Destination, SaveRequest, Saved, catalog, changes, prune};
 
 const TICK: Duration = Duration::from_millis(500);
 const SHORTEST_TICK: Duration = Duration::from_millis(50);
@@ -43,6 +44,8 @@ struct Lane {
     busy_since: Option<Instant>,
     /// The state's modification time as of its last snapshot.
     state_seen: Option<Timestamp>,
+    /// The last that it is known to hold, by date.
+    end: Option<Sighting>,
     debts: Backoff,
     is_paying: bool,
 }
@@ -182,14 +185,20 @@ impl Rounds {
         let (index, cluster_id) = (claim.index, self.cluster_id());
         let store = self.shared.settings.destinations[index].store.as_ref();
         self.change(index, |lane| lane.is_surveyed = true);
-        match catalog::list(store).await {
-            Ok(listing) => {
+        let listed = async {
+            let listing = catalog::list(store).await?;
+            let end = changes::timeline(store, &listing.records, &cluster_id).await?.known_end();
+            Ok((listing, end))
+        };
+        match listed.await {
+            Ok((listing, end)) => {
                 let (newest, state) = (self.note_newest(index, &listing), self.shared.state_changed());
                 // Only a new snapshot shows whether etcd has been mended since.
                 let last = listing.records.iter().rfind(|it| it.summary.cluster_id == cluster_id);
                 let wanted = state > newest || last.is_some_and(|record| record.summary.corrupt);
                 self.change(index, |lane| {
                     (lane.turn.covered, lane.turn.wanted, lane.state_seen) = (newest, wanted, state);
+                    lane.end = end;
                 });
                 store.sweep(&cluster_id).await.unwrap_or_else(|finding| self.shared.events.warn(finding));
             }
@@ -235,6 +244,7 @@ impl Rounds {
             self.change(claim.index, |lane| lane.state_seen = state);
             let (report, outcome) = oneshot::channel();
             round.reports.push(report);
+            round.stored.extend(self.lanes[claim.index].get().end);
             followers.push(self.follow_up(claim, outcome));
         }
         round.passed_over = passed_over.iter().map(|index| self.location(*index)).collect();
@@ -306,7 +316,10 @@ impl Rounds {
     }
 
     fn cover(&self, index: usize, summary: &Summary) {
-        self.change(index, |lane| lane.turn = Turn { covered: Some(summary.created), ..Turn::default() });
+        self.change(index, |lane| {
+            lane.turn = Turn { covered: Some(summary.created), ..Turn::default() };
+            lane.end = lane.end.max(Some(Sighting { time: summary.created, revision: summary.revision }));
+        });
     }
 
     /// A store that is owed the snapshot needs no other, and is offered it soon.

@@ -12,7 +12,7 @@ pub use self::revision::{Entry, Revision, encode_lease, revision_key};
 pub(crate) use self::route::routes;
 pub use self::route::{Point, Route};
 pub use self::segment::{LARGEST_SEGMENT, Name, Segment};
-pub use self::window::{Gap, Timeline, Window};
+pub use self::window::{Gap, Sighting, Timeline, Window};
 
 /// Where a store keeps segments.
 pub const FOLDER: &str = "changes";

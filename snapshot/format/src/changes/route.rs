@@ -183,12 +183,13 @@ pub(crate) fn routes(
             out_of_reach(wanted, before.map(|(_, window)| window.last_revision))
         }
         (_, Some(missing)) => {
+            let alike = windows
+                .iter()
+                .filter(|(_, window)| !window.bases.is_empty() && window.shares_history_with(wanted));
+            let furthest = alike.map(|(_, window)| window.last_revision).fold(wanted.last_revision, i64::max);
             Finding::error(Code::ChangesMissing, format!("the change log has a gap before {point}"))
                 .evidence(missing)
-                .remedy(format!(
-                    "Restore up to the gap with --revision {}, or use another store.",
-                    wanted.last_revision
-                ))
+                .remedy(format!("Restore up to the gap with --revision {furthest}, or use another store."))
         }
         _ => outside(&windows, point),
     })
@@ -219,9 +220,9 @@ fn going_further<'a>(all: &[(usize, &'a Window)], own: &Window, end: i64) -> Opt
 }
 
 impl Window {
-    /// Whether it went on into the time of `newer`, on the same etcd.
+    /// Whether that was proved, or it went on into the time of `newer` on the same etcd.
     fn shares_history_with(&self, newer: &Window) -> bool {
-        self.is_on_etcd_of(newer) && self.until >= newer.from
+        self.has_history_of(newer) || (self.is_on_etcd_of(newer) && self.until >= newer.from)
     }
 
     pub(crate) fn reaches(&self, stop: Point, until: Timestamp, last: i64) -> bool {

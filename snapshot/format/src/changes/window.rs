@@ -6,7 +6,7 @@ use jiff::{SignedDuration, Timestamp};
 use serde::Serialize;
 
 use super::Name;
-use crate::{Origin, Record, naming, tip};
+use crate::{BUMP, Origin, Record, naming, tip};
 
 /// How far a snapshot's date may lie behind the log's time for the next revision.
 const IN_STEP: SignedDuration = SignedDuration::from_secs(5);
@@ -20,7 +20,7 @@ pub struct Window {
     pub last_revision: i64,
     /// Spans whose changes were read only afterwards. They can be restored by revision, but have no times.
     pub untimed: Vec<(Timestamp, Timestamp)>,
-    /// Oldest first. Changes whose snapshot is lost, and that follow from no other, have none.
+    /// By revision. Changes whose snapshot is lost, and that follow from no other, have none.
     #[serde(skip)]
     pub bases: Vec<Record>,
     #[serde(skip)]
@@ -40,9 +40,20 @@ pub struct Window {
 
 /// etcd had reached this revision by this time, as some host's clock had it.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-pub(crate) struct Sighting {
+pub struct Sighting {
     pub time: Timestamp,
     pub revision: i64,
+}
+
+impl Sighting {
+    /// The date for a snapshot of `revision` that is taken `now`, after this was stored.
+    ///
+    /// A lower revision proves that etcd went back. Readers see that by the order of dates, so a slow clock must not
+    /// put the snapshot first.
+    pub fn date_next(self, revision: i64, now: Timestamp) -> Timestamp {
+        let just_after = self.time.checked_add(SignedDuration::from_millis(1)).unwrap_or(self.time);
+        if revision < self.revision { now.max(just_after) } else { now }
+    }
 }
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize)]
@@ -73,9 +84,10 @@ impl Timeline {
         }
         let (scheduled, manual): (Vec<_>, Vec<_>) =
             records.into_iter().partition(|record| record.summary.origin == Origin::Scheduled);
-        let with_base: Vec<_> = (scheduled.into_iter())
+        let mut with_base: Vec<_> = (scheduled.into_iter())
             .map(|record| Window::of(record, chains.remove(&record.summary.name).unwrap_or_default()))
             .collect();
+        order_by_revision(&mut with_base);
         let mut orphans: Vec<_> = chains.into_values().filter_map(Window::of_orphan).collect();
         orphans.sort_by_key(|orphan| (orphan.first_revision, orphan.from));
 
@@ -92,7 +104,10 @@ impl Timeline {
         }
         for record in manual {
             let created = record.summary.created;
-            match windows.iter_mut().find(|window| window.surrounds(record) || window.ends_with(record)) {
+            let belongs = |window: &&mut Window| {
+                window.surrounds(record) || window.ends_with(record) || window.has_misdated(record)
+            };
+            match windows.iter_mut().find(belongs) {
                 Some(window) => {
                     window.until = window.until.max(created);
                     window.bases.push(record.clone());
@@ -101,9 +116,16 @@ impl Timeline {
             }
         }
         windows.extend(orphans);
-        windows.iter_mut().for_each(|window| window.bases.sort_by_key(|record| record.summary.created));
+        for window in &mut windows {
+            window.bases.sort_by_key(|record| (record.summary.revision, record.summary.created));
+        }
         windows.sort_by_key(|window| window.from);
         Self { windows }
+    }
+
+    /// The last that the store knows of, by date.
+    pub fn known_end(&self) -> Option<Sighting> {
+        self.windows.iter().map(Window::known_end).max()
     }
 
     /// Those in which changes were recorded.
@@ -123,9 +145,13 @@ impl Timeline {
             let reason = match (window.missing(), next) {
                 (Some(missing), _) => missing,
                 (_, Some(next))
-                    if !next.is_on_etcd_of(window) || next.first_revision < window.last_revision =>
+                    if !next.is_on_etcd_of(window)
+                        || next.first_revision.saturating_sub(window.last_revision) >= BUMP / 2 =>
                 {
                     "etcd was restored, and a new history starts".to_owned()
+                }
+                (_, Some(next)) if next.first_revision < window.last_revision => {
+                    "etcd was restored or came back empty, and a new history starts".to_owned()
                 }
                 _ => "changes were not recorded, or went with their snapshot".to_owned(),
             };
@@ -256,7 +282,7 @@ impl Window {
     /// Takes the orphans, sorted by revision, that go on from its end. A replay checks each link by its hash.
     fn adopt(&mut self, orphans: &mut Vec<Window>, next_snapshot: Option<Timestamp>) {
         for orphan in std::mem::take(orphans) {
-            let is_unbroken = self.history().is_some() && self.history() == orphan.history();
+            let is_unbroken = self.has_history_of(&orphan);
             // A chain without segments has no history to share.
             let meets = orphan.first_revision == self.last_revision
                 && orphan.from >= self.from
@@ -288,6 +314,22 @@ impl Window {
             && summary.tip.is_some()
             && summary.tip == self.tip
             && self.etcd_cluster_id.as_ref() == Some(&summary.etcd_cluster_id)
+    }
+
+    /// Whether the log holds the snapshot's last write, though the snapshot is dated before the log began.
+    fn has_misdated(&self, record: &Record) -> bool {
+        let summary = &record.summary;
+        let ends_there = |name: &Name| name.last == summary.revision && name.tip == summary.tip;
+        summary.created < self.from
+            && summary.revision > self.first_revision
+            && summary.tip.is_some()
+            && self.etcd_cluster_id.as_ref() == Some(&summary.etcd_cluster_id)
+            && self.segments.iter().any(ends_there)
+    }
+
+    /// Whether a sidecar proved both to be one history.
+    pub(crate) fn has_history_of(&self, other: &Window) -> bool {
+        self.history().is_some() && self.history() == other.history()
     }
 
     /// As far as is known.
@@ -340,6 +382,33 @@ impl Window {
     }
 }
 
+/// Takes one snapshot's window each, by date. Those of one history take each other's places by revision, since a
+/// clock may have been set back between them.
+fn order_by_revision(windows: &mut [Window]) {
+    let ends: BTreeMap<_, _> = (windows.iter().flat_map(|window| &window.segments))
+        .filter_map(|name| Some(((name.last, name.tip.as_deref()?), name.history.as_str())))
+        .collect();
+    let mut places: BTreeMap<String, Vec<usize>> = BTreeMap::new();
+    let mut lowest_later: BTreeMap<&str, i64> = BTreeMap::new();
+    for (place, window) in windows.iter().enumerate().rev() {
+        // A snapshot without a chain is known only by its last write, which an emptied etcd may repeat. So that
+        // can move it later, but never earlier.
+        let by_tip = window.tip.as_deref().and_then(|tip| ends.get(&(window.first_revision, tip)).copied());
+        let is_overtaken =
+            |history: &&str| lowest_later.get(history).is_some_and(|it| *it < window.first_revision);
+        let Some(history) = window.history().or(by_tip.filter(is_overtaken)) else { continue };
+        let lowest = lowest_later.entry(history).or_insert(i64::MAX);
+        *lowest = window.first_revision.min(*lowest);
+        places.entry(history.to_owned()).or_default().push(place);
+    }
+    for mut places in places.into_values() {
+        places.reverse();
+        let mut own: Vec<Window> = places.iter().map(|place| windows[*place].clone()).collect();
+        own.sort_by_key(|window| window.first_revision);
+        places.into_iter().zip(own).for_each(|(place, window)| windows[place] = window);
+    }
+}
+
 pub(crate) fn moment(unix_ms: i64) -> Timestamp {
     Timestamp::from_millisecond(unix_ms).unwrap_or(Timestamp::MAX)
 }
@@ -389,10 +458,18 @@ pub(super) mod tests {
     }
 
     #[test]
-    fn an_older_snapshot_with_a_later_date_keeps_its_own_changes() {
+    fn snapshots_of_one_history_are_ordered_by_revision_whatever_their_dates() {
         let records = [snapshot("b", 15, 5), snapshot("a", 1, 10)];
         let timeline = Timeline::new(&records, vec![segment("a", 2, 15, "h"), segment("b", 16, 16, "h")]);
-        assert_eq!(spans(&timeline), [(15, 16), (1, 15)]);
+        assert_eq!(spans(&timeline), [(1, 16)]);
+    }
+
+    #[test]
+    fn only_a_snapshot_of_a_lower_revision_is_dated_after_what_the_store_has() {
+        let stored = Sighting { time: moment(9000), revision: 30 };
+        assert_eq!(stored.date_next(1, moment(5000)), moment(9001));
+        assert_eq!(stored.date_next(1, moment(9500)), moment(9500));
+        assert_eq!(stored.date_next(30, moment(5000)), moment(5000));
     }
 
     #[test]

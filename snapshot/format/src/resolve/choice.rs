@@ -38,7 +38,8 @@ impl Choice {
         let is_misdated = misdated::among(places.into_iter(), self.now);
         records.retain(|record| !is_misdated(place(record)));
         records.sort_by_key(|record| place(record));
-        let newest = *records.last().ok_or_else(|| not_found("any snapshot", "none is usable"))?;
+        let last_dated = *records.last().ok_or_else(|| not_found("any snapshot", "none is usable"))?;
+        let newest = self.furthest_in_history_of(last_dated);
         let summary = &newest.summary;
         if let Some(newer) = self.unusable.iter().find(|it| it.may_be_after(summary.created)) {
             return Err(in_the_way(newer, &summary.name));
@@ -96,6 +97,15 @@ impl Choice {
 
     fn windows(&self) -> impl Iterator<Item = &Window> {
         self.timelines.iter().flat_map(|timeline| &timeline.windows)
+    }
+
+    /// Within one history, revisions tell which snapshot is the newest. A clock may have been set back.
+    fn furthest_in_history_of<'a>(&'a self, record: &'a Record) -> &'a Record {
+        let own: Vec<&Window> = self.windows().filter(|window| window.bases.contains(record)).collect();
+        let alike = self.windows().filter(|window| own.iter().any(|own| own.has_history_of(window)));
+        let further =
+            alike.flat_map(|window| &window.bases).filter(|it| it.summary.revision > record.summary.revision);
+        further.max_by_key(|it| (it.summary.revision, it.summary.created)).unwrap_or(record)
     }
 
     fn misdated(&self) -> impl Fn(&Window) -> bool {
@@ -230,6 +240,17 @@ mod tests {
         let anew = || saved("started-anew-1", 40, 60);
         assert_eq!(latest(&then(&[anew(), saved("next", 50, 70)])), "next");
         assert_eq!(latest(&then(&[anew(), saved("again", 50, 1)])), "latest-after-wipe");
+    }
+
+    #[test]
+    fn a_clock_that_was_set_back_neither_hides_the_newest_nor_looks_like_a_wipe() {
+        for step in [120, 3600] {
+            let records = [saved("second", 5000 - step, 105), saved("first", 5000, 11)];
+            let log = vec![changes("first", 12, 105, 5001), changes("second", 106, 106, 5001 - step)];
+            let choice = choice(&records, log, Vec::new());
+            assert_eq!(latest(&choice), "second");
+            assert_eq!(choice.routes(None, Point::End, &[]).unwrap()[0].stop, Point::Revision(106));
+        }
     }
 
     #[test]

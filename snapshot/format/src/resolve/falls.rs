@@ -5,7 +5,7 @@ use keelson_core::{Code, Finding};
 
 use crate::BUMP;
 use crate::changes::{Point, Window};
-use crate::misdated::SKEW;
+use crate::misdated::{SKEW, is_near};
 use crate::{Origin, Record};
 
 /// Starts the name of a manual snapshot by which an operator says that what came before is given up.
@@ -76,10 +76,9 @@ fn holds(window: &Window, point: Point) -> bool {
 /// draws level with `earlier` while that is still being recorded.
 fn fell(earlier: &Window, later: &Window) -> bool {
     let start = later.first_revision;
-    if earlier.known_end().revision <= start {
+    if earlier.known_end().revision <= start || earlier.has_history_of(later) {
         return false;
     }
-    let is_near = |low: i64, high: i64| high.saturating_sub(low) <= high / 10;
     let last_shared = later.sightings().filter(|seen| seen.time <= earlier.until).max();
     let kept_up = last_shared.is_some_and(|seen| is_near(seen.revision, earlier.reached_by(seen.time)));
     let mut higher = earlier.sightings().filter(|seen| seen.time <= later.from && seen.revision > start);
@@ -136,8 +135,10 @@ fn arguments(history: &[&Window], point: Option<Point>) -> Option<String> {
         bases.rev().find_map(exactly)
     });
     by_point.or_else(|| {
-        let window =
-            history.iter().filter(|window| !window.bases.is_empty()).max_by_key(|window| window.end())?;
+        let window = history
+            .iter()
+            .filter(|window| !window.bases.is_empty())
+            .max_by_key(|window| (window.last_revision, window.until))?;
         let base = window.bases.iter().rfind(|record| !record.summary.corrupt).or(window.bases.last())?;
         Some(format!("{}{}", base.summary.name, if point.is_some() { " --at end" } else { "" }))
     })

@@ -82,12 +82,20 @@ pub(crate) fn names_kind(typed: &str, stored: &str) -> bool {
     let typed = typed.to_lowercase();
     let [(word, typed_group), (plural, group)] =
         [&typed, stored].map(|it| it.split_once('.').unwrap_or((it, "")));
+    let typed_group = without_version(typed_group);
     let word = SHORT_NAMES.iter().find(|(short, _)| *short == word).map_or(word, |(_, long)| long);
     let is_plural = matches!(plural.strip_prefix(word), Some("" | "s" | "es"))
         || word.strip_suffix('y').is_some_and(|stem| plural.strip_prefix(stem) == Some("ies"));
     let is_built_in = |group: &str| !group.contains('.') || group.ends_with(".k8s.io");
     is_plural
         && (typed_group.is_empty() || typed_group == group || (group.is_empty() && is_built_in(typed_group)))
+}
+
+/// kubectl also takes `deployment.v1.apps`.
+fn without_version(group: &str) -> &str {
+    let is_version =
+        |word: &str| word.strip_prefix('v').is_some_and(|it| it.starts_with(|c: char| c.is_ascii_digit()));
+    group.split_once('.').filter(|(first, _)| is_version(first)).map_or(group, |(_, rest)| rest)
 }
 
 #[cfg(test)]
@@ -98,6 +106,7 @@ mod tests {
     fn kinds_are_named_as_kubectl_takes_them() {
         for (typed, stored, same) in [
             ("Deployment", "deployments", true),
+            ("deployment.v1.apps", "deployments", true),
             ("deployments.apps", "deployments", true),
             ("svc", "services", true),
             ("service", "serviceaccounts", false),
