@@ -300,7 +300,10 @@ impl Window {
     fn reading_at(&self, time: Timestamp) -> Result<Reading<'_>, Finding> {
         if let Some(&(from, until)) = self.untimed.iter().find(|(from, until)| *from < time && time < *until)
         {
-            let (before, after) = (self.reached_by(from), self.reached_by(until));
+            // Not by the snapshots' dates, which a clock that was set back may have put earlier.
+            let first = self.segments.iter().find(|name| name.late && moment(name.until) > from);
+            let (before, after) =
+                (first.map_or(self.first_revision, |name| name.first - 1), self.reached_by(until));
             return Err(untimed(Point::Time(time))
                 .evidence(format!(
                     "it had revision {before} at {from} and revision {after} at {until}, and nothing watched it between"

@@ -460,7 +460,7 @@ pub(super) mod tests {
     #[test]
     fn snapshots_of_one_history_are_ordered_by_revision_whatever_their_dates() {
         let records = [snapshot("b", 15, 5), snapshot("a", 1, 10)];
-        let timeline = Timeline::new(&records, vec![segment("a", 2, 15, "h"), segment("b", 16, 16, "h")]);
+        let timeline = Timeline::new(&records, vec![segment("a", 2, 16, "h"), segment("b", 16, 16, "h")]);
         assert_eq!(spans(&timeline), [(1, 16)]);
     }
 

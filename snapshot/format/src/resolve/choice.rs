@@ -1,5 +1,7 @@
 //! Which snapshot `latest` is, and which routes lead to a point. It never settles for an older one. Pure.
 
+use std::collections::BTreeSet;
+
 use jiff::Timestamp;
 use keelson_core::{Code, Finding};
 
@@ -8,7 +10,7 @@ use super::not_found;
 use crate::catalog::Unusable;
 use crate::changes::{Point, Route, Timeline, Window, routes};
 use crate::open::CorruptAlarm;
-use crate::{Record, misdated};
+use crate::{Record, Summary, misdated, naming};
 
 /// What the stores hold of one cluster.
 pub struct Choice {
@@ -43,6 +45,14 @@ impl Choice {
         let summary = &newest.summary;
         if let Some(newer) = self.unusable.iter().find(|it| it.may_be_after(summary.created)) {
             return Err(in_the_way(newer, &summary.name));
+        }
+        if let Some(lost) = self.lost_after(summary) {
+            return Err(Finding::error(Code::LatestUnusable, format!("the newest snapshot, {lost}, is gone"))
+                .evidence("only its changes are left")
+                .remedy(format!(
+                    "Add a store that has it with --from, or give `latest --at end`. To do without what it held, give `{}`.",
+                    summary.name
+                )));
         }
         if summary.corrupt {
             let refusal = CorruptAlarm { location: summary.name.clone() }.finding();
@@ -97,6 +107,17 @@ impl Choice {
 
     fn windows(&self) -> impl Iterator<Item = &Window> {
         self.timelines.iter().flat_map(|timeline| &timeline.windows)
+    }
+
+    /// A snapshot that was made after `newest`, and of which no store has more than its chain.
+    fn lost_after(&self, newest: &Summary) -> Option<&str> {
+        let listed = self.windows().flat_map(|window| &window.bases).map(|it| &it.summary.name);
+        let known: BTreeSet<&String> = listed.chain(self.unusable.iter().map(|it| &it.name)).collect();
+        let chains = self.windows().flat_map(|window| &window.segments).map(|name| &name.snapshot);
+        let is_later = |name: &&String| {
+            naming::scheduled_at(name, &newest.cluster_id).is_some_and(|made| made > newest.created)
+        };
+        chains.filter(|name| !known.contains(name)).find(is_later).map(String::as_str)
     }
 
     /// Within one history, revisions tell which snapshot is the newest. A clock may have been set back.
@@ -186,8 +207,8 @@ fn in_the_way(newer: &Unusable, instead: &str) -> Finding {
 mod tests {
     use super::*;
     use crate::BUMP;
+    use crate::Origin;
     use crate::changes::Name;
-    use crate::{Origin, Summary};
 
     fn at(second: i64) -> Timestamp {
         Timestamp::from_second(second).unwrap()
@@ -254,6 +275,17 @@ mod tests {
     }
 
     #[test]
+    fn the_chain_of_a_later_snapshot_that_is_gone_is_in_the_way() {
+        let with_chain_of = |second| {
+            let gone = naming::generate(at(second), Origin::Scheduled, "");
+            choice(&[saved("a", 10, 10)], vec![changes(&gone, 11, 12, second)], Vec::new())
+        };
+        assert_eq!(latest(&with_chain_of(20)), "latest-unusable");
+        assert_eq!(base(&with_chain_of(20), None, Point::End), "a");
+        assert_eq!(latest(&with_chain_of(10)), "a");
+    }
+
+    #[test]
     fn the_fall_may_show_only_in_the_log_or_in_another_store() {
         let logged = Timeline::new(&[saved("old", 10, 1)], vec![changes("old", 2, 30, 15)]);
         let other = Timeline::new(&[saved("empty", 20, 3)], Vec::new());
@@ -268,7 +300,8 @@ mod tests {
         assert_eq!(latest(&of(&[saved("a", 10, 2 * BUMP), saved("b", 9000, BUMP + 7)])), "b");
 
         let first = Timeline::new(&[saved("a", 10, 40)], vec![changes("a", 41, 900, 61)]);
-        let second = Timeline::new(&[saved("b", 11, 20)], vec![changes("b", 21, 890, 60)]);
+        let in_another_store = Name { history: "other".into(), ..changes("b", 21, 890, 60) };
+        let second = Timeline::new(&[saved("b", 11, 20)], vec![in_another_store]);
         assert_eq!(latest(&Choice::new(vec![first, second], Vec::new(), at(99))), "b");
     }
 

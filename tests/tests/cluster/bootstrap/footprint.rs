@@ -14,7 +14,7 @@ ip route | sed 's/^/route /'
 ip netns
 # Docker makes its DOCKER-USER chain when it likes, and an empty built-in table filters nothing.
 for backend in ip{,6}tables-{nft,legacy}; do $backend-save 2>/dev/null || true; done | grep -E '^-A|^:[^ ]+ -' |
-  grep -vE '^(:DOCKER-USER .*|-A FORWARD -j DOCKER-USER|-A DOCKER-USER -j RETURN)$' | sed 's/ \[.*\]$//'
+  grep -vE '^(:DOCKER-USER .*|-A FORWARD -j DOCKER-USER|-A DOCKER-USER -j RETURN)$' | sed 's/ \[.*\]$//' || true
 nft list tables | grep -vE ' ip6? (filter|nat|mangle|raw)$' || true
 find /sys/fs/cgroup -maxdepth 2 \( -name 'kube*' -o -name 'keelson*' \)
 find /etc /opt /run /var/lib /var/log -regextype egrep \
