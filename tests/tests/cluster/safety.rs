@@ -193,6 +193,9 @@ fn a_lone_control_plane_is_not_misled_by_its_worker_its_disk_or_a_stale_file() {
     lab.step("with the only state damaged, a restore brings it back, and the worker stays");
     host.sh(&format!("truncate -s 1000 {DATA}/state/state.json"));
     host.keelson("up --output json").exits(1).finding("state-damaged");
+    eventually("the sidecar has refused to save it", 30, || {
+        host.try_sh("docker logs keelson-snapshots 2>&1 | grep 'state.json is damaged'").result()
+    });
     host.keelson("snapshot restore latest --at end --yes").exits(0);
     host.kubectl("get configmap/newer node/node2");
     assert_secret();

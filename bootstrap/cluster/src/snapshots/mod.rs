@@ -12,7 +12,7 @@ use keelson_plan::{State, VersionChange};
 use keelson_spec::{Cluster, Role};
 
 use self::host_store::HostStore;
-use crate::Site;
+use crate::{Machine, Site};
 
 pub fn s3_settings(s3: &keelson_spec::S3) -> S3Settings {
     let keelson_spec::S3 {
@@ -49,8 +49,10 @@ pub fn recipients(cluster: &Cluster, state: &State, more: &[String]) -> Result<R
 ///
 /// Without a state the bucket has no recipients, but then there is nothing to save either.
 pub fn stores(site: &Site) -> Result<Vec<Destination>, Finding> {
-    let mut machines: Vec<_> =
-        site.machines.values().filter(|machine| machine.node.has(Role::Etcd)).collect();
+    // A host that the file takes the role from still has its snapshots.
+    let has_store =
+        |machine: &&Machine| machine.node.has(Role::Etcd) || machine.recorded_roles.contains(&Role::Etcd);
+    let mut machines: Vec<_> = site.machines.values().filter(has_store).collect();
     machines.sort_by_key(|machine| !machine.host.is_local());
     let rules = site.cluster.backup.as_ref().map(|backup| retention(&backup.retention)).unwrap_or_default();
     let directory = keelson_plan::snapshot_directory(&site.cluster);

@@ -10,6 +10,7 @@ use keelson_core::{Code, Finding, Secret};
 use keelson_etcd::{Connection, Tls};
 use keelson_format::{IncludedFile, MacKey, Recipients, Retention, STATE_FILE};
 use serde::Deserialize;
+use serde::de::IgnoredAny;
 
 use super::{Schedule, Sidecar};
 use crate::store::{Directory, S3, S3Settings};
@@ -121,10 +122,15 @@ impl OwnCluster {
         serde_json::from_slice(&std::fs::read(self.state_directory.join("facts.json")).ok()?).ok()
     }
 
-    /// Without the state, a snapshot could not bring the cluster back, and must not displace one that can.
+    /// Without a whole state, a snapshot could not bring the cluster back, and must not displace one that can.
     pub(super) fn complete(&self, request: &mut SaveRequest) -> Result<(), Finding> {
         let path = self.state_directory.join(STATE_FILE);
         let state = std::fs::read(&path).map_err(|error| unreadable(&path, error.to_string()))?;
+        if let Err(error) = serde_json::from_slice::<IgnoredAny>(&state) {
+            return Err(Finding::error(Code::StateDamaged, format!("{} is damaged", path.display()))
+                .evidence(format!("{:?} error at line {}", error.classify(), error.line()))
+                .remedy("Run `keelson up`, which writes it from another host's copy. With no other, restore a snapshot."));
+        }
         request.files.push(IncludedFile::state(state));
         request.cluster_name = Some(self.name.clone());
         request.kubernetes_version = self.facts().map(|facts| facts.kubernetes_version);
