@@ -44,8 +44,6 @@ struct Lane {
     busy_since: Option<Instant>,
     /// The state's modification time as of its last snapshot.
     state_seen: Option<Timestamp>,
-    /// The last that it is known to hold, by date.
-    end: Option<Sighting>,
     debts: Backoff,
     is_paying: bool,
 }
@@ -61,6 +59,8 @@ pub(super) struct Rounds {
     cluster_id: RefCell<String>,
     lanes: Vec<Cell<Lane>>,
     gates: Vec<Mutex<()>>,
+    /// For each store, where its windows are known to end.
+    ends: RefCell<Vec<Vec<Sighting>>>,
     /// Snapshots that some store is still taking. If it fails, they are owed to it.
     under_way: RefCell<BTreeSet<String>>,
 }
@@ -74,6 +74,7 @@ impl Rounds {
             cluster_id: RefCell::new(cluster_id),
             lanes: vec![Cell::new(lane); stores],
             gates: (0..stores).map(|_| Mutex::new(())).collect(),
+            ends: RefCell::new(vec![Vec::new(); stores]),
             under_way: RefCell::default(),
         }
     }
@@ -187,18 +188,18 @@ impl Rounds {
         self.change(index, |lane| lane.is_surveyed = true);
         let listed = async {
             let listing = catalog::list(store).await?;
-            let end = changes::timeline(store, &listing.records, &cluster_id).await?.known_end();
-            Ok((listing, end))
+            let ends = changes::timeline(store, &listing.records, &cluster_id).await?.ends();
+            Ok((listing, ends))
         };
         match listed.await {
-            Ok((listing, end)) => {
+            Ok((listing, ends)) => {
+                self.ends.borrow_mut()[index] = ends;
                 let (newest, state) = (self.note_newest(index, &listing), self.shared.state_changed());
                 // Only a new snapshot shows whether etcd has been mended since.
                 let last = listing.records.iter().rfind(|it| it.summary.cluster_id == cluster_id);
                 let wanted = state > newest || last.is_some_and(|record| record.summary.corrupt);
                 self.change(index, |lane| {
                     (lane.turn.covered, lane.turn.wanted, lane.state_seen) = (newest, wanted, state);
-                    lane.end = end;
                 });
                 store.sweep(&cluster_id).await.unwrap_or_else(|finding| self.shared.events.warn(finding));
             }
@@ -244,7 +245,7 @@ impl Rounds {
             self.change(claim.index, |lane| lane.state_seen = state);
             let (report, outcome) = oneshot::channel();
             round.reports.push(report);
-            round.stored.extend(self.lanes[claim.index].get().end);
+            round.stored.extend(&self.ends.borrow()[claim.index]);
             followers.push(self.follow_up(claim, outcome));
         }
         round.passed_over = passed_over.iter().map(|index| self.location(*index)).collect();
@@ -316,10 +317,10 @@ impl Rounds {
     }
 
     fn cover(&self, index: usize, summary: &Summary) {
-        self.change(index, |lane| {
-            lane.turn = Turn { covered: Some(summary.created), ..Turn::default() };
-            lane.end = lane.end.max(Some(Sighting { time: summary.created, revision: summary.revision }));
-        });
+        self.change(index, |lane| lane.turn = Turn { covered: Some(summary.created), ..Turn::default() });
+        let ends = &mut self.ends.borrow_mut()[index];
+        ends.retain(|end| end.time > summary.created || end.revision > summary.revision);
+        ends.push(Sighting { time: summary.created, revision: summary.revision });
     }
 
     /// A store that is owed the snapshot needs no other, and is offered it soon.

@@ -28,6 +28,9 @@ pub struct Window {
     /// The next segment and the last, if one is missing after this window's end.
     #[serde(skip)]
     pub stranded: Option<(Name, Name)>,
+    /// All segments after the missing one. Another snapshot's chain may close the gap.
+    #[serde(skip)]
+    cut_off: Vec<Name>,
     /// Times beyond this one are known to be wrong.
     #[serde(skip)]
     pub(crate) horizon: Timestamp,
@@ -123,9 +126,9 @@ impl Timeline {
         Self { windows }
     }
 
-    /// The last that the store knows of, by date.
-    pub fn known_end(&self) -> Option<Sighting> {
-        self.windows.iter().map(Window::known_end).max()
+    /// Where each window is known to end.
+    pub fn ends(&self) -> Vec<Sighting> {
+        self.windows.iter().map(Window::known_end).collect()
     }
 
     /// Those in which changes were recorded.
@@ -193,26 +196,30 @@ impl Window {
             bases: Vec::new(),
             segments: Vec::new(),
             stranded: None,
+            cut_off: Vec::new(),
             horizon: Timestamp::MAX,
             tip: None,
             etcd_cluster_id: None,
         }
     }
 
+    fn with(mut self, chain: Vec<Name>) -> Self {
+        self.follow(chain);
+        self
+    }
+
     /// Segments overlap after a merge or a takeover, and the longest wins.
-    fn with(mut self, mut chain: Vec<Name>) -> Self {
+    fn follow(&mut self, mut chain: Vec<Name>) {
         chain.sort_by_key(|name| (name.first, name.first <= name.last, -name.last, name.until));
-        for name in &chain {
-            if name.first > self.last_revision + 1 {
-                self.stranded =
-                    chain.iter().max_by_key(|name| name.last).map(|last| (name.clone(), last.clone()));
-                break;
-            }
+        let mut chain = chain.into_iter().peekable();
+        while let Some(name) = chain.next_if(|name| name.first <= self.last_revision + 1) {
             if name.last > self.last_revision || name.first == self.last_revision + 1 {
-                self.extend(name);
+                self.extend(&name);
             }
         }
-        self
+        self.cut_off = chain.collect();
+        let last = self.cut_off.iter().max_by_key(|name| name.last);
+        self.stranded = self.cut_off.first().cloned().zip(last.cloned());
     }
 
     fn extend(&mut self, name: &Name) {
@@ -273,10 +280,8 @@ impl Window {
             }
         }
         self.bases.extend(next.bases);
-        let reached = self.last_revision;
-        self.stranded = (self.stranded.take().into_iter().chain(next.stranded))
-            .filter(|(first, _)| first.first > reached + 1)
-            .max_by_key(|(_, last)| last.last);
+        let cut_off = [std::mem::take(&mut self.cut_off), next.cut_off].concat();
+        self.follow(cut_off);
     }
 
     /// Takes the orphans, sorted by revision, that go on from its end. A replay checks each link by its hash.
@@ -470,6 +475,13 @@ pub(super) mod tests {
         assert_eq!(stored.date_next(1, moment(5000)), moment(9001));
         assert_eq!(stored.date_next(1, moment(9500)), moment(9500));
         assert_eq!(stored.date_next(30, moment(5000)), moment(5000));
+    }
+
+    #[test]
+    fn a_chain_that_lost_its_first_segment_goes_on_where_the_one_before_has_those_changes() {
+        let records = [snapshot("a", 1, 1), snapshot("b", 13, 13)];
+        let timeline = Timeline::new(&records, vec![segment("a", 2, 14, "h"), segment("b", 15, 19, "h")]);
+        assert_eq!((spans(&timeline), timeline.gaps()), (vec![(1, 19)], vec![]));
     }
 
     #[test]

@@ -29,7 +29,9 @@ pub struct Footprint<'a> {
 
 impl<'a> Footprint<'a> {
     pub fn of(host: &'a Host) -> Self {
-        Self { host, lines: host.sh(SURVEY).lines().map(str::to_owned).collect() }
+        // A host that starts with the system images has keelson's store, which `remove` takes too.
+        let is_hosts_own = |line: &&str| !line.starts_with("/var/lib/keelson/images/");
+        Self { host, lines: host.sh(SURVEY).lines().filter(is_hosts_own).map(str::to_owned).collect() }
     }
 
     #[track_caller]
