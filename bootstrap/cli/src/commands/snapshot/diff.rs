@@ -1,7 +1,5 @@
 //! `keelson snapshot diff`
 
-use std::path::PathBuf;
-
 use keelson_backup::Located;
 use keelson_backup::history::{Difference, FieldDifference, ObjectDifference, Scope, diff};
 use keelson_core::Failure;
@@ -10,8 +8,8 @@ use serde_json::Value;
 
 use super::object::{Object, at_rest_keys};
 use super::point::{PointFlags, tidily};
-use super::source::SnapshotArgs;
-use super::stores::{StoreFlags, Stores};
+use super::reading::ReadingFlags;
+use super::stores::Stores;
 use super::{printable, usage};
 use crate::session::Session;
 use crate::table::table;
@@ -33,14 +31,8 @@ pub struct Args {
     /// [default: all, or `default` for KIND/NAME]
     #[arg(long, short)]
     namespace: Option<String>,
-    /// The API server's own, for objects that are encrypted at rest [default: the one in the snapshots]
-    #[arg(long, value_name = "FILE")]
-    encryption_provider_config: Option<PathBuf>,
-    /// An age identity that opens the backups; may be repeated [default: recovery.key beside the cluster file]
-    #[arg(long, short, value_name = "FILE")]
-    identity: Vec<PathBuf>,
     #[command(flatten)]
-    stores: StoreFlags,
+    reading: ReadingFlags,
 }
 
 /// A POINT argument, as a restore would be told it.
@@ -75,20 +67,16 @@ pub async fn run(args: &Args, session: &Session) -> Result<(), Failure> {
             .map_err(|why| usage("that names no object", why, "Give KIND or KIND/NAME, and --namespace."))?
             .scope(args.namespace.as_deref()),
     };
-    let keys = at_rest_keys(args.encryption_provider_config.as_deref())?;
+    let keys = at_rest_keys(args.reading.encryption_provider_config.as_deref())?;
     // With `--from`, a bare name is the store's even if a file here has it too.
-    let is_file = |side: &Side| args.stores.from.is_empty() && Located::is_direct(&side.snapshot);
+    let is_file = |side: &Side| args.reading.stores.from.is_empty() && Located::is_direct(&side.snapshot);
     let stores = match is_file(&args.before) && is_file(&args.after) {
-        true => Stores { cluster_id: args.stores.cluster_id.clone(), ..Stores::default() },
-        false => args.stores.open(session).await?,
+        true => Stores { cluster_id: args.reading.stores.cluster_id.clone(), ..Stores::default() },
+        false => args.reading.stores.open(session).await?,
     };
     let source = |side: &Side| {
         let folder = if is_file(side) && !side.snapshot.contains('/') { "./" } else { "" };
-        let named = SnapshotArgs {
-            snapshot: format!("{folder}{}", side.snapshot),
-            identity: args.identity.clone(),
-            stores: args.stores.clone(),
-        };
+        let named = args.reading.naming(format!("{folder}{}", side.snapshot));
         PointFlags::at(side.point).source_in(&named, &stores, session)
     };
     let (before, after, events) = (source(&args.before)?, source(&args.after)?, session.events());

@@ -1,14 +1,11 @@
 //! `keelson snapshot history`
 
-use std::path::PathBuf;
-
 use keelson_backup::history::{Entry, Gap, Log, Row};
 use keelson_core::Failure;
 use serde_json::json;
 
 use super::object::{Object, at_rest_keys};
-use super::source::SnapshotArgs;
-use super::stores::StoreFlags;
+use super::reading::ReadingFlags;
 use super::{printable, usage};
 use crate::session::Session;
 
@@ -20,27 +17,17 @@ pub struct Args {
     /// [default: default]
     #[arg(long, short)]
     namespace: Option<String>,
-    /// The API server's own, for objects that are encrypted at rest [default: the one in the snapshots]
-    #[arg(long, value_name = "FILE")]
-    encryption_provider_config: Option<PathBuf>,
-    /// An age identity that opens the backups; may be repeated [default: recovery.key beside the cluster file]
-    #[arg(long, short, value_name = "FILE")]
-    identity: Vec<PathBuf>,
     #[command(flatten)]
-    stores: StoreFlags,
+    reading: ReadingFlags,
 }
 
 pub async fn run(args: &Args, session: &Session) -> Result<(), Failure> {
     let object = Object::parse_named(&args.object.join("/"))
         .map_err(|why| usage("that names no object", why, "Give KIND/NAME and --namespace."))?;
     let scope = object.scope(args.namespace.as_deref());
-    let keys = at_rest_keys(args.encryption_provider_config.as_deref())?;
-    let (stores, events) = (args.stores.open(session).await?, session.events());
-    let all = SnapshotArgs {
-        snapshot: "latest".to_owned(),
-        identity: args.identity.clone(),
-        stores: args.stores.clone(),
-    };
+    let keys = at_rest_keys(args.reading.encryption_provider_config.as_deref())?;
+    let (stores, events) = (args.reading.stores.open(session).await?, session.events());
+    let all = args.reading.naming("latest".to_owned());
     let keyring = all.keyring(&stores, session)?;
     let log = Log::list(stores.all(), stores.cluster_id.as_deref(), None, keyring, &events).await?;
 

@@ -9,6 +9,7 @@ mod list;
 mod object;
 mod point;
 mod prune;
+mod reading;
 mod rehearse;
 pub mod restore;
 pub mod save;
