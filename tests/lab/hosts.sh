@@ -43,20 +43,21 @@ run_host() {
 }
 
 start_one() {
-  local host=${1%%:*} suite=$DEBIAN_SUITE option options more=() address
+  local host=${1%%:*} run=(run_host "$DEBIAN_SUITE") option options more=() address
   IFS=: read -ra options <<<"$1"
   for option in "${options[@]:1}"; do
     case $option in
       appliance) more+=(-v "$(appliance_volume):/lab/appliance:ro") ;;
       loaded) more+=(-v "$(appliance_volume):/lab/appliance:ro" -v "$(appliance_volume)-loaded:/lab/loaded:ro") ;;
       apart) more+=(--tmpfs "/var/lib/docker:exec,dev,suid") ;;
-      "$old_suite") suite=$old_suite ;;
+      "$old_suite") run=(run_host "$old_suite") ;;
+      apparmor | selinux) run=(run_emulated_host "$option") ;;
       *) die "unknown host option '$option'" ;;
     esac
   done
   address=$(address "$host")
   # Docker's resolver knows the lab's names. --dns keeps it from asking this machine's for the rest.
-  run_host "$suite" --name "$(container "$host")" --hostname "$host" --label "io.keelson.lab.name=$lab" \
+  "${run[@]}" --name "$(container "$host")" --hostname "$host" --label "io.keelson.lab.name=$lab" \
     --network "$lab" --network-alias "$host" --ip "$address" --dns "$address" --dns-search . "${more[@]}"
   await_engine "$host"
 }
@@ -74,6 +75,7 @@ start() {
     share
     host_image "$DEBIAN_SUITE"
     [[ $* != *:$old_suite* ]] || host_image "$old_suite"
+    [[ $* != *:apparmor* && $* != *:selinux* ]] || emulator_image
     [[ $* != *:appliance* ]] || load_appliance
     [[ $* != *:loaded* ]] || load_system_images
   )
@@ -88,8 +90,8 @@ appliance() {
     appliance=keelson-lab/appliance:$lab-$2
   fi
   image
-  docker save "$appliance" | docker exec -i "$(container "$1")" docker load -q >/dev/null
-  docker exec "$(container "$1")" docker tag "$appliance" keelson
+  docker save "$appliance" | on "$1" docker load -q >/dev/null
+  on "$1" docker tag "$appliance" keelson
 }
 
 # By that release's own lab script and Dockerfile.
@@ -112,7 +114,7 @@ config() {
 on() {
   local flags=-i
   [[ ! -t 0 || ! -t 1 ]] || flags=-it
-  docker exec $flags "$(container "$1")" "${@:2}"
+  docker exec $flags "$(container "$1")" /lab/guest/enter "${@:2}"
 }
 
 keelson() {
@@ -125,7 +127,7 @@ keelson() {
 kubectl() { on "$1" /lab/tools/kubectl --kubeconfig /root/cluster/kube_config_cluster.yml "${@:2}"; }
 
 workload_one() {
-  docker exec "$(container "$1")" ctr -a /run/keelson/containerd.sock -n k8s.io images import /lab/share/busybox.tar >/dev/null
+  on "$1" ctr -a /run/keelson/containerd.sock -n k8s.io images import /lab/share/busybox.tar >/dev/null
 }
 workload() { each workload_one "$@"; }
 

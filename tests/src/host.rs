@@ -31,7 +31,8 @@ impl Host {
 
     fn shell(&self, script: &str) -> Command {
         let mut command = Command::new("docker");
-        command.args(["exec", "-i", &self.container(), "bash", "-eo", "pipefail", "-c", script]);
+        command.args(["exec", "-i", &self.container(), "/lab/guest/enter"]);
+        command.args(["bash", "-eo", "pipefail", "-c", script]);
         command
     }
 

@@ -1,6 +1,5 @@
 //! Why a pod does not run, and when that counts as something that time will not cure. No I/O.
 
-use std::collections::BTreeSet;
 use std::time::Duration;
 
 use keelson_core::{Code, Finding};
@@ -8,6 +7,7 @@ use serde_json::Value;
 
 use crate::json::Fields;
 use crate::object::Id;
+use crate::selinux::DeniedMount;
 
 /// Taints that a node loses by itself as it starts.
 const STARTUP_TAINTS: [&str; 4] = ["not-ready", "network-unavailable", "uninitialized", "agent-not-ready"];
@@ -54,12 +54,13 @@ pub(crate) struct Cause {
     /// The same from look to look.
     pub summary: String,
     pub evidence: String,
+    pub denied: Option<Box<DeniedMount>>,
 }
 
 impl Cause {
     pub fn new(kind: Kind, pod: &Value, summary: String, detail: &str) -> Self {
         let node = pod["spec"]["nodeName"].as_str().map(str::to_owned);
-        Self { kind, node, summary, evidence: format!("{}: {detail}", place(pod)) }
+        Self { kind, node, summary, evidence: format!("{}: {detail}", place(pod)), denied: None }
     }
 
     /// The kubelet ran out of time for a sandbox or a volume, as it does on a starved host.
@@ -68,7 +69,7 @@ impl Cause {
             && ["deadline exceeded", "timed out"].iter().any(|it| self.evidence.contains(it))
     }
 
-    pub fn finding(&self, id: &Id, selinux_enforcing: &BTreeSet<String>) -> Finding {
+    pub fn finding(&self, id: &Id) -> Finding {
         let message = format!("{id}: {}", self.summary);
         let finding = match self.kind {
             Kind::Image => Finding::error(Code::AddonImageAbsent, message).remedy(
@@ -83,13 +84,6 @@ impl Cause {
                 .remedy("Provide what the evidence names. If it is the node's network, run `keelson doctor`."),
             Kind::Crash => Finding::error(Code::AddonCrashLoop, message)
                 .remedy("Mend what the log shows, and run the command again."),
-            Kind::Denied if self.node.as_ref().is_some_and(|node| selinux_enforcing.contains(node)) => {
-                Finding::error(Code::AddonSelinuxDenied, format!("{message}, and SELinux is enforcing on its node"))
-                    .remedy(
-                        "Look for the denial with `ausearch -m avc -ts recent`, and label the path with \
-                         `chcon -Rt container_file_t`. If there is none, check the file's owner and mode.",
-                    )
-            }
             Kind::Denied => Finding::error(Code::AddonPermissionDenied, message)
                 .remedy("Make the file's owner and mode fit the pod's runAsUser or fsGroup."),
         };
@@ -218,9 +212,13 @@ impl Exit<'_> {
             ended.text("/reason")
         );
         match self.denied_mount(log) {
-            Some(mount) => {
+            Some(denied) => {
+                let mount = mount_path(&denied.mount);
                 let summary = format!("container {container} is denied permission on its volume at {mount}");
-                Cause::new(Kind::Denied, self.pod, summary, &detail)
+                Cause {
+                    denied: Some(Box::new(denied)),
+                    ..Cause::new(Kind::Denied, self.pod, summary, &detail)
+                }
             }
             None => {
                 Cause::new(Kind::Crash, self.pod, format!("container {container} keeps failing"), &detail)
@@ -229,19 +227,40 @@ impl Exit<'_> {
     }
 
     /// Only a denial among the last words counts: an earlier one was survived.
-    fn denied_mount(&self, log: &str) -> Option<&str> {
+    fn denied_mount(&self, log: &str) -> Option<DeniedMount> {
         let mut specs = self.pod.list("/spec/containers").iter().chain(self.pod.list("/spec/initContainers"));
         let spec = specs.find(|spec| spec["name"] == self.container)?;
         let denials =
             log.lines().rev().take(5).filter(|line| line.to_lowercase().contains("permission denied"));
         let denials: Vec<_> = denials.collect();
-        let works_in = |mount: &str| spec.text("/workingDir").starts_with(mount);
-        let mut mounts =
-            spec.list("/volumeMounts").iter().map(|mount| mount.text("/mountPath").trim_end_matches('/'));
-        mounts.find(|mount| {
-            !mount.is_empty() && denials.iter().any(|line| line.contains(mount) || works_in(mount))
+        let below = |mount: &str| {
+            let named = denials.iter().find_map(|line| path_below(line, mount));
+            let works_in = path_below(spec.text("/workingDir"), mount).filter(|_| !denials.is_empty());
+            named.or(works_in).filter(|_| !mount.is_empty())
+        };
+        let named =
+            spec.list("/volumeMounts").iter().filter_map(|mount| Some((mount, below(mount_path(mount))?)));
+        // One mount may lie inside another.
+        let (mount, below) = named.max_by_key(|(mount, _)| mount_path(mount).len())?;
+        Some(DeniedMount {
+            pod: self.pod.clone(),
+            container: spec.clone(),
+            mount: mount.clone(),
+            below: below.to_owned(),
         })
     }
+}
+
+fn mount_path(mount: &Value) -> &str {
+    mount.text("/mountPath").trim_end_matches('/')
+}
+
+/// The rest of a path in `line` that is `directory` or lies below it.
+fn path_below<'a>(line: &'a str, directory: &str) -> Option<&'a str> {
+    let words = line.split(|letter: char| letter.is_whitespace() || "'\"`‘’:,=()[]".contains(letter));
+    words
+        .filter_map(|word| word.strip_prefix(directory))
+        .find(|rest| rest.is_empty() || rest.starts_with('/'))
 }
 
 /// A pod that shows no cause, in words that change only when it does.
@@ -322,13 +341,13 @@ mod tests {
     }
 
     #[test]
-    fn a_denied_volume_names_selinux_only_where_it_is_enforcing() {
+    fn a_denial_counts_only_on_a_path_of_a_volume() {
         let pod = pod(json!({"terminated": {"exitCode": 1}}));
         let id = Object::new(body("batch/v1", "Job", "n", "j"), None).id;
         let cause = exit(&pod).unwrap().cause("cat: can't open '/etc/config/a.yaml': Permission denied\n");
-        assert_eq!(cause.finding(&id, &["b".to_owned()].into()).code.as_str(), "addon-permission-denied");
-        let finding = cause.finding(&id, &["a".to_owned()].into());
-        assert_eq!((finding.code.as_str(), finding.host.as_deref()), ("addon-selinux-denied", Some("a")));
+        assert_eq!(cause.finding(&id).code.as_str(), "addon-permission-denied");
+        assert_eq!(cause.denied.unwrap().below, "/a.yaml");
+        assert_eq!(exit(&pod).unwrap().cause("/etc/configured: Permission denied").kind, Kind::Crash);
         assert_eq!(exit(&pod).unwrap().cause("ERROR: permission denied for table users").kind, Kind::Crash);
     }
 

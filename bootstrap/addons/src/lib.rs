@@ -23,6 +23,7 @@ mod refusal;
 mod removed;
 mod rollout;
 mod run;
+mod selinux;
 mod troubles;
 mod write;
 
@@ -34,4 +35,5 @@ pub use load::{bundle_key, download, load, urls};
 pub use record::Timing;
 pub use refusal::is_etcd_late;
 pub use run::{Gate, Options};
+pub use selinux::{Enforcing, HostFile, Policy};
 pub use troubles::troubles;

@@ -15,6 +15,7 @@ use crate::logs::{self, Follower};
 use crate::object::Object;
 use crate::readiness::{self, Readiness, owns};
 use crate::run::{Scope, Streak};
+use crate::selinux;
 use crate::write::after_error;
 
 /// The pause between looks at statuses, shared by all workloads of a run.
@@ -262,6 +263,7 @@ impl Watch<'_> {
             node: None,
             summary: "its pods cannot be created".into(),
             evidence: told.text("/message").to_owned(),
+            denied: None,
         }))
     }
 
@@ -307,7 +309,7 @@ impl Watch<'_> {
         if !is_excused && (cause.kind == Kind::Denied || lasted >= self.scope.grace(cause.kind.patience())) {
             let is_late = cause.is_timeout() && run.options.pace.is_starved(cause.node.as_deref()).await;
             if !is_late {
-                return Ok(Progress::Failed(cause.finding(&self.object.id, &run.options.selinux_enforcing)));
+                return Ok(Progress::Failed(selinux::finding(run, &cause, &self.object.id).await));
             }
             self.streak.note(None);
         }
@@ -355,7 +357,7 @@ impl Watch<'_> {
         let finding = Finding::error(Code::AddonJobFailed, format!("{id} has failed"))
             .remedy("Mend what the evidence shows, and run the command again: a failed Job is made anew.");
         Ok(match last.or(rejected) {
-            Some(cause) if cause.kind == Kind::Denied => cause.finding(id, &run.options.selinux_enforcing),
+            Some(cause) if cause.kind == Kind::Denied => selinux::finding(run, &cause, id).await,
             Some(cause) => {
                 Finding { host: cause.node, ..finding.evidence(format!("{reason}\n{}", cause.evidence)) }
             }

@@ -1,6 +1,5 @@
 //! What the tasks of one `apply` share.
 
-use std::collections::BTreeSet;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex, OnceLock, PoisonError};
 use std::time::Duration;
@@ -14,6 +13,7 @@ use tokio::time::Instant;
 use crate::api::Api;
 use crate::board::Board;
 use crate::object::Id;
+use crate::selinux::Enforcing;
 
 /// etcd commits concurrent writes with one fsync, so this hides most of a slow disk.
 const WRITES_AT_ONCE: usize = 16;
@@ -33,8 +33,7 @@ pub struct Options {
     pub repair: bool,
     /// Open once every kubelet has registered and has its images. Until then no pod's trouble counts.
     pub joined: Gate,
-    /// The names of nodes on which SELinux is enforcing.
-    pub selinux_enforcing: BTreeSet<String>,
+    pub selinux: Enforcing,
 }
 
 /// A flag that clones share. The default is open.

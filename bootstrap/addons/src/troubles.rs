@@ -7,21 +7,19 @@ use serde_json::Value;
 
 use crate::api::{ApiError, escape};
 use crate::apply::read_records;
-use crate::cause::{self, Cause, Kind};
+use crate::cause::{self, Cause};
 use crate::json::Fields;
 use crate::logs;
 use crate::object::{DEFAULT_NAMESPACE, Id, Stage};
 use crate::run::{Options, Run};
+use crate::selinux::{self, Enforcing};
 
 /// Each costs a read of its events or its log, and a broken cluster may have thousands.
 const PODS_EXAMINED: usize = 10;
 
 /// An error for each addon whose last apply failed, and a warning for each workload of `kube-system` or of an
-/// addon that has a pod which does not run. On the nodes named, any pod that was denied its volume is an error.
-pub async fn troubles(
-    client: &kube::Client,
-    selinux_enforcing: &BTreeSet<String>,
-) -> Result<Vec<Finding>, Finding> {
+/// addon that has a pod which does not run. Any pod that SELinux denies its volume is an error.
+pub async fn troubles(client: &kube::Client, selinux: Enforcing) -> Result<Vec<Finding>, Finding> {
     let records = read_records(client).await?;
     let failed = records.iter().filter_map(|record| {
         let finding = Finding::error(
@@ -35,10 +33,10 @@ pub async fn troubles(
     });
     let workloads =
         records.iter().flat_map(|record| &record.objects).filter(|id| id.stage() == Stage::Workloads);
-    let (options, events) = (Options::default(), Events::discard());
+    let (options, events) = (Options { selinux, ..Options::default() }, Events::discard());
     let run = Run::new(client, &options, &events);
     let workloads: Vec<_> = workloads.collect();
-    let of_pods = of_pods(&run, &workloads, selinux_enforcing).await.map_err(|error| {
+    let of_pods = of_pods(&run, &workloads).await.map_err(|error| {
         Finding::error(Code::AddonRecordsUnread, "cannot read the addons' pods from the cluster")
             .caused_by(&error)
             .remedy("The API server has to answer first: see `keelson status`.")
@@ -46,11 +44,7 @@ pub async fn troubles(
     Ok(failed.chain(of_pods).collect())
 }
 
-async fn of_pods(
-    run: &Run<'_>,
-    workloads: &[&Id],
-    enforcing: &BTreeSet<String>,
-) -> Result<Vec<Finding>, ApiError> {
+async fn of_pods(run: &Run<'_>, workloads: &[&Id]) -> Result<Vec<Finding>, ApiError> {
     let namespaces: BTreeSet<_> =
         workloads.iter().map(|id| id.namespace.as_str()).chain([DEFAULT_NAMESPACE]).collect();
     let mut pods = Vec::new();
@@ -58,7 +52,7 @@ async fn of_pods(
         pods.extend(run.api.list(&format!("/api/v1/namespaces/{}/pods", escape(namespace))).await?);
     }
     pods.retain(|pod| is_ours(pod, workloads));
-    for node in enforcing {
+    for node in run.options.selinux.keys() {
         let on_node =
             run.api.list(&format!("/api/v1/pods?fieldSelector=spec.nodeName%3D{}", escape(node))).await?;
         pods.extend(on_node.into_iter().filter(|pod| !is_ours(pod, workloads) && cause::exit(pod).is_some()));
@@ -72,8 +66,8 @@ async fn of_pods(
     let mut findings = Vec::new();
     for (pod, cause) in pods.iter().zip(futures::future::try_join_all(looks).await?) {
         let Some(cause) = cause else { continue };
-        let finding = cause.finding(&owner(pod), enforcing);
-        if cause.kind == Kind::Denied && enforcing.contains(pod.text("/spec/nodeName")) {
+        let finding = selinux::finding(run, &cause, &owner(pod)).await;
+        if finding.code == Code::AddonSelinuxDenied {
             findings.push(finding);
         } else if is_ours(pod, workloads) && pod["status"]["phase"] != "Failed" {
             // A failed pod is history: it was replaced, or its Job's failure is in the record.

@@ -60,11 +60,10 @@ pub(crate) async fn expects_network(site: &Site, own: &[Addon]) -> Result<bool, 
 }
 
 pub fn options(site: &Site) -> Options {
-    let enforcing = site.machines.values().filter(|machine| machine.facts.selinux_enforcing);
     Options {
         pace: site.pace.clone(),
         floor: site.cluster.addons.floor,
-        selinux_enforcing: enforcing.map(|machine| machine.name().to_owned()).collect(),
+        selinux: crate::selinux::enforcing(site),
         ..Options::default()
     }
 }

@@ -13,6 +13,7 @@ mod observe;
 pub mod preflight;
 pub mod remove;
 pub mod restore;
+mod selinux;
 mod site;
 pub mod snapshots;
 pub mod status;

@@ -8,6 +8,7 @@ mod event;
 mod finding;
 pub mod node;
 mod secret;
+pub mod shell;
 pub mod units;
 mod wait;
 

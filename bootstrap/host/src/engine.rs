@@ -27,7 +27,6 @@ pub struct Engine {
     pub cgroup_driver: String,
     pub cgroup_version: u8,
     /// The engine labels its containers.
-    pub selinux: bool,
     pub rootless: bool,
     pub cpus: u32,
     /// In bytes.
@@ -76,7 +75,7 @@ impl Engine {
             kernel: text(&info.kernel_version),
             cgroup_driver: info.cgroup_driver.map_or_else(|| "cgroupfs".into(), |driver| driver.to_string()),
             cgroup_version: if info.cgroup_version.is_some_and(|v| v.to_string() == "2") { 2 } else { 1 },
-            selinux: has_option("name=selinux"),
+
             rootless: has_option("name=rootless"),
             cpus: info.ncpu.and_then(|count| count.try_into().ok()).unwrap_or(0),
             memory: info.mem_total.and_then(|bytes| bytes.try_into().ok()).unwrap_or(0),

@@ -13,7 +13,7 @@ pub use dialer::Dialer;
 pub use engine::{Engine, with_negotiated_api};
 pub use host::Host;
 pub use probe::protocol::{Disk, Entry, Facts, FsyncLatency, Interface, Lock, Route};
-pub use probe::{Forward, Inlet, Probe, protocol};
+pub use probe::{Forward, Inlet, Probe, protocol, selinux};
 pub use ssh::Environment;
 
 /// No lock here guards an invariant that a panic could break.

@@ -15,7 +15,7 @@ pub mod version;
 mod wanted;
 
 pub use component::{Component, Container, ENCRYPTION_FILE, ETCD_LOG, FILES_MOUNT};
-pub use components::{snapshot_directory, snapshot_recipients};
+pub use components::{bound_paths, snapshot_directory, snapshot_recipients};
 pub use seen::{ApiSeen, ContainerSeen, EtcdMember, EtcdSeen, HostSeen, Seen};
 pub use state::State;
 pub use steps::{Plan, Step, Task, plan};

@@ -22,7 +22,7 @@ impl CgroupDriver {
     }
 }
 
-/// The `resolv.conf` that pods inherit. A loopback server in it would be the pod itself.
+/// The `resolv.conf` that pods inherit. A loopback server in it would be the pod itself, and pods have no IPv6.
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub enum Resolver {
     Host,
@@ -35,7 +35,7 @@ pub enum Resolver {
 impl Resolver {
     pub fn choose(host_servers: &[String], resolved_servers: &[String]) -> Self {
         let usable = |server: &String| {
-            server.parse::<std::net::IpAddr>().is_ok_and(|ip| !ip.is_loopback() && !ip.is_unspecified())
+            server.parse::<std::net::Ipv4Addr>().is_ok_and(|ip| !ip.is_loopback() && !ip.is_unspecified())
         };
         let all_usable = |servers: &[String]| !servers.is_empty() && servers.iter().all(usable);
         if all_usable(host_servers) {
@@ -62,8 +62,12 @@ pub struct HostTraits {
     /// False where the host is itself a container.
     pub can_size_conntrack: bool,
     pub kernel: String,
-    pub selinux: bool,
+    pub systemd: bool,
+    /// SELinux is on, with a policy that provides for containers.
+    pub can_confine_pods: bool,
     pub resolver: Resolver,
+    /// The host's search domains and options, as lines of `resolv.conf`.
+    pub resolver_settings: Vec<String>,
     /// The engine's `HTTP_PROXY`, `HTTPS_PROXY` and `NO_PROXY`, as `NAME=value`, for pulling images.
     pub proxy_env: Vec<String>,
     pub docker_registries: DockerRegistries,
@@ -97,8 +101,10 @@ impl Default for HostTraits {
             can_lower_oom_score: true,
             can_size_conntrack: true,
             kernel: "6.1.0".to_owned(),
-            selinux: false,
+            systemd: true,
+            can_confine_pods: false,
             resolver: Resolver::Host,
+            resolver_settings: Vec::new(),
             proxy_env: Vec::new(),
             docker_registries: DockerRegistries::default(),
         }
@@ -119,7 +125,7 @@ mod tests {
     }
 
     #[test]
-    fn pods_never_inherit_a_loopback_resolver() {
+    fn pods_never_inherit_a_server_that_they_cannot_reach() {
         let list = |servers: &[&str]| servers.iter().map(|server| server.to_string()).collect::<Vec<_>>();
         let choose = |host, resolved| Resolver::choose(&list(host), &list(resolved));
         assert_eq!(choose(&["192.0.2.1"], &[]), Resolver::Host);
@@ -129,6 +135,8 @@ mod tests {
             choose(&["127.0.0.53"], &["192.0.2.1", "fe80::1%2"]),
             Resolver::Only(list(&["192.0.2.1"]))
         );
+        assert_eq!(choose(&["2001:db8::53", "192.0.2.1"], &[]), Resolver::Only(list(&["192.0.2.1"])));
+        assert!(!choose(&["2001:db8::53"], &[]).has_upstream());
         assert!(!choose(&["127.0.0.11"], &[]).has_upstream() && !choose(&[], &[]).has_upstream());
     }
 

@@ -1,6 +1,7 @@
 //! Takes everything of keelson's off a host, once its containers are gone.
 
 mod firewall;
+mod ipvs;
 mod pods;
 mod tenancy;
 mod tree;
@@ -27,6 +28,8 @@ const POD_LOGS: &str = "/var/log/pods";
 const LOG_LINKS: &str = "/var/log/containers";
 /// Shared with any other containerd on the host.
 const RUNC_STATE: &str = "/run/containerd/runc/k8s.io";
+/// The kubelet writes this, so that logind gives pods their time at a shutdown.
+const SHUTDOWN_DELAY: &str = "/etc/systemd/logind.conf.d/99-kubelet.conf";
 
 /// Removes pods, mounts, links, rules, cgroups and files, except what lies in `keep`. The process must have
 /// one thread. It can be run again after a failure.
@@ -71,6 +74,7 @@ async fn clean_node(data_dir: &Path, image: Option<Image>, eraser: &Eraser) -> R
         pods::remove_shim_sockets(),
         remove_links().await,
         firewall::remove(&tools, &database).await,
+        ipvs::remove(&tools).await,
         pods::remove_cgroups(&tools).await,
     ];
     for root in [Path::new(RUN_DIR), Path::new(KUBELET_DIR), &data_dir.join("containerd")] {
@@ -81,7 +85,7 @@ async fn clean_node(data_dir: &Path, image: Option<Image>, eraser: &Eraser) -> R
     roots.retain(|container| database.has_id_in(files::name_of(container)));
     roots.extend([KUBELET_DIR, POD_LOGS].map(PathBuf::from));
     outcomes.extend(roots.iter().map(|root| eraser.erase(root)));
-    outcomes.extend([remove_log_links(), remove_cni(data_dir, &database)]);
+    outcomes.extend([remove_log_links(), remove_cni(data_dir, &database), remove_shutdown_delay(arrival)]);
     remove_shared_directories(arrival);
     all_done(outcomes)
 }
@@ -115,6 +119,15 @@ fn remove_log_links() -> Result<()> {
     let mut links = files::children(LOG_LINKS);
     links.retain(|link| link.read_link().is_ok_and(|log| log.starts_with(POD_LOGS) && !log.exists()));
     links.iter().try_for_each(|link| files::remove(link))
+}
+
+fn remove_shutdown_delay(arrival: Arrival) -> Result<()> {
+    let file = Path::new(SHUTDOWN_DELAY);
+    if arrival.came_after(file) != Some(true) {
+        files::remove(file)?;
+    }
+    file.parent().into_iter().for_each(|dir| arrival.remove_if_unused(dir));
+    Ok(())
 }
 
 fn remove_cni(data_dir: &Path, database: &Database) -> Result<()> {

@@ -9,7 +9,7 @@ use std::path::Path;
 use ipnet::Ipv4Net;
 use keelson_host::{Facts, Interface, Route};
 
-use super::{files, kernel, ports};
+use super::{files, kernel, ports, selinux};
 
 /// Empty if it cannot be read: most of these files are absent on some host.
 pub fn text(path: impl AsRef<Path>) -> String {
@@ -31,6 +31,7 @@ pub fn gather() -> io::Result<Facts> {
         routes: text("/proc/net/route").lines().filter_map(route).collect(),
         nameservers: nameservers(&text("/etc/resolv.conf")),
         resolved_nameservers: nameservers(&text("/run/systemd/resolve/resolv.conf")),
+        resolver_settings: resolver_settings(&text("/etc/resolv.conf")),
         systemd: Path::new("/run/systemd/system").is_dir(),
         cap_sys_resource: kernel::has_cap_sys_resource(
             &text("/proc/self/status"),
@@ -43,7 +44,7 @@ pub fn gather() -> io::Result<Facts> {
         docker_certificates: docker_certificates(Path::new("/etc/docker/certs.d"))?,
         lacks_localhost: !names_localhost(&text_if_present("/etc/hosts")?),
         fapolicyd_allows: fapolicyd_allows()?,
-        selinux_enforcing: text("/sys/fs/selinux/enforce") == "1",
+        selinux: selinux::state(),
     })
 }
 
@@ -146,6 +147,12 @@ fn nameservers(resolv_conf: &str) -> Vec<String> {
     resolv_conf.lines().filter_map(server).collect()
 }
 
+fn resolver_settings(resolv_conf: &str) -> Vec<String> {
+    let is_setting =
+        |line: &&str| matches!(line.split_whitespace().next(), Some("search" | "domain" | "options"));
+    resolv_conf.lines().filter(is_setting).map(|line| line.trim().to_owned()).collect()
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;
@@ -175,5 +182,9 @@ mod tests {
         assert_eq!(found.destination.to_string(), "192.0.2.0/24");
         assert_eq!((found.gateway, found.metric), (Some(Ipv4Addr::new(198, 51, 100, 1)), 100));
         assert_eq!(nameservers("#nameserver a\nnameserver\tb # c\nsearch d\nnameserver\n"), ["b"]);
+        assert_eq!(
+            resolver_settings("#search a\nnameserver b\n search c d\r\noptions rotate"),
+            ["search c d", "options rotate"]
+        );
     }
 }

@@ -10,6 +10,7 @@ mod lock;
 mod lookups;
 mod ports;
 mod reach;
+mod selinux;
 
 use std::fs::File;
 use std::io::{self, BufReader, ErrorKind, Read, Write};
@@ -215,6 +216,8 @@ impl Server {
             Request::StopListening => plain(std::mem::take(&mut *locked(&self.listeners)).stop()),
             Request::Reach { targets, limit } => plain(reach::all(&targets, limit)),
             Request::Filtering { flows } => plain(firewall::judge(&flows)?),
+            Request::Label { path } => plain(selinux::label(checked(&path)?)?),
+            Request::Denied { accesses } => plain(selinux::denied(accesses)?),
             Request::ReceiveImages { data_dir, docker_socket } => {
                 let data_dir = checked(&data_dir)?.to_owned();
                 plain(inlet::open(move |stream| {

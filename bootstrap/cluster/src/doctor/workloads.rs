@@ -86,9 +86,7 @@ async fn node(machine: &Machine, node: Option<&Value>) -> Option<Finding> {
 }
 
 async fn addons(site: &Site, api: &Api) -> Look {
-    let enforcing = listed_machines(site).filter(|machine| machine.facts.selinux_enforcing);
-    let enforcing = enforcing.map(|machine| machine.name().to_owned()).collect();
-    match keelson_addons::troubles(&api.client, &enforcing).await {
+    match keelson_addons::troubles(&api.client, crate::selinux::enforcing(site)).await {
         Ok(findings) => Look::new("applied, and their pods run", findings),
         Err(finding) => Look::failed(finding),
     }

@@ -11,6 +11,7 @@ mod identity;
 mod paths;
 mod ports;
 mod proxy;
+mod selinux;
 mod survey;
 mod system;
 mod verdicts;
@@ -88,6 +89,7 @@ fn judge(cluster: &Cluster, surveys: &[Survey], tried: &[paths::Tried]) -> Vec<F
         clocks::check(surveys),
         each(ports::in_use),
         each(system::check),
+        each(selinux::check),
         each(flag_files::check),
         each(disks::check),
         each(identity::names),

@@ -14,7 +14,7 @@ use keelson_spec::{Cluster, Node, Role};
 
 use super::disks::OtherDisks;
 use super::firewall::{self, Member, Obstacles};
-use super::{Depth, Subject, flag_files, ports, system};
+use super::{Depth, Subject, flag_files, ports, selinux, system};
 
 #[derive(Debug, Clone)]
 pub struct Survey {
@@ -41,6 +41,7 @@ pub struct Measured {
     /// Of the host's paths that flags name.
     pub missing_files: BTreeSet<String>,
     pub obstacles: Obstacles,
+    pub unmet_by_selinux: Vec<selinux::Need>,
 }
 
 /// What one of this host's names resolves to on some host.
@@ -111,6 +112,7 @@ impl Survey {
             owners,
             files,
             obstacles,
+            unmet_by_selinux,
         ) = tokio::try_join!(
             probe.disk(KUBELET_DIR),
             probe.disk(&data_dir),
@@ -122,6 +124,7 @@ impl Survey {
             try_join_all(owners),
             try_join_all(files),
             obstacles,
+            selinux::unmet(cluster, subject),
         )?;
         self.measured = Measured {
             kubelet_disk: Some(kubelet_disk),
@@ -134,6 +137,7 @@ impl Survey {
             port_owners: owners.into_iter().flatten().collect(),
             missing_files: files.into_iter().flatten().collect(),
             obstacles,
+            unmet_by_selinux,
         };
         Ok(())
     }

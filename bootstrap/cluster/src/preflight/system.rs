@@ -37,7 +37,6 @@ pub fn check(cluster: &Cluster, survey: &Survey) -> Vec<Finding> {
         kernel_modules,
         swap,
         memory,
-        selinux,
         resolver,
         other_cni,
     ]
@@ -213,20 +212,6 @@ fn memory(_: &Cluster, survey: &Survey) -> Option<Finding> {
     })
 }
 
-/// Said once, before the node is made: it is no fault, but it is the first suspect when a volume is denied.
-fn selinux(_: &Cluster, survey: &Survey) -> Option<Finding> {
-    let evidence = match (survey.facts.selinux_enforcing, survey.engine.selinux) {
-        (true, _) => "/sys/fs/selinux/enforce is 1",
-        (false, true) => "`docker info` lists `selinux` among its security options",
-        (false, false) => return None,
-    };
-    survey.is_fresh().then(|| {
-        Finding::warning(Code::SelinuxEnabled, "SELinux is on: keelson's containers run without labels here")
-            .evidence(evidence)
-            .remedy("Leave it on. If a pod is denied its own volume, `ausearch -m avc -ts recent` shows whether SELinux did it.")
-    })
-}
-
 /// A host with no way out has no outside names to lose.
 fn resolver(cluster: &Cluster, survey: &Survey) -> Option<Finding> {
     let facts = &survey.facts;
@@ -236,7 +221,7 @@ fn resolver(cluster: &Cluster, survey: &Survey) -> Option<Finding> {
         || {
             Finding::warning(
                 Code::ResolverLoopback,
-                "this host's only name server is on its loopback, which pods cannot reach",
+                "this host's name servers are on its loopback or on IPv6, which pods cannot reach",
             )
             .evidence(format!("/etc/resolv.conf names {}", some_of(&facts.nameservers)))
             .remedy("Set `dns.upstreamnameservers`, or pods will resolve only the cluster's own names.")

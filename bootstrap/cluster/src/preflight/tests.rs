@@ -3,6 +3,7 @@
 use std::time::Duration;
 
 use keelson_host::protocol::{Firewall, Flow, Outcome, Port};
+use keelson_host::selinux::Selinux;
 use keelson_host::{Disk, Engine, FsyncLatency, Interface, Route};
 
 use super::firewall::{Blocked, Need};
@@ -113,7 +114,7 @@ fn each_fault_of_a_host_gives_its_one_finding() {
         ("Error kernel-module-missing", |host| host.measured.missing_modules.push("vxlan".into())),
         ("Error memory-low", |host| host.engine.memory = 1 << 30),
         ("Warning resolver-loopback", |host| host.facts.resolved_nameservers.clear()),
-        ("Warning selinux-enabled", |host| host.facts.selinux_enforcing = true),
+        ("Warning selinux-enabled", without_container_policy),
         ("Error disk-pressure", |host| host.measured.data_disk.as_mut().unwrap().free = 14 << 30),
         ("Error disk-unusable", |host| host.measured.data_disk.as_mut().unwrap().no_exec = true),
         ("Warning etcd-disk-slow", |host| {
@@ -356,7 +357,8 @@ fn what_a_node_takes_for_granted_stops_a_new_one_and_warns_of_a_standing_one() {
 #[test]
 fn a_waived_error_warns_and_a_waived_warning_is_silent() {
     let mut world = world(&[ALL], "waived_checks: [memory-low, selinux-enabled]");
-    (world.hosts[0].engine.memory, world.hosts[0].engine.selinux) = (1 << 30, true);
+    world.hosts[0].engine.memory = 1 << 30;
+    without_container_policy(&mut world.hosts[0]);
     assert_eq!(brief(&world.findings()), ["Warning memory-low n1"]);
 }
 
@@ -374,38 +376,36 @@ fn only_a_proxy_that_would_take_the_api_servers_traffic_is_named() {
     assert!(["*", "a, 192.0.2.0/24", "192.0.2.1:6443"].into_iter().all(|exempt| finding(exempt).is_none()));
 }
 
-/// A lab host's replies to `/version` and `/info`, changed by `edit`, as if asked at the time that they give.
-fn recorded_engine(edit: impl Fn(&mut serde_json::Value), our_clock_ahead: i64) -> Engine {
+/// A lab host's replies to `/version` and `/info`, as if asked at the time that they give.
+fn recorded_engine(our_clock_ahead: i64) -> Engine {
     let mut replies: serde_json::Value = serde_json::from_str(include_str!("engine-replies.json")).unwrap();
     let then: jiff::Timestamp = replies["info"]["SystemTime"].as_str().unwrap().parse().unwrap();
     let now = then + jiff::SignedDuration::from_secs(our_clock_ahead);
-    edit(&mut replies["info"]);
     let version = serde_json::from_value(replies["version"].take()).unwrap();
     Engine::from_replies(&version, &serde_json::from_value(replies["info"].take()).unwrap(), now, now)
         .unwrap()
 }
 
+fn without_container_policy(host: &mut Survey) {
+    host.facts.selinux = Some(Selinux { pod: None, ..selinux::tests::enforcing() });
+}
+
 #[test]
-fn recorded_replies_show_selinux() {
+fn what_selinux_denies_stops_only_a_host_that_enforces() {
     let mut world = world(&[ALL], "");
-    world.hosts[0].engine = recorded_engine(|_| {}, 0);
+    world.hosts[0].facts.selinux = Some(selinux::tests::enforcing());
     assert_eq!(world.findings(), []);
-    let add = |info: &mut serde_json::Value| {
-        info["SecurityOptions"].as_array_mut().unwrap().push("name=selinux".into())
-    };
-    world.hosts[0].engine = recorded_engine(add, 0);
-    assert_eq!(brief(&world.findings()), ["Warning selinux-enabled n1"]);
+    world.hosts[0].measured.unmet_by_selinux = selinux::tests::all_unmet(&[]);
+    assert_eq!(brief(&world.findings()), ["Error selinux-denies n1"]);
+    world.hosts[0].facts.selinux = Some(Selinux { enforcing: false, ..selinux::tests::enforcing() });
+    assert_eq!(brief(&world.findings()), ["Warning selinux-denies n1"]);
 }
 
 #[test]
 fn recorded_replies_show_whose_clock_is_wrong() {
     let findings = |behind: [i64; 3]| {
         let mut world = world(&[ALL; 3], "");
-        world
-            .hosts
-            .iter_mut()
-            .zip(behind)
-            .for_each(|(host, behind)| host.engine = recorded_engine(|_| {}, behind));
+        world.hosts.iter_mut().zip(behind).for_each(|(host, behind)| host.engine = recorded_engine(behind));
         world.findings()
     };
     assert_eq!(findings([0, 1, 0]), []);

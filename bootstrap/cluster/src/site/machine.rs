@@ -57,7 +57,9 @@ impl Machine {
             can_lower_oom_score: facts.cap_sys_resource,
             can_size_conntrack: facts.initial_network_namespace,
             kernel: engine.kernel.clone(),
-            selinux: engine.selinux || facts.selinux_enforcing,
+            systemd: facts.systemd,
+            can_confine_pods: facts.selinux.as_ref().is_some_and(|selinux| selinux.pod.is_some()),
+            resolver_settings: facts.resolver_settings.clone(),
             resolver: Resolver::choose(&facts.nameservers, &facts.resolved_nameservers),
             proxy_env: proxies.map(|(name, value)| format!("{name}={value}")).collect(),
             docker_registries: DockerRegistries {

@@ -333,10 +333,13 @@ codes! {
             "Docker runs rootless.",
             "Use an engine that runs as root.";
         SelinuxEnabled = "selinux-enabled",
-            "A new node has SELinux on. keelson's containers run there without labels.",
-            "None needed; waive it to silence it.";
+            "SELinux is on, and its policy has no type for containers, so pods run unconfined.",
+            "Install the policy's module for containers.";
+        SelinuxDenies = "selinux-denies",
+            "The host's SELinux policy denies what a node needs.",
+            "Run the commands that it prints, which add just those rules as a module.";
         ResolverLoopback = "resolver-loopback",
-            "The host's only name server is on its loopback, so pods have none.",
+            "The host's name servers are on its loopback or on IPv6, so pods have none.",
             "Set `dns.upstreamnameservers`.";
         ProxyCapturesCluster = "proxy-captures-cluster",
             "`HTTPS_PROXY` is set, and `NO_PROXY` lacks the API servers. kubectl would use the proxy.",
@@ -648,8 +651,8 @@ codes! {
             "A container exited on \"permission denied\" for one of its volumes.",
             "Make the file's owner and mode fit the pod's user.";
         AddonSelinuxDenied = "addon-selinux-denied",
-            "The same, on a node where SELinux is enforcing.",
-            "Look for the denial with `ausearch`, and label the path `container_file_t`.";
+            "The same, where the node's SELinux policy denies the pod that path of the host.",
+            "Label the path `container_file_t`, or give the pod the type `spc_t`.";
         AddonJobFailed = "addon-job-failed",
             "A Job or a bare pod has failed.",
             "Mend what its log shows. The next run makes a failed Job anew.";

@@ -4,6 +4,7 @@ mod connection;
 mod forward;
 mod inlet;
 pub mod protocol;
+pub mod selinux;
 mod tunnel;
 
 use std::collections::{BTreeMap, BTreeSet};
@@ -18,6 +19,7 @@ use futures::StreamExt;
 pub use inlet::Inlet;
 use keelson_core::Finding;
 use protocol::{Disk, Entry, Facts, Filtering, Flow, FsyncLatency, Lock, Outcome, Port, Request, Target};
+use selinux::{Access, Labelled};
 use serde::de::DeserializeOwned;
 use tokio::io::{AsyncRead, AsyncWrite};
 use tokio::time::timeout;
@@ -206,6 +208,16 @@ impl Probe {
     /// Works out from the host's rules which of these its firewall would stop. Nothing is sent.
     pub async fn filtering(&self, flows: Vec<Flow>) -> Result<Filtering, Finding> {
         self.ask("read the firewall's rules".into(), Request::Filtering { flows }, &[]).await
+    }
+
+    /// Only where SELinux is on.
+    pub async fn label(&self, path: &str) -> Result<Labelled, Finding> {
+        self.ask(format!("read the label of {path}"), Request::Label { path: path.into() }, &[]).await
+    }
+
+    /// Those that the SELinux policy refuses, each with only the permissions that it refuses.
+    pub async fn denied(&self, accesses: Vec<Access>) -> Result<Vec<Access>, Finding> {
+        self.ask("ask the SELinux policy".into(), Request::Denied { accesses }, &[]).await
     }
 
     /// An address here that leads to `127.0.0.1:port` on the host.

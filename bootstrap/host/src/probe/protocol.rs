@@ -11,6 +11,8 @@ use std::time::Duration;
 use ipnet::Ipv4Net;
 use serde::{Deserialize, Serialize};
 
+use super::selinux::{Access, Selinux};
+
 pub const VERSION: u32 = 1;
 pub const HEARTBEAT: Duration = Duration::from_secs(5);
 /// A probe that hears nothing for this long exits, which frees the lock of a run that was cut off.
@@ -146,6 +148,12 @@ pub enum Request {
     Filtering {
         flows: Vec<Flow>,
     },
+    Label {
+        path: String,
+    },
+    Denied {
+        accesses: Vec<Access>,
+    },
     /// Answered by [`Opened`].
     ReceiveImages {
         data_dir: String,
@@ -210,6 +218,9 @@ pub struct Facts {
     pub nameservers: Vec<String>,
     /// From `/run/systemd/resolve/resolv.conf`: what systemd-resolved itself asks.
     pub resolved_nameservers: Vec<String>,
+    /// The `search`, `domain` and `options` lines of `/etc/resolv.conf`.
+    #[serde(default)]
+    pub resolver_settings: Vec<String>,
     pub systemd: bool,
     /// Whether a process can lower its OOM score and raise its hard limits.
     pub cap_sys_resource: bool,
@@ -228,7 +239,8 @@ pub struct Facts {
     /// Where fapolicyd enforces, the directories from which it lets any program run.
     #[serde(default)]
     pub fapolicyd_allows: Option<Vec<String>>,
-    pub selinux_enforcing: bool,
+    #[serde(default)]
+    pub selinux: Option<Selinux>,
 }
 
 impl Facts {

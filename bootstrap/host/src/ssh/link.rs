@@ -4,6 +4,7 @@ use std::io;
 use std::sync::Arc;
 use std::time::Duration;
 
+use keelson_core::shell::quote;
 use keelson_core::{Code, Finding};
 use russh::client::Msg;
 use russh::{Channel, ChannelMsg, ChannelOpenFailure};
@@ -122,10 +123,6 @@ impl Link {
             Err(error) => Err(io::Error::other(error)),
         }
     }
-}
-
-fn quote(text: &str) -> String {
-    format!("'{}'", text.replace('\'', r"'\''"))
 }
 
 fn dial_command(socket: &str) -> String {

@@ -170,7 +170,11 @@ fn audit(api: &mut Builder, audit: &Audit, prefix_path: &str) {
     api.flag("audit-log-maxage", audit.max_age_days);
     api.flag("audit-log-maxbackup", audit.max_backups);
     api.flag("audit-log-maxsize", audit.max_size_mb);
-    if let Some((directory, _)) = audit.path.rsplit_once('/').filter(|(directory, _)| !directory.is_empty()) {
+    if let Some(directory) = audit_directory(audit) {
         api.container.binds.push(format!("{prefix_path}{directory}:{directory}"));
     }
+}
+
+pub(super) fn audit_directory(audit: &Audit) -> Option<&str> {
+    audit.path.rsplit_once('/').map(|(directory, _)| directory).filter(|directory| !directory.is_empty())
 }

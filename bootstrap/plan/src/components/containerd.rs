@@ -25,7 +25,7 @@ pub fn container(setting: &Setting) -> Result<Container, Finding> {
     let wanted = &setting.cluster.containerd;
     let mut containerd = Builder::launched(setting, Component::Containerd)?;
     let registry = registries::configure(&mut containerd, setting)?;
-    let cri = json!({
+    let mut cri = json!({
         "sandbox_image": setting.image(Image::Pause)?,
         "restrict_oom_score_adj": !setting.traits.can_lower_oom_score,
         "enable_cdi": wanted.cdi,
@@ -33,6 +33,9 @@ pub fn container(setting: &Setting) -> Result<Container, Finding> {
         "containerd": {"default_runtime_name": wanted.default_runtime, "runtimes": runtimes(wanted)},
         "registry": registry,
     });
+    if setting.traits.can_confine_pods {
+        cri["enable_selinux"] = json!(true);
+    }
     let mut config = json!({
         "version": 2,
         "root": format!("{}/containerd", setting.cluster.data_dir()),

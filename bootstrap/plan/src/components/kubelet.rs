@@ -17,8 +17,9 @@ pub fn container(setting: &Setting) -> Result<Container, Finding> {
         Resolver::Host => "/etc/resolv.conf".to_owned(),
         Resolver::Resolved => "/run/systemd/resolve/resolv.conf".to_owned(),
         Resolver::Only(servers) => {
-            let lines: Vec<_> = servers.iter().map(|server| format!("nameserver {server}\n")).collect();
-            kubelet.file("resolv.conf", lines.concat())
+            let servers = servers.iter().map(|server| format!("nameserver {server}"));
+            let lines = servers.chain(traits.resolver_settings.iter().cloned());
+            kubelet.file("resolv.conf", lines.map(|line| line + "\n").collect::<String>())
         }
     };
     let mut config = json!({
@@ -40,6 +41,14 @@ pub fn container(setting: &Setting) -> Result<Container, Finding> {
     });
     if !traits.can_lower_oom_score {
         config["oomScoreAdj"] = json!(0);
+    }
+    // The kubelet refuses a mixture of these, so the file's take the place of all of ours.
+    let file_sets_shutdown =
+        cluster.kubelet.config.keys().any(|field| field.starts_with("shutdownGracePeriod"));
+    if traits.systemd && !file_sets_shutdown {
+        // Ubuntu lets nothing delay a shutdown for longer.
+        config["shutdownGracePeriod"] = json!("30s");
+        config["shutdownGracePeriodCriticalPods"] = json!("10s");
     }
     merge(&mut config, cluster.kubelet.config.clone().into());
     kubelet.file_flag("config", "kubelet.json", format!("{config:#}"));

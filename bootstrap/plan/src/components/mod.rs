@@ -3,6 +3,7 @@
 mod admission;
 mod agent;
 mod api_server;
+mod bound;
 mod builder;
 mod containerd;
 mod controllers;
@@ -18,6 +19,7 @@ use keelson_images::Role as Image;
 use keelson_pki::Certificate;
 use keelson_spec::{Cluster, Node, Role};
 
+pub use self::bound::bound_paths;
 pub use self::snapshots::{snapshot_directory, snapshot_recipients};
 use crate::state::Identity;
 use crate::{CgroupDriver, Container, HostTraits, State};

@@ -6,6 +6,8 @@ use super::builder::Builder;
 use crate::state::Identity;
 use crate::{Component, Container};
 
+const HOST_RUN: &str = "/host/run";
+
 pub fn container(setting: &Setting) -> Result<Container, Finding> {
     let mut proxy = Builder::new(setting, Component::Proxy, Image::Proxy)?;
     let kubeconfig = proxy.kubeconfig(Identity::Proxy)?;
@@ -23,5 +25,13 @@ pub fn container(setting: &Setting) -> Result<Container, Finding> {
     if !setting.traits.can_lower_oom_score {
         proxy.flag("oom-score-adj", 0);
     }
-    Ok(proxy.finish(&setting.cluster.kube_proxy))
+    let mut container = proxy.finish(&setting.cluster.kube_proxy);
+    // Another maker's image may use legacy iptables, whose writers take turns by a lock file of the host's. Its
+    // directory is bound, since Docker would make a directory in the place of a file that is absent.
+    let is_foreign = !container.image.starts_with(keelson_images::OWN_PREFIX);
+    if is_foreign && container.flag("proxy-mode") != Some("nftables") {
+        container.binds.push(format!("/run:{HOST_RUN}"));
+        container.env.push(format!("XTABLES_LOCKFILE={HOST_RUN}/xtables.lock"));
+    }
+    Ok(container)
 }
