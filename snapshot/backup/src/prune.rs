@@ -79,32 +79,32 @@ async fn carry_out(verdict: &Verdict, store: &dyn Store) -> Result<(), Finding> 
 mod tests {
     use keelson_format::changes::Name;
     use keelson_format::store::Object;
-    use keelson_format::{Origin, Summary};
+    use keelson_format::tip::TipKey;
+    use keelson_format::{Origin, Recipients, Summary};
 
     use super::*;
     use crate::store::Directory;
 
-    fn record(second: i64, origin: Origin, cluster_id: &str) -> Record {
-        let created = Timestamp::from_second(second).unwrap();
-        let name = naming::generate(created, origin, cluster_id);
-        let summary = Summary { name, created, origin, cluster_id: cluster_id.into(), ..Summary::default() };
-        Record { format: 1, summary, size: 1, encrypted: false, owed_to: Vec::new() }
-    }
-
-    fn segment_of(record: &Record) -> Name {
-        Name { snapshot: record.summary.name.clone(), first: 1, history: "h".into(), ..Name::default() }
+    /// Stores a scheduled snapshot of one byte, with one segment.
+    async fn stored(store: &dyn Store, second: i64) -> Record {
+        let (created, origin) = (Timestamp::from_second(second).unwrap(), Origin::Scheduled);
+        let name = naming::generate(created, origin, "ours");
+        let segment = Name { snapshot: name.clone(), first: 1, history: "h".into(), ..Name::default() };
+        let summary = Summary { name, created, origin, cluster_id: "ours".into(), ..Summary::default() };
+        let record = Record::new(summary, 1, false, &TipKey::new(None, &Recipients::default()));
+        store.put_bytes(&record.archive(), "x").await.unwrap();
+        crate::catalog::write_record(store, &record).await.unwrap();
+        store.put_bytes(&segment.to_string(), "x").await.unwrap();
+        record
     }
 
     #[tokio::test]
     async fn nothing_goes_on_the_word_of_a_listing_that_is_wrong() {
         let folder = tempfile::tempdir().unwrap();
         let store: &dyn Store = &Directory::new(folder.path());
-        let [old, new, phantom] = [1, 2, 3].map(|second| record(second, Origin::Scheduled, "ours"));
-        for record in [&old, &new] {
-            store.put_bytes(&record.archive(), "x").await.unwrap();
-            crate::catalog::write_record(store, record).await.unwrap();
-            store.put_bytes(&segment_of(record).to_string(), "x").await.unwrap();
-        }
+        let (old, new) = (stored(store, 1).await, stored(store, 2).await);
+        let elsewhere = tempfile::tempdir().unwrap();
+        let phantom = stored(&Directory::new(elsewhere.path()), 3).await;
         let now = Timestamp::from_second(100).unwrap();
         let archive = Object { name: old.archive(), size: 1, modified: Timestamp::default() };
         for (records, unlisted, outcome) in [
