@@ -4,7 +4,7 @@
 
 emulated_version() { digest "$here/emulated.Dockerfile" "$here/emulator/make-disk" "$cache/share/id_ed25519.pub"; }
 
-# The emulator's image, and a volume with the disk that every emulated host starts from.
+# The emulator's image, and a volume with the files that every emulated host starts from.
 emulator_image() {
   local version build
   version=$(emulated_version)
@@ -34,12 +34,26 @@ make_disk() {
   docker rm "$files" >/dev/null
 }
 
+reboot_one() {
+  local boot=(on "$1" cat /proc/sys/kernel/random/boot_id) before now deadline=$((SECONDS + 800))
+  before=$("${boot[@]}")
+  # The connection may end before the command does.
+  on "$1" systemctl reboot || true
+  until now=$("${boot[@]}" 2>/dev/null) && [[ $now != "$before" ]]; do
+    ((SECONDS < deadline)) || die "$1 did not come back"
+    sleep 3
+  done
+  await_engine "$1"
+}
+reboot() { each reboot_one "$@"; }
+
 # run_emulated_host SECURITY_MODULE DOCKER_RUN_OPTION...
 run_emulated_host() {
   local version
   version=$(emulated_version)
   docker run -d --cap-add NET_ADMIN --cap-add SYS_ADMIN --device /dev/net/tun --security-opt label=disable \
     --tmpfs /run -v /var/lib/machine -v "keelson-lab-disk-$version:/lab/disk:ro" -v "$here/emulator:/lab/guest:ro" \
+    -v /lab/disk/tree/etc/systemd/network -v /lab/disk/tree/lab -v /lab/disk/tree/var/lib/docker \
     -v "$here/guest:/lab/machine:ro" -v "$cache/share:/lab/share:ro" -v "$cache/bin:/lab/tools:ro" \
     "${@:2}" "keelson-lab/emulator:$version" tini /lab/guest/boot "$1" >/dev/null
 }

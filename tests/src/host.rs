@@ -180,6 +180,12 @@ impl Host {
         script(&["restart", &self.name]).ok();
     }
 
+    /// Shuts an emulated host down in good order, and waits until its Docker engine is back.
+    #[track_caller]
+    pub fn reboot(&self) {
+        script(&["reboot", &self.name]).ok();
+    }
+
     /// Removes it with its disks.
     #[track_caller]
     pub fn destroy(&self) {

@@ -6,6 +6,7 @@
 // What is printed here is a test's log.
 #![allow(clippy::print_stderr)]
 
+pub mod front;
 mod host;
 pub mod images;
 mod lab;
@@ -13,6 +14,7 @@ pub mod manifests;
 mod minio;
 mod process;
 mod relay;
+pub mod remedy;
 mod runbook;
 mod workload;
 

@@ -279,7 +279,7 @@ mod tests {
         send(apply(client, &[], &Options::default(), events));
         send(apply_objects(client, &[], &Options::default(), events));
         send(pending(client, &[]));
-        send(crate::troubles(client, &BTreeSet::new()));
+        send(crate::troubles(client, crate::Enforcing::new()));
         send(crate::load(cluster, std::path::Path::new(""), &Default::default()));
     }
 }

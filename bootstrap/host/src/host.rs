@@ -43,7 +43,7 @@ impl Host {
         let opened = match UnixStream::connect(socket).await {
             Ok(_) => Self::open(name, Transport::Socket(socket.to_owned())).await,
             Err(error) if error.kind() == ErrorKind::PermissionDenied => {
-                Err(no_permission("this user", socket).caused_by(&error))
+                Err(no_permission(None, socket).caused_by(&error))
             }
             Err(error) if error.kind() == ErrorKind::NotFound => Err(socket_missing(socket)),
             Err(error) => Err(stopped(socket).caused_by(&error)),
@@ -198,9 +198,12 @@ pub(crate) fn connection_lost(doing: &str) -> Finding {
         .remedy("See whether the host restarted or left the network, then run the command again.")
 }
 
-pub(crate) fn no_permission(user: &str, socket: &str) -> Finding {
-    Finding::error(Code::DockerPermission, format!("{user} may not use Docker's socket {socket}"))
-        .remedy("Add the user to the docker group on that host: `sudo usermod -aG docker USER`.")
+/// `login` is `None` for the user who runs keelson.
+pub(crate) fn no_permission(login: Option<&str>, socket: &str) -> Finding {
+    let who = login.map_or("this user".to_owned(), |login| format!("the user {login}"));
+    let user = login.map_or("\"$USER\"".to_owned(), |login| keelson_core::shell::quote(login).to_string());
+    Finding::error(Code::DockerPermission, format!("{who} may not use Docker's socket {socket}"))
+        .remedy(format!("Add the user to the docker group on that host: `sudo usermod -aG docker {user}`."))
 }
 
 pub(crate) fn stopped(socket: &str) -> Finding {

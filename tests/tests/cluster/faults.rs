@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use jiff::Timestamp;
-use keelson_tests::{EVERY_ROLE, Host, Lab, Outcome, cluster_file, eventually};
+use keelson_tests::{EVERY_ROLE, Host, Lab, Outcome, cluster_file, eventually, remedy};
 use serde_json::Value;
 
 const SOON: Duration = Duration::from_secs(20);
@@ -53,9 +53,10 @@ fn preflight_names_each_fault_of_fresh_hosts() {
     let file = cluster_file(&[(&one, EVERY_ROLE), (&two, "etcd"), (&three, "etcd, worker")]);
     one.write("cluster.yml", &file);
     let check = |code, host, text| names(&one, "check", code, host, text);
+    let passes = || is_quiet(&one.keelson("check --output json")).unwrap();
 
     lab.step("healthy hosts give no finding, and are left as they were");
-    is_quiet(&one.keelson("check --output json")).unwrap();
+    passes();
     assert_eq!(two.try_sh("ls -d /var/lib/keelson /var/lib/kubelet /run/keelson*").stdout, "");
 
     lab.step("closed ports");
@@ -75,7 +76,12 @@ fn preflight_names_each_fault_of_fresh_hosts() {
 
     lab.step("a path that loses large packets");
     two.drop_packets("input", "meta l4proto udp meta length > 1400");
-    check("path-mtu", &two, "only 1400 bytes");
+    let lower =
+        remedy::command(&check("path-mtu", &two, "only 1400 bytes"), "ip link").replace("DEVICE", "eth0");
+    for host in [&one, &two, &three] {
+        host.sh(&lower);
+    }
+    passes();
     two.pass_packets();
 
     lab.step("several faults are all reported in one pass, and can be waived");
@@ -118,16 +124,22 @@ fn preflight_names_each_fault_of_fresh_hosts() {
     two.sh("mv /home/deploy/.ssh /home/deploy/.ssh-away");
     check("ssh-login-refused", &two, "deploy");
     two.sh("mv /home/deploy/.ssh-away /home/deploy/.ssh; gpasswd -d deploy docker");
-    check("docker-permission", &two, "docker group");
+    two.sh(remedy::command(&check("docker-permission", &two, "docker group"), "sudo ")
+        .trim_start_matches("sudo "));
     // The engine is the host's first process, so it is its socket that goes, as when it stops.
-    two.sh("gpasswd -a deploy docker; mv /run/docker.sock /run/docker.away");
+    two.sh("mv /run/docker.sock /run/docker.away");
     check("docker-stopped", &two, "/var/run/docker.sock");
     two.sh("mv /run/docker.away /run/docker.sock");
     one.sh(&format!("ssh-keyscan -t ed25519 {} >~/.ssh/known_hosts", two.address));
     two.sh(&format!("rm /etc/ssh/ssh_host_ed25519_key*; ssh-keygen -q -N '' -t ed25519 -f /etc/ssh/ssh_host_ed25519_key; {RELOAD_SSHD}"));
-    check("ssh-host-key-changed", &two, "known_hosts line");
+    one.sh(&remedy::command(&check("ssh-host-key-changed", &two, "known_hosts line"), "ssh-keygen"));
+    one.keelson("check").exits(0);
     two.drop_packets("input", "tcp dport 22");
     check("ssh-dropped", &two, &two.address);
+}
+
+fn freeze(component: &str) -> String {
+    format!("kill -STOP $(docker inspect -f '{{{{.State.Pid}}}}' keelson-{component})")
 }
 
 fn kubelet_settings(host: &Host) -> String {
@@ -197,6 +209,22 @@ fn doctor_names_each_fault_of_a_standing_cluster() {
     late.sh("docker stop keelson-kubelet");
     doctor("component-crashed", &late, "kubelet");
     late.sh("docker start keelson-kubelet");
+
+    lab.step("a deleted Node, and an agent that hangs");
+    here.kubectl("delete node node3");
+    let unregistered = here.keelson("doctor --output json").finding("kubelet-cannot-register");
+    late.sh(&remedy::command(&unregistered, "docker restart"));
+    healthy();
+    late.sh(&freeze("agent"));
+    let silent = here.keelson("doctor --output json").finding("agent-silent");
+    late.sh(&remedy::command(&silent, "docker restart"));
+    healthy();
+
+    lab.step("an etcd that hangs");
+    plane.sh(&freeze("etcd"));
+    let unknown = here.keelson("up --output json").exits(1).finding("etcd-state-unknown");
+    plane.sh(&remedy::command(&unknown, "docker restart"));
+    healthy();
 
     lab.step("disk pressure");
     late.sh("docker stop keelson-kubelet; cp -a /var/lib/kubelet/pki /root/pki; mount -t tmpfs -o size=20m tmpfs /var/lib/kubelet

@@ -159,7 +159,7 @@ fn retire_lost_keys(host: &Host) {
     host.kubectl("wait secret/lasting --for jsonpath={.data.token} --timeout 60s");
     let old = tokens();
     assert_eq!(statuses(&old), ["200", "200"]);
-    let command = exposed["remedy"].as_str().unwrap().split('`').nth(1).unwrap();
+    let command = keelson_tests::remedy::command(&exposed, "keelson ");
     host.keelson(command.trim_start_matches("keelson ")).exits(0);
     assert_eq!([statuses(&old), statuses(&tokens())], [["401", "401"], ["200", "200"]]);
     assert!(!host.keelson("status --output json").ok().contains("keys-exposed"));

@@ -6,6 +6,7 @@ mod addons;
 mod airgap;
 mod appliance;
 mod bootstrap;
+mod emulated;
 mod faults;
 mod lifecycle;
 mod network;

@@ -1,6 +1,6 @@
 //! The runtime on one host whose Docker has settings of its own.
 
-use keelson_tests::{EVERY_ROLE, Host, Lab, WORKLOAD_IMAGE, cluster_file, eventually};
+use keelson_tests::{EVERY_ROLE, Host, Lab, WORKLOAD_IMAGE, cluster_file, eventually, remedy};
 use serde_json::{Value, json};
 
 /// Ports of one plain-HTTP registry's data, by who is told of each.
@@ -48,7 +48,7 @@ fn the_runtime_follows_the_file_and_the_host() {
     let codes: Vec<_> = errors.iter().map(|it| it["code"].as_str().unwrap()).collect();
     assert_eq!(codes, ["localhost-unknown", "disk-no-exec", "disk-no-exec"], "{report}");
     for finding in errors {
-        node.sh(finding["remedy"].as_str().unwrap().split('`').nth(1).unwrap());
+        node.sh(&remedy::commands(finding)[0]);
     }
 
     node.up(&file);

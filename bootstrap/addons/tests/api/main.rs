@@ -161,7 +161,7 @@ async fn a_refused_object_fails_at_once_and_the_next_run_goes_on(server: &Server
         "{finding}"
     );
     assert_eq!(list(&server.client, &bad).await.expect("records")[0].state, "failed");
-    let told = troubles(&server.client, &["node".to_owned()].into()).await.expect("a look");
+    let told = troubles(&server.client, keelson_addons::Enforcing::new()).await.expect("a look");
     assert!(told.len() == 1 && told[0].evidence.contains("ConfigMap shop/typo"), "{told:?}");
 
     let good = [base(vec![map("typo", "mended")])];

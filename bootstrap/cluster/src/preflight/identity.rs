@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::collections::btree_map::Entry;
 
-use keelson_core::{Code, Finding};
+use keelson_core::{Code, Finding, shell};
 use keelson_spec::Cluster;
 
 use super::some_of;
@@ -48,8 +48,8 @@ pub fn duplicates(surveys: &[Survey]) -> Vec<Finding> {
         .host(&survey.node.name)
         .evidence(format!("/etc/machine-id is {} on both", survey.facts.machine_id))
         .remedy(
-            "It is a clone, and systemd gives its links the same MAC addresses and DHCP identity. Remove \
-                 /etc/machine-id, run `systemd-machine-id-setup`, and restart it.",
+            "It is a clone, and systemd gives its links the same MAC addresses and DHCP identity. As root, run \
+             `rm -f /etc/machine-id /var/lib/dbus/machine-id && systemd-machine-id-setup`, and restart it.",
         )
     });
     let names =
@@ -58,7 +58,10 @@ pub fn duplicates(surveys: &[Survey]) -> Vec<Finding> {
         Finding::warning(Code::DuplicateHostname, format!("this host has the host name of {}", other.node.name))
             .host(&survey.node.name)
             .evidence(format!("both call themselves {}", survey.facts.hostname))
-            .remedy("Rename one (`hostnamectl set-hostname`). Storage drivers and log shippers take them for one host.")
+            .remedy(format!(
+                "Storage drivers and log shippers take them for one host. As root, run `hostnamectl set-hostname {}`.",
+                shell::quote(&survey.node.name)
+            ))
     });
     same_host.chain(same_id).chain(same_name).collect()
 }

@@ -168,15 +168,15 @@ impl Trial {
         if self.stdout.starts_with("HTTP/1.") {
             return Ok(());
         }
-        let user = format!("the user {}", hop.login.user.as_deref().unwrap_or_default());
+        let user = hop.login.user.as_deref().unwrap_or_default();
         let said = format!("{}\n{}", self.stdout.trim(), self.stderr.trim()).trim().to_owned();
         let says = |text: &str| said.to_lowercase().contains(text);
         Err(match self.status {
             Some(NO_SOCKET) => stopped(socket).evidence(format!("SSH works; {socket} does not exist")),
             Some(NOT_WRITABLE) => {
-                no_permission(&user, socket).evidence(format!("SSH works; {socket} is not writable for {user}"))
+                no_permission(Some(user), socket).evidence(format!("SSH works; {socket} is not writable for {user}"))
             }
-            _ if says("connect: permission denied") => no_permission(&user, socket).evidence(said),
+            _ if says("connect: permission denied") => no_permission(Some(user), socket).evidence(said),
             _ if says("connection refused") || says("is the docker daemon running") => {
                 stopped(socket).evidence(said)
             }

@@ -6,12 +6,16 @@
 
 mod addons;
 mod airgap;
+mod catch_up;
 mod history;
+mod lag;
 mod measure;
 mod policy;
 mod report;
+mod requests;
 mod restore;
 mod scale;
+mod sidecar;
 mod snapshot;
 mod up;
 
@@ -24,8 +28,12 @@ const TOPICS: &[(&str, fn())] = &[
     ("scale", scale::run),
     ("policy", policy::run),
     ("restore", restore::one_member),
+    ("recording", restore::change_log),
     ("restore-cluster", restore::cluster),
     ("history", history::a_million_revisions),
+    ("lag", lag::run),
+    ("catch-up", catch_up::run),
+    ("s3-requests", requests::run),
     ("snapshot", snapshot::run),
     ("snapshot-memory", snapshot::memory),
 ];

@@ -5,27 +5,19 @@ use std::process::Command;
 use std::time::{Duration, Instant};
 
 use keelson_etcd_fixture::Etcd;
-use keelson_tests::{
-    EVERY_ROLE, Lab, Running, cluster_file, eventually, fill_etcd, free_port, keelson, run, tool,
-};
+use keelson_tests::{EVERY_ROLE, Lab, cluster_file, fill_etcd, keelson, run, tool};
 use tempfile::TempDir;
 use tokio::runtime::Runtime;
 
 use crate::measure::{Cost, measure, median, typical};
 use crate::report::{figure, ratio};
+use crate::sidecar::Sidecar;
 
-const ROUNDS: usize = 3;
+const ROUNDS: usize = 5;
 /// Like bursts differ by more than the cost that is looked for.
 const PAIRS: usize = 15;
 const WRITERS: usize = 16;
 const BURST: Duration = Duration::from_secs(3);
-
-/// `restore`: one member's directory at about 500 MB, and the change log.
-pub fn one_member() {
-    let runtime = Runtime::new().expect("threads");
-    data_dir(&runtime);
-    change_log(&runtime);
-}
 
 fn command(folder: &Path, words: &str) -> Command {
     let mut command = keelson();
@@ -33,7 +25,9 @@ fn command(folder: &Path, words: &str) -> Command {
     command
 }
 
-fn data_dir(runtime: &Runtime) {
+/// `restore`: one member's directory at about 500 MB.
+pub fn one_member() {
+    let runtime = Runtime::new().expect("threads");
     let folder = TempDir::new().expect("a directory");
     let folder = folder.path();
     let program = |name: &Path, words: &str| {
@@ -55,29 +49,25 @@ fn data_dir(runtime: &Runtime) {
         program("rm".as_ref(), "-r ours theirs db");
     }
     let [ours, theirs] = [ours, theirs].map(typical);
-    ratio("restore --data-dir, beside unzip and etcdutl", "s", ours.seconds, theirs.seconds, Some(0.5));
+    ratio("restore --data-dir, beside unzip and etcdutl", "s", ours.seconds, theirs.seconds, Some(0.25));
     figure("memory of restore --data-dir", "MiB", ours.mebibytes, Some(100.0));
 }
 
-/// Bursts with and without the sidecar take turns, each pair on a new etcd, and in alternating order.
-fn change_log(runtime: &Runtime) {
+/// `recording`: bursts with and without the sidecar take turns, each pair on a new etcd, and in alternating order.
+pub fn change_log() {
+    let runtime = Runtime::new().expect("threads");
     let (mut alone, mut recorded, mut shares, mut replays) = (Vec::new(), Vec::new(), Vec::new(), Vec::new());
     for round in 0..PAIRS {
         let (etcd, folder) = (runtime.block_on(Etcd::start()), TempDir::new().expect("a directory"));
         if round % 2 == 0 {
             alone.push(runtime.block_on(burst(&etcd)));
         }
-        let words =
-            format!("snapshot schedule --to . --listen 127.0.0.1:{} {}", free_port(), etcd.flags()[0]);
-        let sidecar = Running::start(&mut command(folder.path(), &words));
-        eventually("recording", 60, || {
-            sidecar.output().contains("recording changes").then_some(()).ok_or(sidecar.output())
-        });
+        let sidecar = Sidecar::start(folder.path(), &format!("--to . {}", etcd.flags()[0]), None);
+        sidecar.until_recording();
         let idle = processor_seconds(sidecar.id());
         recorded.push(runtime.block_on(burst(&etcd)));
         shares.push((processor_seconds(sidecar.id()) - idle) / BURST.as_secs_f64() * 100.0);
-        run(Command::new("kill").arg(sidecar.id().to_string())).ok();
-        sidecar.finish().ok();
+        sidecar.stop();
         if round % 2 == 1 {
             alone.push(runtime.block_on(burst(&etcd)));
         }

@@ -34,7 +34,7 @@ impl Desk {
         let (outcome, target) = self.try_restore(words);
         let finding = outcome.exits(1).finding(code);
         assert!(!target.exists());
-        finding["remedy"].as_str().unwrap().split('`').skip(1).step_by(2).map(str::to_owned).collect()
+        keelson_tests::remedy::commands(&finding)
     }
 
     /// Restores into the place of `etcd`'s own data, so that it keeps its cluster ID.

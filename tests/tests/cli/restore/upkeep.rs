@@ -90,8 +90,10 @@ async fn a_learner_stops_no_upkeep_and_is_named_if_it_would_fill_etcd_again() {
 
     while etcd.client().await.put("same", vec![7; 200_000], None).await.is_ok() {}
     let recover = format!("etcd recover {first} --copy-to backups --yes");
-    desk.keelson(&recover).exits(1).mentions(&format!("member remove {id:x}")).finding("etcd-learner-full");
-    etcd.member(0).await.remove(id).await.unwrap();
+    let full = desk.keelson(&recover).exits(1).finding("etcd-learner-full");
+    let removal = keelson_tests::remedy::command(&full, &format!("etcdctl member remove {id:x}"));
+    let mut etcdctl = std::process::Command::new(keelson_tests::tool("etcdctl"));
+    keelson_tests::run(etcdctl.args(removal.split(' ').skip(1)).arg(&first)).ok();
     desk.keelson(&recover).ok();
     for _ in 0..3 {
         etcd.put("room", vec![7; 200_000]).await;

@@ -9,9 +9,9 @@ use std::time::{Duration, Instant};
 use etcd_client::{DeleteOptions, PutOptions, Txn, TxnOp};
 use jiff::Timestamp;
 use keelson_etcd_fixture::Etcd;
+use keelson_tests::front::{answer, front};
 use keelson_tests::{Fault, Minio, Relay, tool};
 
-use super::front::{answer, front};
 use super::sidecar::Sidecar;
 use super::{Desk, flags, signal};
 

@@ -6,9 +6,9 @@ use std::sync::{Arc, Mutex};
 
 use etcd_client::{AlarmAction, AlarmType};
 use keelson_etcd_fixture::Etcd;
+use keelson_tests::front::{answer, front};
 use keelson_tests::{Fault, Minio, Relay, eventually, tool};
 
-use super::front::{answer, front};
 use super::sidecar::Sidecar;
 use super::{Desk, flags, holds};
 

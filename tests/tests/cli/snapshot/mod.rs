@@ -2,7 +2,6 @@
 
 mod faults;
 mod forms;
-mod front;
 mod leaks;
 mod log;
 mod losses;

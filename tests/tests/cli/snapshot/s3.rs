@@ -8,9 +8,9 @@ use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
 use std::time::Duration;
 
 use keelson_etcd_fixture::Etcd;
+use keelson_tests::front::{answer, front};
 use keelson_tests::{Minio, eventually, free_port, run};
 
-use super::front::{answer, front};
 use super::{Desk, flags, holds};
 
 #[tokio::test]

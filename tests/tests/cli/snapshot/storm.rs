@@ -7,10 +7,10 @@ use std::time::Duration;
 use etcd_client::{Client, Txn, TxnOp};
 use jiff::Timestamp;
 use keelson_etcd_fixture::Etcd;
+use keelson_tests::front::{answer, front};
 use keelson_tests::{Fault, Minio, Relay, eventually};
 use tokio::time::{sleep, timeout};
 
-use super::front::{answer, front};
 use super::sidecar::Sidecar;
 use super::{Desk, holds, signal};
 

@@ -8,10 +8,15 @@ const SURVEY: &str = r#"
 docker ps -a --format 'container {{.Names}}'
 docker volume ls --format 'volume {{.Name}}'
 ps -eo comm | grep -E 'kube|etcd|shim|pause|coredns|httpd|keelson' | sed 's/^/process /' || true
-findmnt -rno TARGET | grep -v '^/run/docker/' | sed 's/^/mount /'
+findmnt -rno TARGET | grep -vE '^/run/(docker|user|credentials)/' | sed 's/^/mount /'
 ip -br link | awk '{ print "link", $1 }'
 ip route | sed 's/^/route /'
 ip netns
+if [[ -d /run/systemd/system ]]; then
+  systemctl list-units --plain --no-legend --type service,slice,scope --state running,active,failed |
+    awk '$1 !~ /^(session-|user[-@])/ && $4 != "exited" { print "unit", $1, $3 }'
+  ! test -e /proc/net/ip_vs || sed '1,3d; s/^/virtual server /' /proc/net/ip_vs
+fi
 # Docker makes its DOCKER-USER chain when it likes, and an empty built-in table filters nothing.
 for backend in ip{,6}tables-{nft,legacy}; do $backend-save 2>/dev/null || true; done | grep -E '^-A|^:[^ ]+ -' |
   grep -vE '^(:DOCKER-USER .*|-A FORWARD -j DOCKER-USER|-A DOCKER-USER -j RETURN)$' | sed 's/ \[.*\]$//' || true
@@ -19,6 +24,7 @@ nft list tables | grep -vE ' ip6? (filter|nat|mangle|raw)$' || true
 find /sys/fs/cgroup -maxdepth 2 \( -name 'kube*' -o -name 'keelson*' \)
 find /etc /opt /run /var/lib /var/log -regextype egrep \
   -regex '/(run|var/lib)/(docker|containerd|sshd)|/var/lib/(dpkg|keelson/snapshots)' -prune -o \
+  -regex '/(run|var/lib)/systemd|/run/(udev|user|log)|/var/log/journal' -prune -o \
   ! -type d ! -regex '/run/(xtables.lock|utmp|motd.*)|/var/log/(lastlog|wtmp.*)|/var/lib/wtmpdb/.*' -print
 "#;
 

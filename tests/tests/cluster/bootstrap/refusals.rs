@@ -1,6 +1,6 @@
 //! Hosts that `up` must leave alone.
 
-use keelson_tests::{EVERY_ROLE, Host, Lab, cluster_file};
+use keelson_tests::{EVERY_ROLE, Host, Lab, cluster_file, remedy};
 use serde_json::Value;
 
 use super::footprint::Footprint;
@@ -80,7 +80,7 @@ fn a_host_that_runs_kubeadm_is_refused_and_goes_on() {
     let before = processes();
 
     admin.write("cluster.yml", cluster_file(&[(&admin, EVERY_ROLE), (&taken, "worker")]));
-    assert_tells(&refusal(&admin, "foreign-installation", &taken), "kubeadm reset");
+    let reset = remedy::command(&refusal(&admin, "foreign-installation", &taken), "kubeadm reset");
     empty.assert_unchanged();
     assert!(!taken.try_sh("ls /var/lib/keelson").succeeded());
 
@@ -88,6 +88,11 @@ fn a_host_that_runs_kubeadm_is_refused_and_goes_on() {
     admin.keelson("remove --yes");
     assert_eq!(processes(), before);
     taken.sh("ls /var/lib/kubelet/config.yaml /etc/cni/net.d/peer.conflist; nft list table ip kube-proxy");
+
+    lab.step("once it is reset, it is no longer taken for kubeadm's");
+    taken.feed(&format!("/lab/tools/{reset} --cri-socket unix:///run/peer/containerd.sock"), "y\n").ok();
+    let checked = admin.keelson("check --output json");
+    assert!(!checked.stdout.contains("foreign-installation"), "{checked}");
 }
 
 #[test]

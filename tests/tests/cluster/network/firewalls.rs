@@ -1,7 +1,7 @@
 //! Hosts with firewalls and files of their own: Debian 13 with ufw, and Debian 12 with firewalld and its older nft.
 
-use keelson_tests::{EVERY_ROLE, Host, Lab, cluster_file, eventually};
-use serde_json::Value;
+use keelson_tests::remedy::follow;
+use keelson_tests::{EVERY_ROLE, Lab, cluster_file, eventually};
 
 use crate::bootstrap::footprint::Footprint;
 
@@ -95,18 +95,4 @@ fn the_printed_commands_open_real_firewalls_and_the_hosts_stay_unharmed() {
     ufw.sh(&format!("ls -d {OWN_DIRECTORIES} {}", OWN_FILES.join(" ")));
     firewalld
         .sh("firewall-cmd --state; test -d /etc/cni/net.d; test ! -e /var/lib/kubelet; test ! -e /opt/cni");
-}
-
-/// Runs the indented lines of a remedy, each on the host that the heading above it names.
-fn follow(finding: &Value, hosts: &[Host]) {
-    let mut on = None;
-    for line in finding["remedy"].as_str().unwrap().lines() {
-        match line.strip_prefix("  ") {
-            Some(command) => {
-                let host: &Host = on.unwrap_or_else(|| panic!("no host is named in {finding}"));
-                host.sh(command);
-            }
-            None => on = hosts.iter().find(|host| line.starts_with(&format!("On {}, ", host.name))),
-        }
-    }
 }

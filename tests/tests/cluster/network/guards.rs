@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use keelson_tests::{Host, Lab, eventually};
+use keelson_tests::{Host, Lab, eventually, remedy};
 
 use super::matrix::{Pod, Port, expect};
 
@@ -47,8 +47,9 @@ pub fn hold(lab: &Lab, hosts: &[Host; 3], pods: &[Pod]) {
     third.sh("docker start keelson-agent");
     eventually("the agent answers", 20, || third.try_sh("curl -sf 127.0.0.1:10247/healthz").result());
     let status = first.keelson("status --output json");
-    assert_eq!(status.exits(1).finding("service-rules-missing")["host"], third.name.as_str());
-    third.sh(&format!("kill -CONT {PROXY}"));
+    let missing = status.exits(1).finding("service-rules-missing");
+    assert_eq!(missing["host"], third.name.as_str());
+    third.sh(&remedy::command(&missing, "docker restart"));
     expect(pods, allowed);
 
     lab.step("after a flush, Services are back within seconds");

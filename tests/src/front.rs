@@ -4,7 +4,7 @@ use std::io::{BufRead, BufReader, Read, Write};
 use std::net::{TcpListener, TcpStream};
 use std::sync::Arc;
 
-use keelson_tests::Minio;
+use crate::Minio;
 
 pub struct Request {
     /// The request line and the headers, without the empty line after them.
@@ -22,13 +22,13 @@ impl Request {
         head.truncate(head.len() - 2);
         let lower = head.to_lowercase();
         let length = lower.lines().find_map(|line| line.strip_prefix("content-length: "));
-        let mut body = vec![0; length.map_or(0, |length| length.parse().unwrap())];
+        let mut body = vec![0; length.map_or(0, |length| length.parse().expect("a length"))];
         input.read_exact(&mut body).ok()?;
         Some(Self { head, body, server })
     }
 
     pub fn line(&self) -> &str {
-        self.head.lines().next().unwrap()
+        self.head.lines().next().unwrap_or_default()
     }
 
     pub fn is_conditional(&self) -> bool {
@@ -46,10 +46,10 @@ impl Request {
 
     /// MinIO's whole answer.
     pub fn pass(&self) -> Vec<u8> {
-        let (mut server, mut answer) = (TcpStream::connect(&self.server).unwrap(), Vec::new());
+        let (mut server, mut answer) = (TcpStream::connect(&self.server).expect("MinIO"), Vec::new());
         let head = format!("{}connection: close\r\n\r\n", self.head);
-        server.write_all(&[head.as_bytes(), &self.body[..]].concat()).unwrap();
-        server.read_to_end(&mut answer).unwrap();
+        server.write_all(&[head.as_bytes(), &self.body[..]].concat()).expect("MinIO");
+        server.read_to_end(&mut answer).expect("MinIO");
         answer
     }
 }
@@ -61,8 +61,8 @@ pub fn answer(status: &str, body: &str) -> Vec<u8> {
 
 /// Gives its URL.
 pub fn front(minio: &Minio, handle: impl Fn(&Request) -> Vec<u8> + Send + Sync + 'static) -> String {
-    let listener = TcpListener::bind("127.0.0.1:0").unwrap();
-    let url = format!("http://{}", listener.local_addr().unwrap());
+    let listener = TcpListener::bind("127.0.0.1:0").expect("a port");
+    let url = format!("http://{}", listener.local_addr().expect("a port"));
     let (server, handle) = (minio.address(), Arc::new(handle));
     std::thread::spawn(move || {
         for mut client in listener.incoming().flatten() {
