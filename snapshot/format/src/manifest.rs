@@ -58,6 +58,9 @@ pub struct Summary {
     /// etcd had raised the alarm CORRUPT, so the data may be a corrupt member's.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub corrupt: bool,
+    /// Snapshots that were stored before it was made, although they have a later date or a higher revision.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub follows: Vec<String>,
 }
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]

@@ -7,7 +7,7 @@ use futures::future::join_all;
 use jiff::Timestamp;
 use keelson_core::{Code, Events, Finding};
 use keelson_format::catalog::{Listing, whose};
-use keelson_format::changes::{Name, Timeline};
+use keelson_format::changes::{Name, Route, Timeline};
 use keelson_format::resolve::Choice;
 use keelson_format::{Record, naming};
 
@@ -88,9 +88,10 @@ impl Holdings {
             .remedy(format!("Mend the store. To take the best that the others have, give `{instead}`.")))
     }
 
-    /// The store at a route's place.
-    pub fn store(&self, place: usize) -> &dyn Store {
-        self.listed[place].store.as_ref()
+    /// Those that hold a route's segments.
+    pub fn stores_of(&self, route: &Route) -> Vec<&dyn Store> {
+        let holdings = route.store.map_or(self.listed.as_slice(), |place| &self.listed[place..=place]);
+        holdings.iter().map(|holding| holding.store.as_ref()).collect()
     }
 
     /// The usable copies of a snapshot, in the order of the stores.

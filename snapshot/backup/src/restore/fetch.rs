@@ -154,12 +154,12 @@ async fn follow(
     path: &Path,
     events: &Events,
 ) -> Result<Fetched, Finding> {
-    let store = holdings.store(route.store);
+    let stores = holdings.stores_of(route);
     let mut copies = holdings.copies(&route.base.summary.name, is_latest);
-    copies.sort_by_key(|copy| copy.store.location() != store.location());
+    copies.sort_by_key(|copy| stores.iter().all(|store| store.location() != copy.store.location()));
     let fetched = open(source, &copies, path, events).await?;
     let scratch = path.parent().unwrap_or(path);
-    let replay = Replay::read(store, route, &fetched.snapshot, &source.keyring, scratch, events).await?;
+    let replay = Replay::read(&stores, route, &fetched.snapshot, &source.keyring, scratch, events).await?;
     Ok(Fetched { replay: replay.time.map(|_| replay), ..fetched })
 }
 

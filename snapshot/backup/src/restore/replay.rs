@@ -8,6 +8,7 @@ use std::path::Path;
 use futures::{FutureExt, StreamExt, stream};
 use keelson_core::{Code, Events, Finding};
 use keelson_format::changes::{Name, Route, Segment};
+use keelson_format::resolve::not_found;
 use keelson_format::{Authenticity, Keyring, Verified, bolt, scratch_failed};
 
 use crate::changes;
@@ -28,7 +29,7 @@ pub(super) struct Replay {
 
 impl Replay {
     pub async fn read(
-        store: &dyn Store,
+        stores: &[&dyn Store],
         route: &Route,
         base: &Verified,
         keyring: &Keyring,
@@ -40,11 +41,15 @@ impl Replay {
         let mut replay = Self { spool, revision, time: None, leases: BTreeMap::new(), tip };
         let mut names = route.segments.clone();
         // The sidecar goes on merging while the snapshot and the segments are downloaded.
-        while let Err(finding) = replay.read_from(store, &names, route, base, keyring, events).await {
+        while let Err(finding) = replay.read_from(stores, &names, route, base, keyring, events).await {
             if finding.code != Code::ChangesMoved {
                 return Err(finding);
             }
-            let rest = route.rest_among(&changes::segments(store).await?, replay.revision);
+            let mut listed = Vec::new();
+            for store in stores {
+                listed.extend(changes::segments(*store).await?);
+            }
+            let rest = route.rest_among(&listed, replay.revision);
             if rest.first().is_none_or(|next| names.contains(next)) {
                 return Err(finding);
             }
@@ -56,26 +61,22 @@ impl Replay {
 
     async fn read_from(
         &mut self,
-        store: &dyn Store,
+        stores: &[&dyn Store],
         names: &[Name],
         route: &Route,
         base: &Verified,
         keyring: &Keyring,
         events: &Events,
     ) -> Result<(), Finding> {
-        let reads: Vec<_> =
-            names.iter().map(|name| changes::fetch_segment(store, name, keyring).boxed()).collect();
+        let reads: Vec<_> = names.iter().map(|name| fetch_from_any(stores, name, keyring).boxed()).collect();
         let mut segments = stream::iter(reads).buffered(READS_AT_ONCE);
-        while let Some((segment, authenticity)) = segments.next().await.transpose()? {
+        while let Some(Found { segment, authenticity, location }) = segments.next().await.transpose()? {
             if base.authenticity == Authenticity::Authentic && authenticity != Authenticity::Authentic {
                 return Err(Finding::error(
                     Code::ChangesForged,
                     "a segment of the change log was altered or forged",
                 )
-                .evidence(format!(
-                    "{} lacks the MAC that its snapshot has",
-                    store.locate(&segment.name.to_string())
-                ))
+                .evidence(format!("{location} lacks the MAC that its snapshot has"))
                 .remedy("Restore to a revision before it, and find out who can write to the store."));
             }
             self.apply(segment, route)?;
@@ -139,6 +140,26 @@ impl Replay {
         }
         Ok(())
     }
+}
+
+struct Found {
+    segment: Segment,
+    authenticity: Authenticity,
+    location: String,
+}
+
+async fn fetch_from_any(stores: &[&dyn Store], name: &Name, keyring: &Keyring) -> Result<Found, Finding> {
+    let mut refusal = None;
+    for store in stores {
+        match changes::fetch_segment(*store, name, keyring).await {
+            Ok((segment, authenticity)) => {
+                return Ok(Found { segment, authenticity, location: store.locate(&name.to_string()) });
+            }
+            Err(absent) if absent.code == Code::ChangesMoved => refusal = Some(absent),
+            Err(finding) => return Err(finding),
+        }
+    }
+    Err(refusal.unwrap_or_else(|| not_found(&name.to_string(), "no store was given")))
 }
 
 fn read_entry(input: &mut impl Read, buffer: &mut Vec<u8>) -> io::Result<usize> {

@@ -11,22 +11,24 @@ use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
 use futures::future::{Either, join_all, select};
-use jiff::Timestamp;
 use keelson_core::{Code, Events, Failure, Finding};
 use keelson_etcd::{Connection, Status};
-use keelson_format::changes::Sighting;
+use keelson_format::changes::{Name, Precedence, Stored, Timeline};
 use keelson_format::{IncludedFile, MacKey, Origin, Recipients, Record, Summary, naming, scratch_failed};
 use tokio::sync::oneshot;
+use tokio::time::timeout;
 use tokio_util::sync::CancellationToken;
 
 pub use self::deliver::Destination;
 pub(crate) use self::deliver::name_taken;
-use crate::changes::witness;
+use crate::changes::{self, witness};
 use crate::store::{Body, Reply, Store};
 use crate::surroundings::{Member, Surroundings};
 use crate::{Located, catalog};
 
 const WITNESS_PATIENCE: Duration = Duration::from_secs(3);
+/// The other stores wait for it. Without the listing, only dates order the snapshot among those in that store.
+const LISTING_PATIENCE: Duration = Duration::from_secs(3);
 
 /// Makes archives of an etcd, and checks them. It is where the threads and the working copies are.
 pub(crate) trait Capture: Send + Sync {
@@ -66,8 +68,8 @@ pub(crate) struct Round {
     pub reports: Vec<oneshot::Sender<Result<Record, Finding>>>,
     /// Shared stores that are too busy to take part, and are owed the snapshot.
     pub passed_over: Vec<String>,
-    /// Where the destinations ended before this save began.
-    pub stored: Vec<Sighting>,
+    /// What the stores held before this save began. `None` has them listed.
+    pub stored: Option<Vec<Stored>>,
 }
 
 #[derive(Debug, Clone, Default)]
@@ -163,7 +165,7 @@ pub(crate) async fn save_in(
         surroundings,
         request,
         destinations,
-        &round.stored,
+        round.stored,
     )));
     let (archive, summary) = starting.await.ok_or_else(interrupted)??;
     let (archive, trouble) = (archive.as_ref(), OnceLock::<Finding>::new());
@@ -230,14 +232,21 @@ async fn start(
     surroundings: &Surroundings,
     request: &SaveRequest,
     destinations: &[Destination],
-    stored: &[Sighting],
+    known: Option<Vec<Stored>>,
 ) -> Result<(Box<dyn Archive>, Summary), Finding> {
+    let unknown = if known.is_some() { &[] } else { destinations };
+    let listings =
+        join_all(unknown.iter().map(|to| timeout(LISTING_PATIENCE, list(to.store.as_ref())))).await;
     let Begun { member, status, revision, archive } = surroundings.capture.begin(request).await?;
-    // An earlier date would let `--at` start from a snapshot that holds later writes.
-    let now = stored.iter().fold(surroundings.clock.now(), |now, end| end.date_next(revision, now));
-    let created = Timestamp::from_millisecond(now.as_millisecond()).unwrap_or(now);
     let etcd_cluster_id = format!("{:x}", status.cluster_id);
     let cluster_id = request.cluster_id.clone().unwrap_or_else(|| etcd_cluster_id.clone());
+    let stored = known.unwrap_or_else(|| {
+        // A store that does not answer is reported when the snapshot is delivered to it.
+        let answers = listings.into_iter().flatten().flatten();
+        answers.flat_map(|it| Timeline::of_cluster(&it.records, &it.segments, &cluster_id).stored()).collect()
+    });
+    // An earlier date would let `--at` start from a snapshot that holds later writes.
+    let Precedence { created, follows } = Precedence::after(&stored, revision, surroundings.clock.now());
     let summary = Summary {
         name: request.name.clone().unwrap_or_else(|| naming::generate(created, request.origin, &cluster_id)),
         created,
@@ -248,6 +257,7 @@ async fn start(
         revision,
         etcd_version: status.version,
         kubernetes_version: request.kubernetes_version.clone(),
+        follows,
         ..Summary::default()
     };
     if request.origin == Origin::Scheduled {
@@ -257,6 +267,16 @@ async fn start(
         }
     }
     Ok((archive, summary))
+}
+
+struct Listed {
+    records: Vec<Record>,
+    segments: Vec<Name>,
+}
+
+async fn list(store: &dyn Store) -> Result<Listed, Finding> {
+    let (listing, segments) = tokio::try_join!(catalog::list(store), changes::segments(store))?;
+    Ok(Listed { records: listing.records, segments })
 }
 
 /// Gives, for each destination, why it could not be asked.

@@ -46,8 +46,11 @@ impl Lacking {
 pub(super) async fn run(shared: Arc<Shared>) {
     let mut lacking: Vec<Lacking> = shared.seats.iter().map(|_| Lacking::default()).collect();
     let mut standby_since: Vec<Option<Instant>> = vec![None; lacking.len()];
+    // A recorder that waits for its store does not notice that etcd has gone back below what it stored.
+    let mut of_former_history: Vec<Option<i64>> = vec![None; lacking.len()];
     let mut member = None;
     loop {
+        let stored: Vec<_> = shared.status().stores.iter().map(|store| store.log.stored).collect();
         // The recorders report an etcd that does not answer.
         let answer = timeout(PATIENCE, ask(shared.surroundings.etcd.as_ref(), &mut member)).await;
         let (revision, now) = (answer.ok().and_then(Result::ok), Instant::now());
@@ -61,9 +64,15 @@ pub(super) async fn run(shared: Arc<Shared>) {
             }
             if let Some(revision) = revision {
                 lacking.see(revision, now);
+                if stored[index] > Some(revision) {
+                    of_former_history[index] = stored[index];
+                }
             }
             shared.change_store(index, |store| {
-                store.lag = (!is_standby).then(|| lacking.lag(store.log.stored, now))
+                let former = &mut of_former_history[index];
+                former.take_if(|former| Some(*former) != store.log.stored);
+                let stored = store.log.stored.filter(|_| former.is_none());
+                store.lag = (!is_standby).then(|| lacking.lag(stored, now));
             });
         }
         sleep(EVERY).await;

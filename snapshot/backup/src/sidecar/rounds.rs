@@ -13,7 +13,7 @@ use futures::{FutureExt, StreamExt};
 use jiff::Timestamp;
 use keelson_core::{Failure, Finding, units};
 use keelson_format::catalog::Listing;
-use keelson_format::changes::Sighting;
+use keelson_format::changes::{Sighting, Stored};
 use keelson_format::{Included, Origin, Record, Summary, read_included};
 use tokio::sync::{Mutex, MutexGuard, oneshot};
 use tokio::time::{Instant, sleep};
@@ -60,7 +60,7 @@ pub(super) struct Rounds {
     lanes: Vec<Cell<Lane>>,
     gates: Vec<Mutex<()>>,
     /// For each store, where its windows are known to end.
-    ends: RefCell<Vec<Vec<Sighting>>>,
+    ends: RefCell<Vec<Vec<Stored>>>,
     /// Snapshots that some store is still taking. If it fails, they are owed to it.
     under_way: RefCell<BTreeSet<String>>,
 }
@@ -188,7 +188,7 @@ impl Rounds {
         self.change(index, |lane| lane.is_surveyed = true);
         let listed = async {
             let listing = catalog::list(store).await?;
-            let ends = changes::timeline(store, &listing.records, &cluster_id).await?.ends();
+            let ends = changes::timeline(store, &listing.records, &cluster_id).await?.stored();
             Ok((listing, ends))
         };
         match listed.await {
@@ -245,9 +245,9 @@ impl Rounds {
             self.change(claim.index, |lane| lane.state_seen = state);
             let (report, outcome) = oneshot::channel();
             round.reports.push(report);
-            round.stored.extend(&self.ends.borrow()[claim.index]);
             followers.push(self.follow_up(claim, outcome));
         }
+        round.stored = Some(self.ends.borrow().concat());
         round.passed_over = passed_over.iter().map(|index| self.location(*index)).collect();
         let saving = async {
             match self.save(&due, round).await {
@@ -318,9 +318,10 @@ impl Rounds {
 
     fn cover(&self, index: usize, summary: &Summary) {
         self.change(index, |lane| lane.turn = Turn { covered: Some(summary.created), ..Turn::default() });
+        let end = Sighting { time: summary.created, revision: summary.revision };
         let ends = &mut self.ends.borrow_mut()[index];
-        ends.retain(|end| end.time > summary.created || end.revision > summary.revision);
-        ends.push(Sighting { time: summary.created, revision: summary.revision });
+        ends.retain(|stored| stored.seems_later_than(end));
+        ends.push(Stored { end, snapshots: vec![summary.name.clone()] });
     }
 
     /// A store that is owed the snapshot needs no other, and is offered it soon.

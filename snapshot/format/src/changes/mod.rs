@@ -1,5 +1,6 @@
 //! The change log's segments, the windows that they make, and the routes through those to a point.
 
+mod precedence;
 mod proof;
 mod reading;
 mod revision;
@@ -12,6 +13,7 @@ mod time;
 mod timeline;
 mod window;
 
+pub use self::precedence::{Precedence, Stored};
 pub use self::proof::Proof;
 pub use self::revision::{Entry, Revision, encode_lease, revision_key};
 pub use self::route::{Point, Route};

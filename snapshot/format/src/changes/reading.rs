@@ -47,7 +47,7 @@ impl Window {
         let is_needed = |name: &&Name| name.first <= revision && base.summary.revision < revision;
         let changes = self.segments.iter().filter(|name| goes_beyond(name, base));
         Some(Route {
-            store,
+            store: Some(store),
             base: base.clone(),
             segments: changes.take_while(is_needed).cloned().collect(),
             stop: Point::Revision(revision),
@@ -89,7 +89,7 @@ impl Window {
         }
         let needed = reading.passed.iter().chain(reading.begun).filter(|name| goes_beyond(name, base));
         Ok(Some(Route {
-            store,
+            store: Some(store),
             base: base.clone(),
             segments: needed.cloned().collect(),
             stop,

@@ -28,8 +28,8 @@ impl std::fmt::Display for Point {
 
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct Route {
-    /// The place of its store among the timelines.
-    pub store: usize,
+    /// The place of its store among the timelines. `None` if its segments lie in several.
+    pub store: Option<usize>,
     pub base: Record,
     pub segments: Vec<Name>,
     /// A time or a revision: the replay stops before the first change that is later.
@@ -41,6 +41,10 @@ pub struct Route {
 }
 
 impl Route {
+    pub(crate) fn through_any_store(self) -> Self {
+        Self { store: None, ..self }
+    }
+
     /// Whether a revision that was seen at `unix_ms` lies beyond the stop.
     pub fn is_beyond(&self, revision: i64, unix_ms: i64) -> bool {
         match self.stop {

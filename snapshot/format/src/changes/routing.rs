@@ -175,8 +175,9 @@ mod tests {
 
     /// The store, the snapshot and the number of segments of the best route, or the refusal.
     fn best(timelines: &[Timeline], base: Option<&str>, point: Point) -> String {
-        let describe =
-            |route: &Route| format!("{} {} {}", route.store, route.base.summary.name, route.segments.len());
+        let describe = |route: &Route| {
+            format!("{} {} {}", route.store.unwrap(), route.base.summary.name, route.segments.len())
+        };
         routes(timelines, base, point)
             .map_or_else(|finding| finding.code.as_str().to_owned(), |routes| describe(&routes[0]))
     }

@@ -94,7 +94,8 @@ fn since_epoch(text: &str) -> Result<Timestamp, String> {
 
 fn in_words(text: &str) -> Result<Timestamp, String> {
     let spaced = text.replace([',', '[', ']', '(', ')'], " ");
-    let (zones, rest): (Vec<&str>, Vec<&str>) = spaced.split_whitespace().partition(|word| names_zone(word));
+    let words = spaced.split_whitespace().map(bare_offset).collect::<Result<Vec<_>, _>>()?;
+    let (zones, rest): (Vec<&str>, Vec<&str>) = words.into_iter().partition(|word| names_zone(word));
     let local = local_time(&rest.join(" ")).ok_or(FORMS)?;
     // Go prints both an offset and an abbreviation.
     let Some(&name) = zones.iter().find(|word| word.starts_with(['+', '-'])).or(zones.first()) else {
@@ -114,6 +115,20 @@ fn in_words(text: &str) -> Result<Timestamp, String> {
     match meanings.all(|other| other == time) && attached.is_none_or(|other| other == time) {
         true => Ok(time),
         false => Err("it names two zones that differ: give one".to_owned()),
+    }
+}
+
+/// Takes the offset out of `UTC+01:00` and `GMT+0100`. In `TZ`, the short form `UTC+1` has the opposite sign.
+fn bare_offset(word: &str) -> Result<&str, String> {
+    let offset =
+        word.strip_prefix("UTC").or(word.strip_prefix("GMT")).filter(|it| it.starts_with(['+', '-']));
+    match offset.map(|offset| (offset, &offset[1..])) {
+        Some((_, hours)) if (1..=2).contains(&hours.len()) => Err(format!(
+            "{word} has two meanings: give +{hours:0>2}:00 for a clock that is ahead of UTC, or -{hours:0>2}:00 \
+             for one that is behind"
+        )),
+        Some((offset, _)) => Ok(offset),
+        None => Ok(word),
     }
 }
 
@@ -170,6 +185,9 @@ mod tests {
             "2026-01-02 03:04:05 +0000",
             "2026-01-02 08:34:05 +05:30",
             "2026-01-01 22:04:05.000 -0500 EST",
+            "2026-01-02 04:04:05 UTC+01:00",
+            "2026-01-01 22:04:05 (UTC-05:00)",
+            "Fri Jan 02 2026 04:04:05 GMT+0100",
             "2026-01-02T04:04:05[Europe/Berlin]",
             "2026-01-01 21:04:05 America/Chicago",
             "Fri Jan  2 03:04:05 UTC 2026",
@@ -202,7 +220,10 @@ mod tests {
             ("2026-01-02T06:00[Europe/Nowhere]", "does not tell"),
             ("2026-01-02 03:04:05+01:00 UTC", "two zones"),
             ("2026-01-02 03:04:05 +0100 UTC", "two zones"),
-            ("2026-01-02 03:04:05 UTC+2", "give a time"),
+            ("2026-01-02 03:04:05 UTC+2", "give +02:00 for a clock that is ahead of UTC"),
+            ("2026-01-02 03:04:05 GMT-11", "or -11:00 for one that is behind"),
+            ("2026-01-02 03:04:05 UTC+99:00", "does not tell"),
+            ("2026-01-02 03:04:05 UTC+01:00 EST", "two zones"),
             ("Sat Jan  2 03:04:05 UTC 2026", "give a time"),
             ("01/02/2026 03:04:05 UTC", "give a time"),
             ("2026-01-02 UTC", "give a time"),

@@ -6,7 +6,7 @@ use jiff::{SignedDuration, Timestamp};
 use serde::Serialize;
 
 use super::window::moment;
-use super::{Name, Sighting, Window};
+use super::{Name, Stored, Window};
 use crate::{BUMP, Origin, Record, naming, tip};
 
 /// How far a snapshot's date may lie behind the log's time for the next revision.
@@ -79,9 +79,22 @@ impl Timeline {
         Self { windows }
     }
 
-    /// Where each window is known to end.
-    pub fn ends(&self) -> Vec<Sighting> {
-        self.windows.iter().map(Window::known_end).collect()
+    /// As if one store held all that these do.
+    pub(crate) fn joined(timelines: &[Timeline]) -> Self {
+        let windows = || timelines.iter().flat_map(|timeline| &timeline.windows);
+        let mut records: Vec<&Record> = windows().flat_map(|window| &window.bases).collect();
+        records.sort_by_key(|record| (record.summary.created, record.summary.revision, &record.summary.name));
+        records.dedup_by_key(|record| &record.summary.name);
+        Self::new(records, windows().flat_map(Window::all_segments).cloned().collect())
+    }
+
+    /// What the next save comes after.
+    pub fn stored(&self) -> Vec<Stored> {
+        let names = |window: &Window| window.bases.iter().map(|base| base.summary.name.clone()).collect();
+        self.windows
+            .iter()
+            .map(|window| Stored { end: window.known_end(), snapshots: names(window) })
+            .collect()
     }
 
     /// Those in which changes were recorded.

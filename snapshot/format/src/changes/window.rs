@@ -1,6 +1,6 @@
 //! A span that can be restored, found by following segments from a snapshot. Pure.
 
-use jiff::{SignedDuration, Timestamp};
+use jiff::Timestamp;
 use serde::Serialize;
 
 use super::Name;
@@ -41,17 +41,6 @@ pub struct Window {
 pub struct Sighting {
     pub time: Timestamp,
     pub revision: i64,
-}
-
-impl Sighting {
-    /// The date for a snapshot of `revision` that is taken `now`, after this was stored.
-    ///
-    /// A lower revision proves that etcd went back. Readers see that by the order of dates, so a slow clock must not
-    /// put the snapshot first.
-    pub fn date_next(self, revision: i64, now: Timestamp) -> Timestamp {
-        let just_after = self.time.checked_add(SignedDuration::from_millis(1)).unwrap_or(self.time);
-        if revision < self.revision { now.max(just_after) } else { now }
-    }
 }
 
 impl Window {
@@ -148,6 +137,22 @@ impl Window {
         self.history().is_some() && self.history() == other.history()
     }
 
+    /// Whether the save of `record` found this window in a store.
+    pub(crate) fn was_begun_before(&self, record: &Record) -> bool {
+        let is_own = |name: &String| self.bases.iter().any(|base| base.summary.name == *name);
+        record.summary.follows.iter().any(is_own) && !is_own(&record.summary.name)
+    }
+
+    /// Whether it is known to have begun after `other`, whatever their dates.
+    pub(crate) fn follows(&self, other: &Window) -> bool {
+        self.bases.first().is_some_and(|first| other.was_begun_before(first))
+    }
+
+    /// Those that lead from its snapshots, and those beyond a missing one.
+    pub(super) fn all_segments(&self) -> impl Iterator<Item = &Name> {
+        self.segments.iter().chain(&self.cut_off)
+    }
+
     /// As far as is known.
     pub fn is_on_etcd_of(&self, other: &Window) -> bool {
         self.etcd_cluster_id
@@ -200,17 +205,4 @@ impl Window {
 
 pub(crate) fn moment(unix_ms: i64) -> Timestamp {
     Timestamp::from_millisecond(unix_ms).unwrap_or(Timestamp::MAX)
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn only_a_snapshot_of_a_lower_revision_is_dated_after_what_the_store_has() {
-        let stored = Sighting { time: moment(9000), revision: 30 };
-        assert_eq!(stored.date_next(1, moment(5000)), moment(9001));
-        assert_eq!(stored.date_next(1, moment(9500)), moment(9500));
-        assert_eq!(stored.date_next(30, moment(5000)), moment(5000));
-    }
 }

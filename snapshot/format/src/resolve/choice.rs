@@ -6,7 +6,7 @@ use jiff::Timestamp;
 use keelson_core::{Code, Finding};
 
 use super::falls::Falls;
-use super::not_found;
+use super::{not_found, outdated};
 use crate::catalog::Unusable;
 use crate::changes::{Point, Route, Timeline, Window, routes};
 use crate::open::CorruptAlarm;
@@ -35,12 +35,19 @@ impl Choice {
     pub fn latest(&self) -> Result<&Record, Finding> {
         self.refuse_fall(None)?;
         let place = |record: &Record| (record.summary.created, record.summary.revision);
-        let mut records: Vec<&Record> = self.windows().flat_map(|window| &window.bases).collect();
-        let places: Vec<_> = records.iter().map(|record| place(record)).collect();
-        let is_misdated = misdated::among(places.into_iter(), self.now);
-        records.retain(|record| !is_misdated(place(record)));
+        let all: Vec<_> = self.windows().collect();
+        let is_overtaken = outdated::overtaken(&all);
+        let mut records: Vec<&Record> = all.iter().flat_map(|window| &window.bases).collect();
         records.sort_by_key(|record| place(record));
-        let last_dated = *records.last().ok_or_else(|| not_found("any snapshot", "none is usable"))?;
+        let followed: BTreeSet<_> = records.iter().flat_map(|record| &record.summary.follows).collect();
+        let candidates = all.iter().filter(|window| !is_overtaken(window)).flat_map(|window| &window.bases);
+        let candidates: Vec<_> =
+            candidates.filter(|record| !followed.contains(&record.summary.name)).collect();
+        let is_misdated = misdated::among(candidates.iter().map(|record| place(record)), self.now);
+        let sound = candidates.iter().copied().filter(|record| !is_misdated(place(record)));
+        let last_dated = sound
+            .max_by_key(|record| place(record))
+            .ok_or_else(|| not_found("any snapshot", "none is usable"))?;
         let newest = self.furthest_in_history_of(last_dated);
         let summary = &newest.summary;
         if let Some(newer) = self.unusable.iter().find(|it| it.may_be_after(summary.created)) {
@@ -77,22 +84,31 @@ impl Choice {
         corrupt: &[String],
     ) -> Result<Vec<Route>, Finding> {
         let mut timelines = self.timelines.clone();
-        for window in timelines.iter_mut().flat_map(|timeline| &mut timeline.windows) {
-            window.horizon = self.now + misdated::SKEW;
+        match base {
+            Some(name) => lend(&mut timelines, name),
+            None => self.refuse_fall(Some(point))?,
         }
-        let found = match base {
-            Some(name) => {
-                lend(&mut timelines, name);
-                routes(&timelines, base, point)?
+        if base.is_none() && point == Point::End {
+            let all: Vec<_> = self.windows().collect();
+            let is_overtaken = outdated::overtaken(&all);
+            let counts =
+                |window: &Window| !outdated::is_misdated(window, &all, self.now) && !is_overtaken(window);
+            timelines.iter_mut().for_each(|timeline| timeline.windows.retain(counts));
+        }
+        let search = |mut timelines: Vec<Timeline>| {
+            for window in timelines.iter_mut().flat_map(|timeline| &mut timeline.windows) {
+                window.horizon = self.now + misdated::SKEW;
             }
-            None => {
-                self.refuse_fall(Some(point))?;
-                if point == Point::End {
-                    let is_misdated = self.misdated();
-                    timelines.iter_mut().for_each(|it| it.windows.retain(|window| !is_misdated(window)));
-                }
-                routes_from_sound_bases(timelines, point, corrupt)?
+            match base {
+                Some(_) => routes(&timelines, base, point),
+                None => routes_from_sound_bases(timelines, point, corrupt),
             }
+        };
+        let found = match search(timelines.clone()) {
+            Err(gap) if matches!(gap.code, Code::ChangesMissing | Code::ChangesOutOfReach) => {
+                through_all_stores(&timelines, point, gap, search)?
+            }
+            found => found?,
         };
         if let (Point::End, Some(Route { base, stop: Point::Revision(end), .. })) = (point, found.first()) {
             self.refuse_unusable_after(*end, base)?;
@@ -129,16 +145,10 @@ impl Choice {
         further.max_by_key(|it| (it.summary.revision, it.summary.created)).unwrap_or(record)
     }
 
-    fn misdated(&self) -> impl Fn(&Window) -> bool {
-        let place = |window: &Window| (window.known_end().time, window.known_end().revision);
-        let places: Vec<_> = self.windows().map(place).collect();
-        let is_misdated = misdated::among(places.into_iter(), self.now);
-        move |window: &Window| is_misdated(place(window))
-    }
-
     fn falls(&self) -> Falls<'_> {
-        let is_misdated = self.misdated();
-        Falls::among(self.windows().chain(&self.traces).filter(|window| !is_misdated(window)).collect())
+        let all: Vec<_> = self.windows().collect();
+        let windows = self.windows().chain(&self.traces);
+        Falls::among(windows.filter(|window| !outdated::is_misdated(window, &all, self.now)).collect())
     }
 
     fn refuse_fall(&self, point: Option<Point>) -> Result<(), Finding> {
@@ -174,6 +184,32 @@ fn lend(timelines: &mut [Timeline], name: &str) {
         {
             window.bases.push(record.clone());
         }
+    }
+}
+
+/// One store may have the changes that another has lost. The replay checks each link by its hash.
+fn through_all_stores(
+    timelines: &[Timeline],
+    point: Point,
+    gap: Finding,
+    search: impl Fn(Vec<Timeline>) -> Result<Vec<Route>, Finding>,
+) -> Result<Vec<Route>, Finding> {
+    if timelines.len() < 2 {
+        return Err(gap);
+    }
+    let stops_short = |route: &Route| {
+        let base = Window::of(&route.base, Vec::new());
+        let alike =
+            timelines.iter().flat_map(|timeline| &timeline.windows).filter(|it| it.is_on_etcd_of(&base));
+        point == Point::End
+            && alike.map(|it| it.known_end().revision).max().map(Point::Revision) != Some(route.stop)
+    };
+    match search(vec![Timeline::joined(timelines)]) {
+        Ok(found) if !found.iter().any(stops_short) => {
+            Ok(found.into_iter().map(Route::through_any_store).collect())
+        }
+        Err(narrower) if narrower.code == Code::ChangesMissing => Err(narrower),
+        _ => Err(gap),
     }
 }
 
@@ -306,6 +342,35 @@ mod tests {
     }
 
     #[test]
+    fn manual_snapshots_in_two_stores_are_ordered_by_revision_where_clocks_may_differ() {
+        let in_a_store = |name, second, revision| {
+            let mut record = saved(name, second, revision);
+            record.summary.origin = Origin::Manual;
+            Timeline::new(&[record], Vec::new())
+        };
+        let choice =
+            Choice::new(vec![in_a_store("a", 10, 5020), in_a_store("b", 70, 5000)], Vec::new(), at(99));
+        assert_eq!((latest(&choice), base(&choice, None, Point::End).as_str()), ("a", "a"));
+    }
+
+    fn following(name: &str, mut record: Record) -> Record {
+        record.summary.follows.push(name.into());
+        record
+    }
+
+    #[test]
+    fn a_fall_that_a_fast_clock_has_dated_is_a_fall_until_a_restore() {
+        let mut records = vec![saved("old", 10, 30), following("old", saved("lower", 200_000, 29))];
+        let fallen = choice(&records, Vec::new(), Vec::new());
+        assert_eq!(latest(&fallen), "latest-after-wipe");
+        assert_eq!(base(&fallen, None, Point::End), "latest-after-wipe");
+
+        records.insert(1, following("lower", saved("restored", 20, BUMP + 30)));
+        let restored = choice(&records, Vec::new(), Vec::new());
+        assert_eq!((latest(&restored), base(&restored, None, Point::End).as_str()), ("restored", "restored"));
+    }
+
+    #[test]
     fn a_newer_snapshot_that_is_unusable_is_in_the_way_unless_the_log_goes_past_it() {
         let lost = |made: Option<i64>| {
             let (name, made) = ("lost".to_owned(), made.map(at));
@@ -344,6 +409,6 @@ mod tests {
         let ahead = Timeline::new(&[saved("b", 10, 10)], vec![changes("b", 11, 30, 30)]);
         let routes = Choice::new(vec![behind, ahead], Vec::new(), at(99)).routes(Some("a"), Point::End, &[]);
         let best = routes.unwrap().remove(0);
-        assert_eq!((best.store, best.stop), (1, Point::Revision(30)));
+        assert_eq!((best.store, best.stop), (Some(1), Point::Revision(30)));
     }
 }

@@ -30,7 +30,8 @@ impl<'a> Falls<'a> {
             bases.filter(|it| it.origin == Origin::Manual && it.name.starts_with(STARTED_ANEW));
         let anew = declarations.map(|summary| summary.created).max();
         windows.retain(|window| Some(window.until) >= anew);
-        windows.sort_by_key(|window| (window.from, window.first_revision));
+        let all = windows.clone();
+        windows.sort_by_cached_key(|window| place_among(&all, window));
 
         let (mut sound, mut falls) = (Vec::<&Window>::new(), Vec::<Fall>::new());
         let mut is_fallen = false;
@@ -61,8 +62,23 @@ impl<'a> Falls<'a> {
             Some(Point::End) => Some(window.known_end().time) >= newest,
             Some(point) => holds(window, point),
         };
-        self.falls.iter().rfind(|fall| fall.after.iter().any(is_meant))
+        // A fast clock must not keep a fall the newest, once etcd has been restored and saved.
+        let is_over = |window: &&Window| {
+            let is_restored = |later: &&Window| later.first_revision >= BUMP && later.follows(window);
+            point.is_none_or(|point| point == Point::End) && self.sound.iter().any(is_restored)
+        };
+        self.falls.iter().rfind(|fall| fall.after.iter().any(|window| is_meant(window) && !is_over(window)))
     }
+}
+
+/// Sorts by date, but each window after those that it is known to follow.
+fn place_among(all: &[&Window], window: &Window) -> impl Ord + use<> {
+    let has_predecessors = window.bases.first().is_some_and(|first| !first.summary.follows.is_empty());
+    let others = if has_predecessors { all } else { &[] };
+    let misleading: Vec<_> =
+        others.iter().filter(|other| other.from >= window.from && window.follows(other)).collect();
+    let date = misleading.iter().map(|other| other.from).fold(window.from, Timestamp::max);
+    (date, misleading.len(), window.from, window.first_revision)
 }
 
 fn holds(window: &Window, point: Point) -> bool {
@@ -73,11 +89,18 @@ fn holds(window: &Window, point: Point) -> bool {
 /// Whether `later` starts below where `earlier` had been by then.
 ///
 /// Clocks differ and saves overlap, so a slightly lower revision a little later is no fall. Nor is a start that
-/// draws level with `earlier` while that is still being recorded.
+/// draws level with `earlier` while that is still being recorded. What a save has seen for itself is beyond doubt.
 fn fell(earlier: &Window, later: &Window) -> bool {
     let start = later.first_revision;
     if earlier.known_end().revision <= start || earlier.has_history_of(later) {
         return false;
+    }
+    let was_seen_higher = |base: &Record| {
+        base.summary.revision > start
+            && later.bases.first().is_some_and(|first| first.summary.follows.contains(&base.summary.name))
+    };
+    if earlier.bases.iter().any(was_seen_higher) {
+        return true;
     }
     let last_shared = later.sightings().filter(|seen| seen.time <= earlier.until).max();
     let kept_up = last_shared.is_some_and(|seen| is_near(seen.revision, earlier.reached_by(seen.time)));

@@ -2,6 +2,7 @@
 
 mod choice;
 mod falls;
+mod outdated;
 
 use keelson_core::{Code, Finding};
 

@@ -191,3 +191,41 @@ async fn the_log_resumes_but_never_across_a_compaction_or_into_another_history()
         if (snapshots(), chains) == (1, 1) { Ok(()) } else { Err(sidecar.output()) }
     });
 }
+
+#[tokio::test]
+async fn a_gap_in_one_store_is_filled_from_another() {
+    let (desk, etcd) = (Desk::new(), Etcd::start().await);
+    let (sidecar, mut moments) = (desk.sidecar(&etcd, "--to second"), Vec::new());
+    let segment = |store: &str, revision: i64| {
+        let start = format!("/{revision:012}-{revision:012}-");
+        let files = files_under(&desk.path(store).join("changes"));
+        files
+            .into_iter()
+            .find(|file| file.to_string_lossy().contains(&start) && file.extension().unwrap() == "seg")
+    };
+    eventually("recording to both", 30, || {
+        (sidecar.output().matches("recording changes").count() == 2).then_some(()).ok_or(sidecar.output())
+    });
+    for revision in 2..=7 {
+        assert_eq!(etcd.put(format!("k{revision}"), "x").await, revision);
+        for store in ["backups", "second"] {
+            eventually("its segment", 30, || segment(store, revision).ok_or(sidecar.output()));
+        }
+        moments.push(jiff::Timestamp::now());
+    }
+    stop(sidecar);
+    let lose = |store, revision| std::fs::remove_file(segment(store, revision).unwrap()).unwrap();
+    lose("backups", 3);
+    lose("second", 4);
+    desk.refuses("latest --at end", "changes-missing");
+    let at_five = format!("--at {}", moments[3]);
+    for (point, revision) in [("--at end", 7), ("--revision 6", 6), (&at_five, 5)] {
+        let restored = desk.restore(&format!("latest {point} --from second")).await;
+        assert_eq!(restored.dump(0).await, etcd.dump(revision).await, "{point}");
+    }
+
+    lose("backups", 6);
+    lose("second", 6);
+    let (outcome, _) = desk.try_restore("latest --at end --from second");
+    outcome.exits(1).mentions("--revision 5,").finding("changes-missing");
+}

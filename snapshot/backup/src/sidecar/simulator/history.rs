@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use keelson_core::{Event, Events};
+use keelson_core::{Code, Event, Events};
 use keelson_etcd::Connection;
 use keelson_format::BUMP;
 use keelson_format::changes::Point;
@@ -79,6 +79,11 @@ impl History {
     /// Whether etcd has one history and the clocks agree, so that `latest` can mean only one thing.
     fn is_plain(&self) -> bool {
         !self.has(|fault| fault.starts_a_history() || matches!(fault, Fault::SetClock(..)))
+    }
+
+    /// Whether every sidecar could see all that was stored before it, so that no clock can pass for a wipe.
+    fn has_only_clocks_and_restarts(&self) -> bool {
+        !self.has(|fault| !matches!(fault, Fault::SetClock(..) | Fault::Kill(..) | Fault::Stop(..)))
     }
 
     fn start(&mut self, host: usize) {
@@ -240,7 +245,7 @@ impl History {
     async fn check_restores(&self) {
         let (world, store) = (&self.world, if fastrand::u8(..4) == 0 { DIRECTORY } else { BUCKET });
         let reached = world.state().reached(store);
-        if let Ok(end) = restore(world, store, Point::End).await
+        if let Ok(end) = restore(world, &[store], Point::End).await
             && self.is_plain()
             && end.revision < reached
         {
@@ -249,9 +254,22 @@ impl History {
                 end.revision
             ));
         }
+        // One store's changes may fill the other's gap, but never with those of another history.
+        if world.state().has_lost_object {
+            let reached = reached.max(world.state().reached(BUCKET + DIRECTORY - store));
+            if let Ok(end) = restore(world, &[BUCKET, DIRECTORY], Point::End).await
+                && self.is_plain()
+                && end.revision < reached
+            {
+                world.violate(format!(
+                    "invariant 2: the end is {}, and the stores have {reached}",
+                    end.revision
+                ));
+            }
+        }
         if fastrand::bool() {
             let wanted = reached - fastrand::i64(0..12);
-            if let Ok(found) = restore(world, store, Point::Revision(wanted)).await
+            if let Ok(found) = restore(world, &[store], Point::Revision(wanted)).await
                 && found.revision != wanted
             {
                 world.violate(format!("invariant 2: revision {wanted} gave {}", found.revision));
@@ -259,7 +277,7 @@ impl History {
         // A clock that is behind dates writes too early, and nothing in a store can show that.
         } else if !self.has(|fault| matches!(fault, Fault::SetClock(_, ..0) | Fault::WipeAndRepeat)) {
             let time = world.now() - fastrand::i64(0..10_000);
-            if let Ok(found) = restore(world, store, Point::Time(date(time))).await
+            if let Ok(found) = restore(world, &[store], Point::Time(date(time))).await
                 && made_at(world, &found) > Some(time)
             {
                 world.violate(format!(
@@ -283,9 +301,14 @@ impl History {
                 return;
             }
             sleep(Duration::from_secs(1)).await;
-            outcome = match restore(world, BUCKET, Point::End).await {
+            outcome = match restore(world, &[BUCKET], Point::End).await {
                 Ok(end) if end.data == world.state().head().data => return,
                 Ok(end) => format!("revision {}", end.revision),
+                Err(refusal)
+                    if refusal.code == Code::LatestAfterWipe && self.has_only_clocks_and_restarts() =>
+                {
+                    refusal.to_string()
+                }
                 Err(_) if !self.is_plain() && world.lag(BUCKET) == 0 => return,
                 Err(refusal) => refusal.to_string(),
             };

@@ -12,6 +12,7 @@
 //!
 //! `KEELSON_SEED=17 cargo test -p keelson-backup --lib simulator::two_thousand -- --nocapture` tells one story.
 
+mod clocks;
 mod etcd;
 mod faults;
 mod history;
@@ -20,9 +21,9 @@ mod store;
 mod world;
 
 use std::cell::Cell;
-use std::ops::Range;
-use std::sync::Mutex;
-use std::sync::atomic::{AtomicU64, Ordering};
+use std::collections::BTreeMap;
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::sync::{Arc, Mutex};
 
 use tokio::task::LocalSet;
 
@@ -31,8 +32,8 @@ use self::history::History;
 use self::world::World;
 
 const CLUSTER: &str = "simulated";
-/// A run ends early once so many seeds have failed.
-const MOST_FAILURES: usize = 10;
+/// Each once broke an invariant. A seed fixes the faults, while the timing follows the sidecar's requests.
+const ONCE_FAILED: [u64; 5] = [9766, 17_575, 19_100, 20_251, 47_861];
 
 thread_local! {
     static IS_RUNNING: Cell<bool> = const { Cell::new(false) };
@@ -48,7 +49,7 @@ struct Trace {
     violations: Vec<String>,
 }
 
-fn simulate(seed: u64) -> Trace {
+fn in_world(seed: u64, play: impl AsyncFnOnce(Arc<World>)) -> Trace {
     // Every choice is drawn from this thread's generator, also the sidecar's names.
     fastrand::seed(seed);
     IS_RUNNING.set(true);
@@ -56,32 +57,38 @@ fn simulate(seed: u64) -> Trace {
         tokio::runtime::Builder::new_current_thread().enable_time().start_paused(true).build().unwrap();
     let trace = LocalSet::new().block_on(&runtime, async {
         let world = World::new(if fastrand::bool() { etcd::OLD_VERSION } else { "3.5.16" });
-        History::play(world.clone(), Plan::draw()).await;
-        let state = world.state();
-        Trace { story: state.story.clone(), violations: state.violations.clone() }
+        play(world.clone()).await;
+        let mut state = world.state();
+        Trace { story: std::mem::take(&mut state.story), violations: state.violations.clone() }
     });
     IS_RUNNING.set(false);
     trace
 }
 
-fn simulate_all(seeds: Range<u64>) {
+fn simulate(seed: u64) -> Trace {
+    in_world(seed, async |world| History::play(world, Plan::draw()).await)
+}
+
+/// Goes on past failures, and names them all.
+fn simulate_all(seeds: impl Iterator<Item = u64> + Send, simulate: impl Fn(u64) -> Trace + Sync) {
     if let Ok(seed) = std::env::var("KEELSON_SEED") {
         let trace = simulate(seed.parse().unwrap());
         println!("{}", trace.story.join("\n"));
         assert!(trace.violations.is_empty(), "{:?}", trace.violations);
         return;
     }
-    let (next, failures) = (AtomicU64::new(seeds.start), Mutex::new(Vec::new()));
+    let (seeds, failures) = (Mutex::new(seeds), Mutex::new(BTreeMap::new()));
+    let next = || seeds.lock().unwrap().next();
     let worker = || {
-        while failures.lock().unwrap().len() < MOST_FAILURES {
-            let seed = next.fetch_add(1, Ordering::Relaxed);
-            if seed >= seeds.end {
-                break;
-            }
-            let trace = std::panic::catch_unwind(|| simulate(seed))
-                .unwrap_or_else(|_| Trace { story: Vec::new(), violations: vec!["it panicked".to_owned()] });
-            if !trace.violations.is_empty() {
-                failures.lock().unwrap().push((seed, trace));
+        while let Some(seed) = next() {
+            let violation = match catch_unwind(AssertUnwindSafe(|| simulate(seed))) {
+                Ok(trace) => trace.violations.into_iter().next(),
+                Err(_) => Some("it panicked".to_owned()),
+            };
+            if let Some(violation) = violation {
+                let line = format!("KEELSON_SEED={seed}: {violation}");
+                println!("{line}");
+                failures.lock().unwrap().insert(seed, line);
             }
         }
     };
@@ -90,18 +97,10 @@ fn simulate_all(seeds: Range<u64>) {
             scope.spawn(worker);
         }
     });
-    let mut failures = failures.into_inner().unwrap();
-    failures.sort_by_key(|(seed, _)| *seed);
-    if let Some((_, first)) = failures.first() {
-        let lines: Vec<_> = failures
-            .iter()
-            .map(|(seed, trace)| format!("KEELSON_SEED={seed}: {}", trace.violations[0]))
-            .collect();
-        panic!(
-            "{}\n\nThat is the story of the first of these:\n{}",
-            first.story.join("\n"),
-            lines.join("\n")
-        );
+    let failures = failures.into_inner().unwrap();
+    if let Some(first) = failures.keys().next() {
+        let (story, lines) = (simulate(*first).story, Vec::from_iter(failures.into_values()));
+        panic!("{}\n\nThat is the story of the first of these:\n{}", story.join("\n"), lines.join("\n"));
     }
 }
 
@@ -116,11 +115,16 @@ fn one_seed_gives_one_trace() {
 
 #[test]
 fn two_thousand_histories() {
-    simulate_all(0..2000);
+    simulate_all(0..2000, simulate);
+}
+
+#[test]
+fn histories_that_once_failed() {
+    simulate_all(ONCE_FAILED.into_iter(), simulate);
 }
 
 #[test]
 #[ignore = "long: make test-full"]
 fn a_hundred_thousand_histories() {
-    simulate_all(0..100_000);
+    simulate_all(0..100_000, simulate);
 }

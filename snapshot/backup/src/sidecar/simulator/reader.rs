@@ -1,4 +1,4 @@
-//! A restore from one store, by the real catalog, choice and segments. Only the database is a map.
+//! A restore by the real catalog, choice and segments. Only the database is a map.
 
 use std::sync::Arc;
 
@@ -18,16 +18,29 @@ pub struct Restored {
     pub data: Data,
 }
 
+fn read_only(world: &Arc<World>, index: usize) -> Memory {
+    Memory { world: world.clone(), index, host: None }
+}
+
+pub async fn choice(world: &Arc<World>, stores: &[usize]) -> Result<Choice, Finding> {
+    let (mut timelines, mut unusable) = (Vec::new(), Vec::new());
+    for store in stores.iter().map(|index| read_only(world, *index)) {
+        let listing = catalog::list(&store).await?;
+        timelines.push(changes::timeline(&store, &listing.records, CLUSTER).await?);
+        unusable.extend(listing.unusable);
+    }
+    Ok(Choice::new(timelines, unusable, date(world.now())))
+}
+
 /// `latest` at `point`. What it gives is checked against invariant 1.
-pub async fn restore(world: &Arc<World>, store: usize, point: Point) -> Result<Restored, Finding> {
-    let store = Memory { world: world.clone(), index: store, host: None };
-    let listing = catalog::list(&store).await?;
-    let timeline = changes::timeline(&store, &listing.records, CLUSTER).await?;
-    let choice = Choice::new(vec![timeline], listing.unusable, date(world.now()));
-    let route = choice.routes(None, point, &[])?.remove(0);
+pub async fn restore(world: &Arc<World>, stores: &[usize], point: Point) -> Result<Restored, Finding> {
+    let route = choice(world, stores).await?.routes(None, point, &[])?.remove(0);
 
     let (mut restored, mut tip) = base(world, &route.base.summary.name);
     for name in &route.segments {
+        let object = name.to_string();
+        let holder = stores.iter().find(|index| world.state().stores[**index].contains_key(&object));
+        let store = read_only(world, *holder.unwrap());
         let (segment, _) = changes::fetch_segment(&store, name, &Keyring::default()).await?;
         let theirs = match segment.revisions.iter().find(|it| it.number == restored.revision) {
             Some(known) => Some(known.tip()),

@@ -1,0 +1,74 @@
+//! Chosen histories in which a clock is wrong.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use keelson_core::Events;
+use keelson_format::changes::Point;
+
+use super::etcd::Host;
+use super::faults::{Fault, Plan};
+use super::history::History;
+use super::reader::{choice, restore};
+use super::store::Memory;
+use super::world::{BUCKET, Data, World};
+use super::{CLUSTER, in_world, simulate_all};
+use crate::save::{Round, save_in};
+use crate::{Destination, SaveRequest};
+
+const HOUR: i64 = 3_600_000;
+
+#[test]
+fn a_clock_that_is_set_back_across_a_restart_is_no_wipe() {
+    simulate_all(0..40, |seed| {
+        let faults = vec![(20, Fault::Kill(0, 2000)), (21, Fault::SetClock(0, -HOUR))];
+        in_world(seed, async |world| History::play(world, Plan { hosts: 1, faults, is_mild: false }).await)
+    });
+}
+
+/// Makes so many writes, and then saves by hand under a clock that is wrong by `error`.
+async fn write_and_save(world: &Arc<World>, writes: usize, name: &str, error: i64) {
+    (0..writes).for_each(|_| world.commit(vec![world.any_put()]));
+    tokio::time::sleep(Duration::from_secs(1)).await;
+    world.state().clock_errors[0] = error;
+    let surroundings = Host { world: world.clone(), index: 0 }.surroundings();
+    let to = [Destination::new(Arc::new(Memory { world: world.clone(), index: BUCKET, host: Some(0) }))];
+    let request =
+        SaveRequest { name: Some(name.into()), cluster_id: Some(CLUSTER.into()), ..SaveRequest::default() };
+    save_in(&surroundings, &request, &to, Round::default(), &Events::discard()).await.unwrap();
+}
+
+async fn latest(world: &Arc<World>) -> String {
+    match choice(world, &[BUCKET]).await.unwrap().latest() {
+        Ok(record) => record.summary.name.clone(),
+        Err(refusal) => refusal.code.to_string(),
+    }
+}
+
+#[test]
+fn manual_snapshots_are_ordered_by_revision_whichever_clock_was_wrong() {
+    for [first, second] in [[0, -60_000], [0, -HOUR], [HOUR, 0]] {
+        in_world(0, async |world| {
+            write_and_save(&world, 100, "first", first).await;
+            write_and_save(&world, 5, "second", second).await;
+            assert_eq!(latest(&world).await, "second", "{first} {second}");
+            assert_eq!(restore(&world, &[BUCKET], Point::End).await.unwrap().revision, 106);
+        });
+    }
+}
+
+#[test]
+fn no_clock_hides_a_wipe_between_manual_snapshots() {
+    for error in [-HOUR, 0, HOUR] {
+        in_world(0, async |world| {
+            write_and_save(&world, 100, "old", 0).await;
+            world.start_etcd_at(1, Data::new());
+            write_and_save(&world, 1, "empty", error).await;
+            assert_eq!(latest(&world).await, "latest-after-wipe", "{error}");
+            write_and_save(&world, 200, "passed", 0).await;
+            assert_eq!(latest(&world).await, "latest-after-wipe", "{error}");
+            write_and_save(&world, 1, "started-anew", 0).await;
+            assert_eq!(latest(&world).await, "started-anew", "{error}");
+        });
+    }
+}
