@@ -10,11 +10,11 @@ RUN mkdir -p /etc/initramfs-tools/conf.d /usr/share/initramfs-tools/modules.d \
  && DEBIAN_FRONTEND=noninteractive apt-get install -qy --no-install-recommends \
       systemd-sysv systemd-resolved libpam-systemd udev dbus kmod initramfs-tools linux-image-cloud-amd64 \
       docker.io docker-cli openssh-server apparmor selinux-basics selinux-policy-default firewalld ufw \
-      curl iproute2 nftables procps \
+      curl iproute2 ipvsadm nftables procps \
  && apt-get clean && rm -rf /var/lib/apt/lists/* /etc/builder-ca.crt \
  && useradd --create-home --groups docker --password '*' --shell /bin/sh deploy \
  && echo '{"selinux-enabled": true}' | install -D -m 644 /dev/stdin /etc/docker/daemon.json \
- && systemctl enable systemd-networkd systemd-network-generator systemd-resolved \
+ && systemctl enable systemd-networkd systemd-resolved \
  && systemctl disable firewalld \
  && systemctl mask apt-daily.timer apt-daily-upgrade.timer e2scrub_reap.service selinux-autorelabel-mark.service
 # Under Debian's policy as it comes, firewalld cannot answer the check that its own unit starts it with.

@@ -63,6 +63,8 @@ pub struct HostTraits {
     pub can_size_conntrack: bool,
     pub kernel: String,
     pub systemd: bool,
+    /// The host has IPVS virtual servers of its own.
+    pub balances_load: bool,
     /// SELinux is on, with a policy that provides for containers.
     pub can_confine_pods: bool,
     pub resolver: Resolver,
@@ -85,11 +87,12 @@ pub struct DockerRegistries {
 }
 
 impl HostTraits {
-    /// kube-proxy's nftables mode needs Linux 5.13.
+    /// kube-proxy's nftables mode needs Linux 5.13, and starts by deleting every IPVS virtual server.
     pub fn proxy_mode(&self) -> &'static str {
         let mut parts =
             self.kernel.split(|c: char| !c.is_ascii_digit()).map(|part| part.parse().unwrap_or(0u32));
-        if (parts.next(), parts.next()) >= (Some(5), Some(13)) { "nftables" } else { "iptables" }
+        let is_recent = (parts.next(), parts.next()) >= (Some(5), Some(13));
+        if is_recent && !self.balances_load { "nftables" } else { "iptables" }
     }
 }
 
@@ -102,6 +105,7 @@ impl Default for HostTraits {
             can_size_conntrack: true,
             kernel: "6.1.0".to_owned(),
             systemd: true,
+            balances_load: false,
             can_confine_pods: false,
             resolver: Resolver::Host,
             resolver_settings: Vec::new(),

@@ -33,6 +33,14 @@ pub struct Unusable {
 }
 
 impl Unusable {
+    pub fn may_follow(&self, snapshot: &Summary) -> bool {
+        match self.record.as_ref().map(|record| &record.summary) {
+            Some(own) if own.found(snapshot).is_some() => true,
+            Some(own) if snapshot.found(own).is_some() => false,
+            _ => self.may_be_after(snapshot.created),
+        }
+    }
+
     pub fn may_be_after(&self, time: Timestamp) -> bool {
         match &self.record {
             Some(record) => record.summary.created > time,

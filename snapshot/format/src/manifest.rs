@@ -10,6 +10,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
 use crate::archive::damaged;
+use crate::changes::Predecessor;
 use crate::tip::TipKey;
 use crate::{Authenticity, Keyring, Mac, MacKey};
 
@@ -58,9 +59,9 @@ pub struct Summary {
     /// etcd had raised the alarm CORRUPT, so the data may be a corrupt member's.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub corrupt: bool,
-    /// Snapshots that were stored before it was made, although they have a later date or a higher revision.
+    /// What its save found stored, where dates and revisions alone could put the two in the wrong order.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
-    pub follows: Vec<String>,
+    pub follows: Vec<Predecessor>,
 }
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]

@@ -57,7 +57,9 @@ impl Pruning {
             record.summary.cluster_id == cluster_id && record.summary.origin == Origin::Scheduled
         });
         let summaries: Vec<_> = own.iter().map(|record| &record.summary).collect();
-        let safeguard = Safeguard::new(&summaries, &segments, now);
+        let all =
+            listing.records.iter().map(|record| &record.summary).filter(|it| it.cluster_id == cluster_id);
+        let safeguard = Safeguard::new(&all.collect::<Vec<_>>(), &segments, now);
         let judged = own.iter().zip(safeguard.judge(&summaries, retention, now));
         let mut verdicts: Vec<_> = judged.map(|(record, why)| Verdict::of(record, why)).collect();
         verdicts.extend(others.into_iter().map(|record| {
@@ -212,5 +214,18 @@ mod tests {
         let pruning =
             Pruning::decide(&listing, segments, "ours", &rules, Timestamp::from_second(1000).unwrap());
         assert_eq!(Vec::from_iter(pruning.spent_chains), [old.summary.name]);
+    }
+
+    #[test]
+    fn the_first_snapshot_after_a_fall_from_a_manual_one_stays() {
+        let at = |second, origin, revision| {
+            let mut record = record(second, origin, "ours");
+            record.summary.revision = revision;
+            record
+        };
+        let scheduled =
+            [(2, 1), (3, 20), (4, 41)].map(|(second, revision)| at(second, Origin::Scheduled, revision));
+        let records = [&[at(1, Origin::Manual, 31)], &scheduled[..]].concat();
+        assert_eq!(doomed(&Listing { records, ..Listing::default() }, "last=1"), [3]);
     }
 }

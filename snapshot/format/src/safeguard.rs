@@ -1,5 +1,7 @@
 //! Keeps snapshots of a corrupt or emptied etcd from pushing out the good ones. No I/O and no clock.
 
+use std::collections::BTreeSet;
+
 use jiff::Timestamp;
 
 use crate::BUMP;
@@ -24,7 +26,9 @@ impl<'a> Fall<'a> {
         let recorded =
             segments.iter().filter(|name| span.contains(&name.until) && name.last > before.revision);
         let furthest = recorded.max_by_key(|name| name.last);
-        let reached = furthest.map_or(before.revision, |name| name.last);
+        // Every save sees a fall until etcd has climbed back, and only the first has to stay.
+        let seen = after.fell_from().filter(|from| before == after || Some(*from) > before.fell_from());
+        let reached = furthest.map_or(before.revision, |name| name.last).max(seen.unwrap_or(0));
         let logged_by = furthest.map(|name| name.snapshot.as_str());
         (after.revision < reached).then_some(Self { before, after, reached, logged_by })
     }
@@ -44,7 +48,8 @@ impl<'a> Fall<'a> {
             // Without it, the store would forget the fall.
             return Some(format!("the first after {fall}"));
         }
-        let is_last = (self.before.created..self.after.created).contains(&created);
+        let is_last =
+            name == self.before.name || (self.before.created..self.after.created).contains(&created);
         (is_last || self.logged_by == Some(name)).then(|| format!("the last before {fall}"))
     }
 }
@@ -55,11 +60,16 @@ pub struct Safeguard<'a> {
 }
 
 impl<'a> Safeguard<'a> {
-    /// From one cluster's scheduled snapshots, oldest first, and their segments.
+    /// From one cluster's snapshots, oldest first, and their segments.
     pub fn new(snapshots: &[&'a Summary], segments: &'a [Name], now: Timestamp) -> Self {
-        let good: Vec<_> = snapshots.iter().copied().filter(|it| !it.corrupt && it.created <= now).collect();
-        let falls = (1..good.len()).filter_map(|place| {
-            let fall = Fall::between(good[place - 1], good[place], segments)?;
+        let followed: BTreeSet<_> = snapshots.iter().flat_map(|it| &it.follows).map(|it| &it.name).collect();
+        let has_place =
+            |it: &Summary| it.created <= now || it.fell_from().is_some() || followed.contains(&it.name);
+        let mut good: Vec<_> = snapshots.iter().copied().filter(|it| !it.corrupt && has_place(it)).collect();
+        good.sort_by_key(|it| it.place());
+        let falls = (0..good.len()).filter_map(|place| {
+            // The first may have fallen from what another store holds.
+            let fall = Fall::between(good[place.saturating_sub(1)], good[place], segments)?;
             (!good[place + 1..].iter().any(|later| fall.is_made_good_by(later))).then_some(fall)
         });
         Self { falls: falls.collect() }

@@ -101,6 +101,14 @@ fn the_runtime_follows_the_file_and_the_host() {
         });
     });
 
+    lab.check("a setting that leaves containerd without pods is named, and taken back", || {
+        let config = r#"    config: 'plugins."io.containerd.grpc.v1.cri".systemd_cgroup = true'"#;
+        node.write("cluster.yml", format!("{file}{config}\n"));
+        let crash = node.keelson("up --output json").exits(1).finding("component-crashed");
+        assert!(crash["component"] == "containerd" && crash["line"] == file.lines().count() + 1, "{crash}");
+        eventually("exec works", 60, || node.try_kubectl("exec plain -- true").result());
+    });
+
     lab.check("shims are outside containerd's container, and containerd ends with it", || {
         assert_only_containerd_ends_with_its_container(&node);
     });

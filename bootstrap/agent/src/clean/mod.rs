@@ -77,10 +77,11 @@ async fn clean_node(data_dir: &Path, image: Option<Image>, eraser: &Eraser) -> R
         ipvs::remove(&tools).await,
         pods::remove_cgroups(&tools).await,
     ];
+    let hosts_own = tree::mounted_directly_in(Path::new(KUBELET_DIR));
     for root in [Path::new(RUN_DIR), Path::new(KUBELET_DIR), &data_dir.join("containerd")] {
-        outcomes.push(tree::unmount_below(root));
+        outcomes.push(tree::unmount_below(root, &hosts_own));
     }
-    let eraser = eraser.sparing_older_than(arrival);
+    let eraser = eraser.sparing_older_than(arrival).also_keeping(hosts_own);
     let mut roots = files::children(RUNC_STATE);
     roots.retain(|container| database.has_id_in(files::name_of(container)));
     roots.extend([KUBELET_DIR, POD_LOGS].map(PathBuf::from));

@@ -10,13 +10,20 @@ use super::tenancy::Arrival;
 use crate::error::{Doing, Error, Result};
 use crate::files;
 
-/// Unmounts what lies under `root`, but not `root` itself: that mount is an administrator's.
-pub(super) fn unmount_below(root: &Path) -> Result<()> {
+/// The kubelet mounts nothing directly in its directory, so these are an administrator's.
+pub(super) fn mounted_directly_in(dir: &Path) -> Vec<PathBuf> {
+    let (dir, mut points) = (fs::canonicalize(dir).ok(), mount_points().unwrap_or_default());
+    points.retain(|point| dir.is_some() && point.parent() == dir.as_deref());
+    points
+}
+
+/// Unmounts what lies under `root`, but not `root` itself: that mount is an administrator's, as are `spared`.
+pub(super) fn unmount_below(root: &Path, spared: &[PathBuf]) -> Result<()> {
     let Ok(root) = fs::canonicalize(root) else { return Ok(()) };
     let mut before = usize::MAX;
     loop {
         let mut points = mount_points()?;
-        points.retain(|point| point.starts_with(&root) && *point != root);
+        points.retain(|point| point.starts_with(&root) && *point != root && !spared.contains(point));
         // Outermost first. Mounts can be stacked, hence the rounds.
         points.sort();
         let outcomes: Vec<_> = points.iter().map(|point| detach(point)).collect();
@@ -55,6 +62,11 @@ impl Eraser {
     /// profiles. What has no known age goes, since the kubelet keeps credentials there.
     pub(super) fn sparing_older_than(&self, arrival: Arrival) -> Self {
         Self { keep: self.keep.clone(), arrival }
+    }
+
+    pub(super) fn also_keeping(mut self, paths: Vec<PathBuf>) -> Self {
+        self.keep.extend(paths);
+        self
     }
 
     fn was_there_before(&self, path: &Path) -> bool {

@@ -29,7 +29,7 @@ pub(crate) const TABLE: &str = "ip kube-proxy";
 const PROGRAM: &str = "/usr/local/bin/kube-proxy";
 const METRICS_PORT: u16 = 10249;
 const LAST_SYNC: &str = "kubeproxy_sync_proxy_rules_last_timestamp_seconds";
-/// How long a kube-proxy whose metrics cannot be read is given to write its rules.
+/// How long a kube-proxy whose metrics cannot be read is given to put back rules that it had.
 const PATIENCE: Duration = Duration::from_secs(30);
 const LONGEST_PAUSE: Duration = Duration::from_secs(600);
 
@@ -64,11 +64,11 @@ async fn has_rules(tools: &Tools) -> Result<bool> {
 }
 
 pub(crate) async fn keep(tools: Tools, nodes: Watched<Node>, mut flushes: Flushes) -> Infallible {
-    let (mut trouble, mut absence) = (Trouble::default(), None);
+    let (mut trouble, mut record) = (Trouble::default(), Record::default());
     loop {
         let _ = timeout(REPAIR_EVERY, flushes.next()).await;
         let api_answers = nodes.borrow().stale.is_none();
-        let outcome = look(&tools, api_answers, &mut absence).await;
+        let outcome = look(&tools, api_answers, &mut record).await;
         // A former kube-proxy may outlive the former agent, and make its table again.
         let outcome = if api_answers { outcome.and(former_sets::rewrite(&tools).await) } else { outcome };
         trouble.note("Services", outcome.err().map(|error| error.text()));
@@ -82,33 +82,57 @@ struct Absence {
     restarts: u32,
 }
 
-async fn look(tools: &Tools, api_answers: bool, absence: &mut Option<Absence>) -> Result<()> {
+#[derive(Default)]
+struct Record {
+    /// Since this agent started, or last restarted kube-proxy.
+    has_seen_rules: bool,
+    absence: Option<Absence>,
+}
+
+/// Whether kube-proxy has written its rules once.
+#[derive(Clone, Copy)]
+enum FirstSync {
+    Done,
+    Pending,
+    /// Its metrics cannot be read, as while it starts on a starved host.
+    Untold {
+        had_rules: bool,
+    },
+}
+
+async fn look(tools: &Tools, api_answers: bool, record: &mut Record) -> Result<()> {
+    let are_there = api_answers && has_rules(tools).await?;
+    record.has_seen_rules |= are_there;
     // A new kube-proxy could not list the Services, while this one still knows them.
-    if !api_answers || has_rules(tools).await? {
-        *absence = None;
+    if !api_answers || are_there {
+        record.absence = None;
         return Ok(());
     }
-    let absence = absence.get_or_insert_with(|| Absence { since: Instant::now(), restarts: 0 });
+    let absence = record.absence.get_or_insert_with(|| Absence { since: Instant::now(), restarts: 0 });
     for proxy in running_proxies()? {
-        let synced = ask_if_synced(proxy.metrics).await;
+        let first_sync = match ask_if_synced(proxy.metrics).await {
+            Some(true) => FirstSync::Done,
+            Some(false) => FirstSync::Pending,
+            None => FirstSync::Untold { had_rules: record.has_seen_rules },
+        };
         // The rules are looked for again, since its first sync may have ended just now.
-        if is_restart_due(synced, absence.since.elapsed(), absence.restarts) && !has_rules(tools).await? {
+        if is_restart_due(first_sync, absence.since.elapsed(), absence.restarts) && !has_rules(tools).await? {
             tracing::warn!(target: "keelson_agent", "kube-proxy's rules are gone, so it is restarted");
             proxy.restart()?;
             *absence = Absence { since: Instant::now(), restarts: absence.restarts + 1 };
+            record.has_seen_rules = false;
         }
     }
     Ok(())
 }
 
-/// `synced` is `None` if kube-proxy does not say. One that has yet to write its rules is left to do so, and
-/// restarts that did not help come ever more slowly.
-fn is_restart_due(synced: Option<bool>, waited: Duration, restarts: u32) -> bool {
+/// One that has yet to write its rules is left to do so, and restarts that did not help come ever more slowly.
+fn is_restart_due(first_sync: FirstSync, waited: Duration, restarts: u32) -> bool {
     let pause = Duration::from_secs(2u64.saturating_pow(restarts) - 1).min(LONGEST_PAUSE);
-    match synced {
-        Some(true) => waited >= pause,
-        Some(false) => false,
-        None => waited >= PATIENCE * (restarts + 1),
+    match first_sync {
+        FirstSync::Done => waited >= pause,
+        FirstSync::Pending => false,
+        FirstSync::Untold { had_rules } => waited >= if had_rules { PATIENCE } else { LONGEST_PAUSE },
     }
 }
 
@@ -180,12 +204,14 @@ mod tests {
 
     #[test]
     fn only_a_proxy_that_has_lost_its_rules_is_restarted_at_once() {
-        let due = |synced, waited, restarts| is_restart_due(synced, Duration::from_secs(waited), restarts);
-        assert!(due(Some(true), 0, 0));
-        assert!(!due(Some(false), 3600, 0));
-        assert!(!due(None, 29, 0) && due(None, 30, 0));
-        assert!(!due(Some(true), 30, 5) && due(Some(true), 31, 5));
-        assert!(due(Some(true), 600, 1000));
+        let due = |sync, waited, restarts| is_restart_due(sync, Duration::from_secs(waited), restarts);
+        let [silent, starting] = [true, false].map(|had_rules| FirstSync::Untold { had_rules });
+        assert!(due(FirstSync::Done, 0, 0));
+        assert!(!due(FirstSync::Pending, 3600, 0));
+        assert!(!due(silent, 29, 0) && due(silent, 30, 0));
+        assert!(!due(starting, 300, 0) && due(starting, 600, 0));
+        assert!(!due(FirstSync::Done, 30, 5) && due(FirstSync::Done, 31, 5));
+        assert!(due(FirstSync::Done, 600, 1000));
     }
 
     #[test]

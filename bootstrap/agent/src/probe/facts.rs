@@ -11,6 +11,8 @@ use keelson_host::{Facts, Interface, Route};
 
 use super::{files, kernel, ports, selinux};
 
+const IPVS_HEADINGS: usize = 3;
+
 /// Empty if it cannot be read: most of these files are absent on some host.
 pub fn text(path: impl AsRef<Path>) -> String {
     fs::read(path).map(|bytes| String::from_utf8_lossy(&bytes).trim().to_owned()).unwrap_or_default()
@@ -39,6 +41,8 @@ pub fn gather() -> io::Result<Facts> {
         ),
         initial_network_namespace: kernel::in_initial_network_namespace(),
         swap: kernel::swap(&text("/proc/swaps")),
+        balances_load: text("/proc/net/ip_vs").lines().count() > IPVS_HEADINGS
+            && !Path::new("/sys/class/net/kube-ipvs0").exists(),
         listening: ports::listening().into_iter().map(|(port, _)| port).collect(),
         cgroup_controllers: kernel::cgroup_controllers(),
         docker_certificates: docker_certificates(Path::new("/etc/docker/certs.d"))?,

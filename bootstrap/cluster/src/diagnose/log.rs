@@ -116,6 +116,22 @@ pub fn extras(cluster: &Cluster, component: Component) -> Option<&Extras> {
 
 /// The key of the cluster file, as a dotted path, that a component's fatal line points to.
 pub fn blamed_key(cluster: &Cluster, component: Component, fatal: &str) -> Option<String> {
+    let own_configuration = match component {
+        Component::Containerd if ["plugin", "TOML"].iter().any(|word| fatal.contains(word)) => {
+            Some("services.containerd.config")
+        }
+        Component::Kubelet
+            if ["kubelet config", "KubeletConfiguration"].iter().any(|it| fatal.contains(it)) =>
+        {
+            Some("services.kubelet.config")
+        }
+        _ => None,
+    };
+    let in_configuration = own_configuration.filter(|key| cluster.lines.of(key).is_some());
+    blamed_flag_or_file(cluster, component, fatal).or(in_configuration.map(str::to_owned))
+}
+
+fn blamed_flag_or_file(cluster: &Cluster, component: Component, fatal: &str) -> Option<String> {
     let (extras, service) = (extras(cluster, component)?, component.service_key()?);
     let single = extras.args.iter().map(|(flag, value)| ("extra_args", flag, value));
     let repeated = extras

@@ -17,12 +17,14 @@ use crate::{Site, each};
 
 /// Pods may use any port, and this is the canaries'.
 const BETWEEN_PODS: Port = Port::Tcp(7);
+const FIRST_ZONE: &str = "0-pods";
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Need {
     PodsToApi,
     PodsToKubelet,
     PodsToPods,
+    NodeToPods,
     FromNodes,
 }
 
@@ -64,7 +66,7 @@ fn needs(cluster: &Cluster, host: Member, facts: &Facts, all: &[Member]) -> Vec<
         sources,
         destination: host.address,
         port,
-        in_link: in_link.to_owned(),
+        in_link: Some(in_link.to_owned()),
         out_link: None,
         through_service: false,
     };
@@ -88,7 +90,7 @@ fn needs(cluster: &Cluster, host: Member, facts: &Facts, all: &[Member]) -> Vec<
     }
     // An addon's network has links and rules of its own.
     if cluster.network.built_in.is_some() {
-        let SamplePods { own, neighbour, remote } = SamplePods::of(cluster.network.pod_range, facts);
+        let SamplePods { gateway, own, neighbour, remote } = SamplePods::of(cluster.network.pod_range, facts);
         if host.node.has(Role::ControlPlane) {
             add(
                 Need::PodsToApi,
@@ -102,6 +104,8 @@ fn needs(cluster: &Cluster, host: Member, facts: &Facts, all: &[Member]) -> Vec<
             ..to_host(vec![source], in_link, BETWEEN_PODS)
         };
         add(Need::PodsToPods, between(own, BRIDGE, neighbour, BRIDGE));
+        // The kubelet's probes, and the API server's calls to webhooks.
+        add(Need::NodeToPods, Flow { in_link: None, ..between(gateway, BRIDGE, own, BRIDGE) });
         if cluster.nodes.len() > 1 {
             let link = if ports::overlay(cluster).is_some() { TUNNEL } else { uplink };
             add(Need::PodsToPods, between(own, BRIDGE, remote, link));
@@ -114,6 +118,7 @@ fn needs(cluster: &Cluster, host: Member, facts: &Facts, all: &[Member]) -> Vec<
 
 /// Addresses that pods could have.
 struct SamplePods {
+    gateway: Ipv4Addr,
     own: Ipv4Addr,
     neighbour: Ipv4Addr,
     remote: Ipv4Addr,
@@ -130,7 +135,7 @@ impl SamplePods {
         let elsewhere = [nth(range.network(), 3), nth(range.network(), 256 + 3)];
         let remote =
             elsewhere.into_iter().find(|pod| *pod != own && range.contains(pod)).unwrap_or(nth(share, 5));
-        Self { own, neighbour: nth(share, 4), remote }
+        Self { gateway: nth(share, 1), own, neighbour: nth(share, 4), remote }
     }
 }
 
@@ -174,15 +179,18 @@ pub fn check(cluster: &Cluster, survey: &Survey) -> Vec<Finding> {
     let goals = needs.iter().map(|need| match need {
         Need::PodsToApi => "this node's API server",
         Need::PodsToKubelet => "this node's kubelet",
+        Need::NodeToPods => "being reached by this node",
         Need::PodsToPods | Need::FromNodes => "other pods",
     });
     let line = |Blocked { flow, firewall, .. }: &&Blocked| {
         let (sources, Flow { in_link, destination, port, .. }) = (some_of(&flow.sources), flow);
+        let from =
+            in_link.as_ref().map_or("the host itself".to_owned(), |link| format!("{sources} on {link}"));
         match &flow.out_link {
-            Some(out_link) => format!(
-                "{firewall} does not forward from {sources} on {in_link} to {destination} on {out_link}"
-            ),
-            None => format!("{firewall} stops {port} from {sources} on {in_link} to {destination}"),
+            Some(out_link) => {
+                format!("{firewall} does not forward from {from} to {destination} on {out_link}")
+            }
+            None => format!("{firewall} stops {port} from {from} to {destination}"),
         }
     };
     let finding = Finding::error(
@@ -230,6 +238,9 @@ fn commands(pods: Ipv4Net, blocked: &[&Blocked]) -> Vec<String> {
     // Not `--reload`, which would drop what an administrator has opened for now only.
     let now_and_at_boot =
         |options: &str| [format!("firewall-cmd {options}"), format!("firewall-cmd --permanent {options}")];
+    let is_claimed = (blocked.iter()).any(|it| {
+        it.need != Need::FromNodes && matches!(it.firewall, Firewall::Firewalld { by_source: true, .. })
+    });
     for Blocked { need, flow, firewall } in blocked.iter().copied() {
         let (protocol, port) =
             (if matches!(flow.port, Port::Tcp(_)) { "tcp" } else { "udp" }, flow.port.number());
@@ -238,26 +249,35 @@ fn commands(pods: Ipv4Net, blocked: &[&Blocked]) -> Vec<String> {
             _ => vec![pods.to_string()],
         };
         match (firewall, need) {
-            (Firewall::Firewalld { zone }, Need::FromNodes) => {
+            (Firewall::Firewalld { zone, .. }, Need::FromNodes) => {
                 zone_ports
                     .entry(zone.as_deref())
                     .or_default()
                     .insert(format!("--add-port={port}/{protocol}"));
             }
+            // Of the zones that have a source for an address, the first by name takes it. A new one needs a reload.
+            (Firewall::Firewalld { .. }, _) if is_claimed => commands.extend([
+                format!("firewall-cmd --permanent --new-zone={FIRST_ZONE}"),
+                format!("firewall-cmd --permanent --zone={FIRST_ZONE} --set-target=ACCEPT"),
+                format!("firewall-cmd --permanent --zone={FIRST_ZONE} --add-source={pods}"),
+                "firewall-cmd --reload".to_owned(),
+            ]),
             (Firewall::Firewalld { .. }, _) => {
                 commands.extend(now_and_at_boot(&format!("--zone=trusted --add-source={pods}")))
             }
             (Firewall::Ufw, Need::PodsToPods) => {
-                commands.extend(["from", "to"].map(|end| format!("ufw route allow {end} {pods}")))
+                commands.extend(["from", "to"].map(|end| format!("ufw route prepend allow {end} {pods}")))
             }
-            (Firewall::Ufw, _) => commands.extend(
-                sources
-                    .iter()
-                    .map(|source| format!("ufw allow from {source} to any port {port} proto {protocol}")),
-            ),
+            (Firewall::Ufw, Need::NodeToPods) => commands.push(format!("ufw prepend allow out to {pods}")),
+            (Firewall::Ufw, _) => commands.extend(sources.iter().map(|source| {
+                format!("ufw prepend allow from {source} to any port {port} proto {protocol}")
+            })),
             (Firewall::Iptables, Need::PodsToPods) => {
                 commands
                     .extend(["-s", "-d"].map(|end| format!("iptables -I FORWARD {end} {pods} -j ACCEPT")));
+            }
+            (Firewall::Iptables, Need::NodeToPods) => {
+                commands.push(format!("iptables -I OUTPUT -d {pods} -j ACCEPT"))
             }
             (Firewall::Iptables, _) => {
                 commands.push(format!(
@@ -269,6 +289,9 @@ fn commands(pods: Ipv4Net, blocked: &[&Blocked]) -> Vec<String> {
                 ["saddr", "daddr"]
                     .map(|end| format!("nft insert rule {} ip {end} {pods} accept", plain(chain))),
             ),
+            (Firewall::Nftables { chain }, Need::NodeToPods) => {
+                commands.push(format!("nft insert rule {} ip daddr {pods} accept", plain(chain)));
+            }
             (Firewall::Nftables { chain }, _) => commands.extend(sources.iter().map(|source| {
                 format!("nft insert rule {} ip saddr {source} {protocol} dport {port} accept", plain(chain))
             })),

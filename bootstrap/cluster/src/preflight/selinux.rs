@@ -4,12 +4,14 @@ use std::collections::BTreeSet;
 
 use futures::future::join_all;
 use keelson_core::{Code, Finding};
-use keelson_host::selinux::{Access, Labelled, Selinux};
+use keelson_host::selinux::{Access, Context, Labelled, Selinux};
 use keelson_spec::Cluster;
 
 use super::Subject;
 use super::survey::Survey;
 use crate::selinux::SOME_PODS_LEVEL;
+
+const LOGIND_UNIT: &str = "/usr/lib/systemd/system/systemd-logind.service";
 
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct Need {
@@ -22,14 +24,17 @@ struct Bound {
     label: Labelled,
 }
 
-fn needs(selinux: &Selinux, has_systemd: bool, bound: &[Bound]) -> Vec<Need> {
+/// `logind` is the label of its unit, on a host with systemd.
+fn needs(selinux: &Selinux, logind: Option<&Context>, bound: &[Bound]) -> Vec<Need> {
     let Selinux { own, engine, init, .. } = selinux;
     let mut needs = Vec::new();
     let mut add = |purpose: &str, access| needs.push(Need { purpose: purpose.to_owned(), access });
     for Bound { path, label } in bound {
         add(&format!("Docker to mount {path}"), Access::new(engine, &label.context, &label.class, "mounton"));
     }
-    if has_systemd {
+    if let Some(unit) = logind {
+        // systemd counts any signal to a service as a stop.
+        add("the kubelet to have logind delay a shutdown", Access::new(own, unit, "service", "stop"));
         add("the kubelet to make pods' cgroups", Access::new(own, init, "system", "start stop status"));
     }
     if let Some(pod) = &selinux.pod {
@@ -39,7 +44,7 @@ fn needs(selinux: &Selinux, has_systemd: bool, bound: &[Bound]) -> Vec<Need> {
         add(confine, Access::new(own, pod, "process2", "nnp_transition nosuid_transition"));
         let streams = "a pod to use its standard streams";
         add(streams, Access::new(pod, own, "fd", "use"));
-        add(streams, Access::new(pod, own, "fifo_file", "read write getattr"));
+        add(streams, Access::new(pod, own, "fifo_file", "open read write append getattr ioctl"));
     }
     needs
 }
@@ -52,7 +57,8 @@ pub async fn unmet(cluster: &Cluster, host: &Subject) -> Result<Vec<Need>, Findi
         Some(Bound { label: host.probe.label(&path).await.ok()?, path })
     });
     let bound: Vec<_> = join_all(labels).await.into_iter().flatten().collect();
-    let asking = needs(selinux, host.facts.systemd, &bound).into_iter().map(|need| async move {
+    let logind = if host.facts.systemd { Some(host.probe.label(LOGIND_UNIT).await?.context) } else { None };
+    let asking = needs(selinux, logind.as_ref(), &bound).into_iter().map(|need| async move {
         let denied = host.probe.denied(vec![need.access]).await?.pop();
         Ok(denied.map(|access| Need { purpose: need.purpose, access }))
     });
@@ -102,8 +108,6 @@ fn rule(access: &Access) -> String {
 
 #[cfg(test)]
 pub(super) mod tests {
-    use keelson_host::selinux::Context;
-
     use super::*;
 
     fn context(type_name: &str) -> Context {
@@ -121,7 +125,7 @@ pub(super) mod tests {
             path: format!("/{type_name}"),
             label: Labelled { exists: true, context: context(type_name), class: "dir".into(), mode: 0o700 },
         };
-        needs(&enforcing(), true, &types.iter().map(bound).collect::<Vec<_>>())
+        needs(&enforcing(), Some(&context("systemd_unit_t")), &types.iter().map(bound).collect::<Vec<_>>())
     }
 
     #[test]

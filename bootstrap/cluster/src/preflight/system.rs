@@ -36,6 +36,7 @@ pub fn check(cluster: &Cluster, survey: &Survey) -> Vec<Finding> {
         cgroup_controllers,
         kernel_modules,
         swap,
+        virtual_servers,
         memory,
         resolver,
         other_cni,
@@ -196,6 +197,24 @@ fn swap(cluster: &Cluster, survey: &Survey) -> Option<Finding> {
             .evidence(format!("/proc/swaps lists {}", units::bytes(survey.facts.swap)))
             .remedy("Run `swapoff -a` and take it out of /etc/fstab, or set `services.kubelet.fail_swap_on: false`.")
             .line(cluster.lines.of("services.kubelet.extra_args.fail-swap-on").or(cluster.lines.of("services.kubelet.fail_swap_on")))
+    })
+}
+
+fn virtual_servers(cluster: &Cluster, survey: &Survey) -> Option<Finding> {
+    let flags = &cluster.kube_proxy.args;
+    let mode = flags.get("proxy-mode")?;
+    let deletes_them = mode == "nftables" || (mode == "ipvs" && !flags.contains_key("ipvs-exclude-cidrs"));
+    (survey.facts.balances_load && deletes_them).then(|| {
+        Finding::error(
+            Code::ProxyModeHarmful,
+            format!("in {mode} mode, kube-proxy would delete this host's virtual servers"),
+        )
+        .component("kube-proxy")
+        .evidence("/proc/net/ip_vs lists some that are not kube-proxy's")
+        .remedy(
+            "Remove `proxy-mode` from the file. In IPVS mode, `ipvs-exclude-cidrs` spares their addresses.",
+        )
+        .line(cluster.lines.of("services.kubeproxy.extra_args.proxy-mode"))
     })
 }
 

@@ -220,7 +220,7 @@ fn blocked(need: Need, source: &str, port: Port, firewall: Firewall) -> Blocked 
         sources: vec![source.parse().unwrap()],
         destination: [192, 0, 2, 1].into(),
         port,
-        in_link: "eth0".into(),
+        in_link: Some("eth0".into()),
         out_link: None,
         through_service: false,
     };
@@ -230,7 +230,7 @@ fn blocked(need: Need, source: &str, port: Port, firewall: Firewall) -> Blocked 
 #[test]
 fn a_closed_port_comes_with_the_commands_of_the_firewall_that_closes_it() {
     let mut world = world(&[ALL, "worker"], "");
-    let firewalld = || Firewall::Firewalld { zone: Some("work".into()) };
+    let firewalld = || Firewall::Firewalld { zone: Some("work".into()), by_source: false };
     world.hosts[1].measured.obstacles.certain = [Port::Tcp(10250), Port::Udp(8472)]
         .map(|port| blocked(Need::FromNodes, "192.0.2.1", port, firewalld()))
         .into();
@@ -257,7 +257,7 @@ fn a_firewall_that_stops_pods_is_an_error_unless_a_standing_node_lacks_only_metr
     assert_eq!(brief(&api), ["Error firewall-blocks-pods n1"]);
     assert_eq!(
         api[0].remedy,
-        "On n1, run as root:\n  ufw allow from 10.42.0.0/16 to any port 6443 proto tcp"
+        "On n1, run as root:\n  ufw prepend allow from 10.42.0.0/16 to any port 6443 proto tcp"
     );
     assert_eq!(
         brief(&findings(world(&[ALL], ""), Need::PodsToKubelet, 10250)),
@@ -352,6 +352,21 @@ fn what_a_node_takes_for_granted_stops_a_new_one_and_warns_of_a_standing_one() {
         assert_eq!(brief(&world.findings()), [format!("Error {code} n1")]);
         assert_eq!(brief(&world.standing().findings()), [format!("Warning {code} n1")]);
     }
+}
+
+#[test]
+fn no_mode_of_kube_proxy_may_delete_the_hosts_own_virtual_servers() {
+    let findings = |flags: &str| {
+        let mut world = world(&[ALL], &format!("services: {{kubeproxy: {{extra_args: {{{flags}}}}}}}"));
+        world.hosts[0].facts.balances_load = true;
+        brief(&world.findings())
+    };
+    for flags in ["proxy-mode: ipvs", "proxy-mode: nftables"] {
+        assert_eq!(findings(flags), ["Error proxy-mode-harmful n1"]);
+    }
+    assert!(
+        findings("").is_empty() && findings("proxy-mode: ipvs, ipvs-exclude-cidrs: 192.0.2.0/24").is_empty()
+    );
 }
 
 #[test]

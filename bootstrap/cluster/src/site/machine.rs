@@ -58,6 +58,7 @@ impl Machine {
             can_size_conntrack: facts.initial_network_namespace,
             kernel: engine.kernel.clone(),
             systemd: facts.systemd,
+            balances_load: facts.balances_load,
             can_confine_pods: facts.selinux.as_ref().is_some_and(|selinux| selinux.pod.is_some()),
             resolver_settings: facts.resolver_settings.clone(),
             resolver: Resolver::choose(&facts.nameservers, &facts.resolved_nameservers),

@@ -320,6 +320,9 @@ codes! {
         SwapOn = "swap-on",
             "Swap is on, and `fail_swap_on` is set.",
             "Switch one of them off.";
+        ProxyModeHarmful = "proxy-mode-harmful",
+            "The host has IPVS virtual servers of its own, which kube-proxy would delete in the mode that the file sets.",
+            "Remove `proxy-mode`, or in IPVS mode list them in `ipvs-exclude-cidrs`.";
         CgroupDriver = "cgroup-driver",
             "`extra_args` force the systemd cgroup driver on a host without systemd.",
             "Remove the flag.";

@@ -228,6 +228,8 @@ pub struct Facts {
     pub initial_network_namespace: bool,
     /// Bytes of swap that are switched on.
     pub swap: u64,
+    /// IPVS has virtual servers, and they are not kube-proxy's.
+    pub balances_load: bool,
     pub listening: BTreeSet<Port>,
     pub cgroup_controllers: BTreeSet<String>,
     /// By registry, the names of the files in its directory under `/etc/docker/certs.d`.
@@ -320,7 +322,8 @@ pub struct Flow {
     pub sources: Vec<Ipv4Addr>,
     pub destination: Ipv4Addr,
     pub port: Port,
-    pub in_link: String,
+    /// `None` if they are the host's own.
+    pub in_link: Option<String>,
     /// `None` if they are for the host itself.
     pub out_link: Option<String>,
     /// Whether the destination has replaced a Service's address.
@@ -349,6 +352,8 @@ pub enum Firewall {
     /// With the zone that the host's own incoming traffic fell into.
     Firewalld {
         zone: Option<String>,
+        /// A zone claimed it for its source address, and so may come before `trusted`.
+        by_source: bool,
     },
     Iptables,
     /// With the family, table and name of the chain on the hook.

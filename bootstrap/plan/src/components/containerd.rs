@@ -41,6 +41,8 @@ pub fn container(setting: &Setting) -> Result<Container, Finding> {
         "root": format!("{}/containerd", setting.cluster.data_dir()),
         "state": CONTAINERD_STATE,
         "disabled_plugins": DISABLED_PLUGINS,
+        // Otherwise containerd only warns of a bad setting for pods, and serves without them.
+        "required_plugins": [CRI_PLUGIN],
         "grpc": {"address": CONTAINERD_SOCKET},
         "plugins": {CRI_PLUGIN: cri},
     });

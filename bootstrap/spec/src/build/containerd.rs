@@ -19,11 +19,12 @@ struct Reserved {
 const FIXED_PLACE: &str = "Remove it: the kubelet, the agent and `remove` rely on keelson's value.";
 const OWN_KEYS: &str = "Use `services.containerd.registries`, and `private_registries` for logins.";
 
-const RESERVED: [Reserved; 11] = [
+const RESERVED: [Reserved; 12] = [
     Reserved {
         path: &["root"],
         remedy: "Use `prefix_path`, or mount a disk at the data directory's `containerd`.",
     },
+    Reserved { path: &["required_plugins"], remedy: "Remove it." },
     Reserved { path: &["state"], remedy: FIXED_PLACE },
     Reserved { path: &["grpc", "address"], remedy: FIXED_PLACE },
     Reserved {

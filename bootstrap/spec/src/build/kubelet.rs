@@ -75,7 +75,12 @@ fn set_elsewhere(field: &str) -> Option<String> {
     let flag = match field {
         "clusterDomain" => return Some("Use `services.kubelet.cluster_domain`.".into()),
         "failSwapOn" => return Some("Use `services.kubelet.fail_swap_on`.".into()),
-        "containerRuntimeEndpoint" | "imageServiceEndpoint" | "healthzPort" | "port" => {
+        "containerRuntimeEndpoint"
+        | "imageServiceEndpoint"
+        | "healthzPort"
+        | "port"
+        | "cgroupRoot"
+        | "podLogsDir" => {
             return Some("Remove it.".into());
         }
         "cgroupDriver" => "cgroup-driver",

@@ -3,7 +3,7 @@
 use std::cmp::Reverse;
 
 use jiff::Timestamp;
-use keelson_format::changes::{Name, Timeline, Window};
+use keelson_format::changes::{Name, Place, Timeline, Window};
 use keelson_format::{BUMP, Record, misdated};
 use serde::Serialize;
 
@@ -73,10 +73,21 @@ pub(super) fn lineages(mut windows: Vec<Held<Window>>, now: Timestamp) -> Vec<Li
     let ends: Vec<_> = windows.iter().map(|held| (held.item.until, held.item.last_revision)).collect();
     let is_misdated = misdated::among(ends.into_iter(), now);
     let spans: Vec<_> = windows.iter().map(|held| (held.item.from, held.item.last_revision)).collect();
-    // What a clock far ahead has dated goes before the first window that got further.
+    let bases = windows.iter().flat_map(|held| &held.item.bases).map(|base| &base.summary);
+    let followers: Vec<_> = bases.filter(|it| !it.follows.is_empty()).cloned().collect();
+    let is_placed = |window: &Window| {
+        let saw_fall = |base: &Record| base.summary.fell_from().is_some();
+        let is_followed = |base: &Record| followers.iter().any(|later| later.found(&base.summary).is_some());
+        window.bases.iter().any(|base| saw_fall(base) || is_followed(base))
+    };
+    // Unless a save has placed it, what a clock far ahead has dated goes before the first window that got further.
     let start = |window: &Window| match is_misdated((window.until, window.last_revision)) {
-        true => spans.iter().filter(|(_, last)| *last > window.last_revision).map(|(from, _)| *from).min(),
-        false => Some(window.from),
+        true if !is_placed(window) => spans
+            .iter()
+            .filter(|(_, last)| *last > window.last_revision)
+            .map(|(from, _)| Place::at(*from))
+            .min(),
+        _ => Some(window.place()),
     };
     windows.sort_by_cached_key(|held| (start(&held.item), held.item.first_revision, held.store));
 
@@ -115,7 +126,7 @@ impl Lineage {
         let is_concurrent = window.from <= end.time
             || (window.segments.is_empty() && window.from.duration_since(end.time) <= misdated::SKEW);
         let slack = if is_concurrent { reached / 10 } else { 0 };
-        self.windows.iter().all(|own| own.is_on_etcd_of(window))
+        self.windows.iter().all(|own| own.is_on_etcd_of(window) && !window.is_seen_to_fall_from(own))
             && start >= reached - slack
             && start.saturating_sub(end.revision) < BUMP / 2
     }

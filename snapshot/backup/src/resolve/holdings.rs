@@ -88,6 +88,12 @@ impl Holdings {
             .remedy(format!("Mend the store. To take the best that the others have, give `{instead}`.")))
     }
 
+    /// Goes on as if no store had these. Gives whether there were any.
+    pub fn forget(&mut self, segments: &[Name]) -> bool {
+        self.listed.iter_mut().for_each(|holding| holding.segments.retain(|name| !segments.contains(name)));
+        !segments.is_empty()
+    }
+
     /// Those that hold a route's segments.
     pub fn stores_of(&self, route: &Route) -> Vec<&dyn Store> {
         let holdings = route.store.map_or(self.listed.as_slice(), |place| &self.listed[place..=place]);

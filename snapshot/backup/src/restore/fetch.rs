@@ -2,18 +2,18 @@
 
 use std::collections::HashMap;
 use std::path::{Path, PathBuf};
-use std::sync::Arc;
+use std::sync::{Arc, Mutex, PoisonError};
 
 use aws_lc_rs::digest::{SHA256, digest};
 use jiff::Timestamp;
 use keelson_core::{Code, Events, Finding};
-use keelson_format::changes::{Point, Route};
+use keelson_format::changes::{Name, Point, Route};
 use keelson_format::mvcc::{self, Change};
 use keelson_format::resolve::not_found;
-use keelson_format::{Keyring, Unpack, Verified, bolt, naming};
+use keelson_format::{Keyring, Summary, Unpack, Verified, bolt, naming};
 use serde::Serialize;
 
-use super::replay::Replay;
+use super::replay::{Replay, Sources};
 use crate::resolve::{Holdings, LATEST, Meaning, interpret, look_up};
 use crate::store::{S3Settings, Store};
 use crate::{Located, blocking, open_any, resolve};
@@ -106,7 +106,7 @@ async fn fetch_until(
         Meaning::Object(copy) => (Some(copy.object), all),
     };
     let base = object.as_deref().map(|object| naming::of_archive(object).unwrap_or(object));
-    let holdings = Holdings::read(&stores).await;
+    let mut holdings = Holdings::read(&stores).await;
     let choice = match base {
         Some(name) => holdings.choice_for(name)?,
         None => holdings.choice_for_latest(source.cluster_id.as_deref(), events)?,
@@ -120,17 +120,26 @@ async fn fetch_until(
         Some(best) if base.is_none() || point == Point::End => holdings.require_all(&exactly(best))?,
         _ => holdings.failures().for_each(|finding| events.warn(finding.clone())),
     }
-    let mut refusal = None;
+    let (mut refusal, damaged) = (None, Mutex::default());
     while !routes.is_empty() {
         refusal.take().into_iter().for_each(|finding| events.warn(finding));
         let route = routes.remove(0);
-        match follow(source, &holdings, &route, base.is_none(), path, events).await {
+        match follow(source, &holdings, &route, base.is_none(), path, &damaged, events).await {
             Ok(fetched) => return Ok(fetched),
             Err(finding) if finding.code == Code::SnapshotHadCorrupt => {
                 corrupt.push(route.base.summary.name.clone());
                 routes = choice.routes(base, point, &corrupt)?;
             }
             Err(finding) => refusal = Some(finding),
+        }
+        // Each store's own changes have failed. What is sound of them may still lead to the same point.
+        if routes.is_empty() && stores.len() > 1 {
+            let found = std::mem::take(&mut *damaged.lock().unwrap_or_else(PoisonError::into_inner));
+            if holdings.forget(&found) {
+                let Summary { name, cluster_id, .. } = &route.base.summary;
+                routes =
+                    holdings.choice_of(cluster_id).routes(Some(name), route.stop, &[]).unwrap_or_default();
+            }
         }
     }
     Err(refusal.unwrap_or_else(|| not_found("the snapshot", "it has no copy")))
@@ -152,6 +161,7 @@ async fn follow(
     route: &Route,
     is_latest: bool,
     path: &Path,
+    damaged: &Mutex<Vec<Name>>,
     events: &Events,
 ) -> Result<Fetched, Finding> {
     let stores = holdings.stores_of(route);
@@ -159,7 +169,8 @@ async fn follow(
     copies.sort_by_key(|copy| stores.iter().all(|store| store.location() != copy.store.location()));
     let fetched = open(source, &copies, path, events).await?;
     let scratch = path.parent().unwrap_or(path);
-    let replay = Replay::read(&stores, route, &fetched.snapshot, &source.keyring, scratch, events).await?;
+    let sources = Sources { stores, keyring: &source.keyring, damaged };
+    let replay = Replay::read(&sources, route, &fetched.snapshot, scratch, events).await?;
     Ok(Fetched { replay: replay.time.map(|_| replay), ..fetched })
 }
 

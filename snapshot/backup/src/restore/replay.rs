@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 use std::fs::File;
 use std::io::{self, BufRead, BufReader, BufWriter, Read, Seek, Write};
 use std::path::Path;
+use std::sync::{Mutex, PoisonError};
 
 use futures::{FutureExt, StreamExt, stream};
 use keelson_core::{Code, Events, Finding};
@@ -27,12 +28,19 @@ pub(super) struct Replay {
     pub tip: Option<String>,
 }
 
+/// Where a route's segments are read from.
+pub(super) struct Sources<'a> {
+    pub stores: Vec<&'a dyn Store>,
+    pub keyring: &'a Keyring,
+    /// Gets each segment that turns out to be damaged.
+    pub damaged: &'a Mutex<Vec<Name>>,
+}
+
 impl Replay {
     pub async fn read(
-        stores: &[&dyn Store],
+        sources: &Sources<'_>,
         route: &Route,
         base: &Verified,
-        keyring: &Keyring,
         scratch: &Path,
         events: &Events,
     ) -> Result<Self, Finding> {
@@ -41,12 +49,12 @@ impl Replay {
         let mut replay = Self { spool, revision, time: None, leases: BTreeMap::new(), tip };
         let mut names = route.segments.clone();
         // The sidecar goes on merging while the snapshot and the segments are downloaded.
-        while let Err(finding) = replay.read_from(stores, &names, route, base, keyring, events).await {
+        while let Err(finding) = replay.read_from(sources, &names, route, base, events).await {
             if finding.code != Code::ChangesMoved {
                 return Err(finding);
             }
             let mut listed = Vec::new();
-            for store in stores {
+            for store in &sources.stores {
                 listed.extend(changes::segments(*store).await?);
             }
             let rest = route.rest_among(&listed, replay.revision);
@@ -61,14 +69,13 @@ impl Replay {
 
     async fn read_from(
         &mut self,
-        stores: &[&dyn Store],
+        sources: &Sources<'_>,
         names: &[Name],
         route: &Route,
         base: &Verified,
-        keyring: &Keyring,
         events: &Events,
     ) -> Result<(), Finding> {
-        let reads: Vec<_> = names.iter().map(|name| fetch_from_any(stores, name, keyring).boxed()).collect();
+        let reads: Vec<_> = names.iter().map(|name| sources.fetch(name).boxed()).collect();
         let mut segments = stream::iter(reads).buffered(READS_AT_ONCE);
         while let Some(Found { segment, authenticity, location }) = segments.next().await.transpose()? {
             if base.authenticity == Authenticity::Authentic && authenticity != Authenticity::Authentic {
@@ -148,18 +155,25 @@ struct Found {
     location: String,
 }
 
-async fn fetch_from_any(stores: &[&dyn Store], name: &Name, keyring: &Keyring) -> Result<Found, Finding> {
-    let mut refusal = None;
-    for store in stores {
-        match changes::fetch_segment(*store, name, keyring).await {
-            Ok((segment, authenticity)) => {
-                return Ok(Found { segment, authenticity, location: store.locate(&name.to_string()) });
+impl Sources<'_> {
+    async fn fetch(&self, name: &Name) -> Result<Found, Finding> {
+        let mut refusal = not_found(&name.to_string(), "no store was given");
+        for store in &self.stores {
+            match changes::fetch_segment(*store, name, self.keyring).await {
+                Ok((segment, authenticity)) => {
+                    return Ok(Found { segment, authenticity, location: store.locate(&name.to_string()) });
+                }
+                Err(absent) if absent.code == Code::ChangesMoved => refusal = absent,
+                Err(finding) => {
+                    if finding.code == Code::ChangesDamaged {
+                        self.damaged.lock().unwrap_or_else(PoisonError::into_inner).push(name.clone());
+                    }
+                    return Err(finding);
+                }
             }
-            Err(absent) if absent.code == Code::ChangesMoved => refusal = Some(absent),
-            Err(finding) => return Err(finding),
         }
+        Err(refusal)
     }
-    Err(refusal.unwrap_or_else(|| not_found(&name.to_string(), "no store was given")))
 }
 
 fn read_entry(input: &mut impl Read, buffer: &mut Vec<u8>) -> io::Result<usize> {

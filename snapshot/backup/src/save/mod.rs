@@ -13,7 +13,7 @@ use std::time::Duration;
 use futures::future::{Either, join_all, select};
 use keelson_core::{Code, Events, Failure, Finding};
 use keelson_etcd::{Connection, Status};
-use keelson_format::changes::{Name, Precedence, Stored, Timeline};
+use keelson_format::changes::{Name, Precedence, Sighting, Stored, Timeline};
 use keelson_format::{IncludedFile, MacKey, Origin, Recipients, Record, Summary, naming, scratch_failed};
 use tokio::sync::oneshot;
 use tokio::time::timeout;
@@ -246,7 +246,8 @@ async fn start(
         answers.flat_map(|it| Timeline::of_cluster(&it.records, &it.segments, &cluster_id).stored()).collect()
     });
     // An earlier date would let `--at` start from a snapshot that holds later writes.
-    let Precedence { created, follows } = Precedence::after(&stored, revision, surroundings.clock.now());
+    let Precedence { created, follows } =
+        Precedence::after(&stored, Sighting { time: surroundings.clock.now(), revision }, request.origin);
     let summary = Summary {
         name: request.name.clone().unwrap_or_else(|| naming::generate(created, request.origin, &cluster_id)),
         created,

@@ -18,6 +18,8 @@ const LONGEST_GAP: Duration = Duration::from_secs(600);
 pub(crate) struct Log {
     /// Set while this sidecar records it.
     pub stored: Option<i64>,
+    /// The highest revision that was stored since the last snapshot. It outlasts the watch, and so a wipe.
+    pub(super) furthest: Option<i64>,
     /// What keeps it from going on.
     pub failing: Option<Halt>,
     pub(super) wants_snapshot: bool,
@@ -103,6 +105,7 @@ fn note(shared: &Shared, index: usize, report: Report) {
                     .step(format!("recording changes to {} from revision {revision}", store.location));
             }
             (store.log.stored, store.log.wants_snapshot) = (Some(revision), false);
+            store.log.furthest = store.log.furthest.max(Some(revision));
         }
         Report::NeedsSnapshot(why) => {
             if store.log.failing.replace(Halt::NeedsSnapshot(why)) != Some(Halt::NeedsSnapshot(why)) {

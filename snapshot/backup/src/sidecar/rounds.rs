@@ -247,7 +247,7 @@ impl Rounds {
             round.reports.push(report);
             followers.push(self.follow_up(claim, outcome));
         }
-        round.stored = Some(self.ends.borrow().concat());
+        round.stored = Some(self.stored());
         round.passed_over = passed_over.iter().map(|index| self.location(*index)).collect();
         let saving = async {
             match self.save(&due, round).await {
@@ -268,6 +268,19 @@ impl Rounds {
                 }
             }
         }
+    }
+
+    /// What the stores are known to hold, with what the recorders have added since.
+    fn stored(&self) -> Vec<Stored> {
+        let mut ends = self.ends.borrow_mut();
+        for (ends, store) in ends.iter_mut().zip(&mut self.shared.status().stores) {
+            let Some(recorded) = store.log.furthest.take() else { continue };
+            let below = ends.iter_mut().filter(|stored| stored.end.revision <= recorded);
+            if let Some(continued) = below.max_by_key(|stored| stored.end.revision) {
+                continued.end.revision = recorded;
+            }
+        }
+        ends.concat()
     }
 
     fn location(&self, index: usize) -> String {
@@ -321,7 +334,7 @@ impl Rounds {
         let end = Sighting { time: summary.created, revision: summary.revision };
         let ends = &mut self.ends.borrow_mut()[index];
         ends.retain(|stored| stored.seems_later_than(end));
-        ends.push(Stored { end, snapshots: vec![summary.name.clone()] });
+        ends.push(Stored::of([summary], end));
     }
 
     /// A store that is owed the snapshot needs no other, and is offered it soon.

@@ -13,7 +13,7 @@ mod time;
 mod timeline;
 mod window;
 
-pub use self::precedence::{Precedence, Stored};
+pub use self::precedence::{Place, Precedence, Predecessor, Stored};
 pub use self::proof::Proof;
 pub use self::revision::{Entry, Revision, encode_lease, revision_key};
 pub use self::route::{Point, Route};

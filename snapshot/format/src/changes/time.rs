@@ -93,7 +93,8 @@ fn since_epoch(text: &str) -> Result<Timestamp, String> {
 }
 
 fn in_words(text: &str) -> Result<Timestamp, String> {
-    let spaced = text.replace([',', '[', ']', '(', ')'], " ");
+    let spaced =
+        text.replace([',', '[', ']', '(', ')'], " ").replace("UTC +", "UTC+").replace("UTC -", "UTC-");
     let words = spaced.split_whitespace().map(bare_offset).collect::<Result<Vec<_>, _>>()?;
     let (zones, rest): (Vec<&str>, Vec<&str>) = words.into_iter().partition(|word| names_zone(word));
     let local = local_time(&rest.join(" ")).ok_or(FORMS)?;
@@ -186,6 +187,7 @@ mod tests {
             "2026-01-02 08:34:05 +05:30",
             "2026-01-01 22:04:05.000 -0500 EST",
             "2026-01-02 04:04:05 UTC+01:00",
+            "2026-01-02 04:04:05 UTC +01:00",
             "2026-01-01 22:04:05 (UTC-05:00)",
             "Fri Jan 02 2026 04:04:05 GMT+0100",
             "2026-01-02T04:04:05[Europe/Berlin]",

@@ -63,6 +63,11 @@ impl Timeline {
             let belongs = |window: &&mut Window| {
                 window.surrounds(record) || window.ends_with(record) || window.has_misdated(record)
             };
+            // Its date may be from a fast clock, and is not taken for the log's.
+            if let Some(window) = windows.iter_mut().find(|window| window.went_on_through(record)) {
+                window.bases.push(record.clone());
+                continue;
+            }
             match windows.iter_mut().find(belongs) {
                 Some(window) => {
                     window.until = window.until.max(created);
@@ -90,11 +95,9 @@ impl Timeline {
 
     /// What the next save comes after.
     pub fn stored(&self) -> Vec<Stored> {
-        let names = |window: &Window| window.bases.iter().map(|base| base.summary.name.clone()).collect();
-        self.windows
-            .iter()
-            .map(|window| Stored { end: window.known_end(), snapshots: names(window) })
-            .collect()
+        let of =
+            |window: &Window| Stored::of(window.bases.iter().map(|base| &base.summary), window.known_end());
+        self.windows.iter().map(of).collect()
     }
 
     /// Those in which changes were recorded.
@@ -196,6 +199,14 @@ impl Window {
             && summary.revision == self.last_revision
             && summary.tip.is_some()
             && summary.tip == self.tip
+            && self.etcd_cluster_id.as_ref() == Some(&summary.etcd_cluster_id)
+    }
+
+    /// Whether the snapshot's save found the log behind it, and the log has passed it since.
+    fn went_on_through(&self, record: &Record) -> bool {
+        let summary = &record.summary;
+        self.found_by(summary).is_some_and(|reached| reached <= summary.revision)
+            && summary.revision < self.last_revision
             && self.etcd_cluster_id.as_ref() == Some(&summary.etcd_cluster_id)
     }
 

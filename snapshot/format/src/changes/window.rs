@@ -137,17 +137,6 @@ impl Window {
         self.history().is_some() && self.history() == other.history()
     }
 
-    /// Whether the save of `record` found this window in a store.
-    pub(crate) fn was_begun_before(&self, record: &Record) -> bool {
-        let is_own = |name: &String| self.bases.iter().any(|base| base.summary.name == *name);
-        record.summary.follows.iter().any(is_own) && !is_own(&record.summary.name)
-    }
-
-    /// Whether it is known to have begun after `other`, whatever their dates.
-    pub(crate) fn follows(&self, other: &Window) -> bool {
-        self.bases.first().is_some_and(|first| other.was_begun_before(first))
-    }
-
     /// Those that lead from its snapshots, and those beyond a missing one.
     pub(super) fn all_segments(&self) -> impl Iterator<Item = &Name> {
         self.segments.iter().chain(&self.cut_off)

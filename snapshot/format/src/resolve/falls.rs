@@ -6,7 +6,7 @@ use keelson_core::{Code, Finding};
 use crate::BUMP;
 use crate::changes::{Point, Window};
 use crate::misdated::{SKEW, is_near};
-use crate::{Origin, Record};
+use crate::{Origin, Record, Summary};
 
 /// Starts the name of a manual snapshot by which an operator says that what came before is given up.
 const STARTED_ANEW: &str = "started-anew";
@@ -28,19 +28,23 @@ impl<'a> Falls<'a> {
         let bases = windows.iter().flat_map(|window| &window.bases).map(|record| &record.summary);
         let declarations =
             bases.filter(|it| it.origin == Origin::Manual && it.name.starts_with(STARTED_ANEW));
-        let anew = declarations.map(|summary| summary.created).max();
-        windows.retain(|window| Some(window.until) >= anew);
-        let all = windows.clone();
-        windows.sort_by_cached_key(|window| place_among(&all, window));
+        if let Some(anew) = declarations.max_by_key(|summary| summary.place()) {
+            windows.retain(|window| goes_on_after(window, anew));
+        }
+        windows.sort_by_key(|window| (window.place(), window.first_revision));
 
         let (mut sound, mut falls) = (Vec::<&Window>::new(), Vec::<Fall>::new());
         let mut is_fallen = false;
         for window in windows {
+            let fallen = falls.last().filter(|_| is_fallen).and_then(|fall| fall.after.last());
             // Only a restore's bump, or years of writes, takes an etcd this far.
-            let is_established = window.first_revision >= BUMP;
+            let is_established = window.first_revision >= BUMP
+                && !sound.iter().any(|earlier| window.is_seen_to_fall_from(earlier))
+                && fallen.is_none_or(|fallen| is_restored_since(window, fallen));
             let falls_now = sound.iter().any(|earlier| fell(earlier, window));
             // One member may come back empty while the others go on.
-            let goes_on_from_fall = is_fallen && sound.iter().all(|earlier| earlier.until < window.from);
+            let has_ended = |earlier: &&Window| earlier.until < window.from || has_not_moved(earlier, window);
+            let goes_on_from_fall = is_fallen && sound.iter().all(has_ended);
             if is_established || !(falls_now || goes_on_from_fall) {
                 is_fallen = false;
                 sound.push(window);
@@ -56,29 +60,40 @@ impl<'a> Falls<'a> {
 
     /// The fall that `latest` would land in. `None` is the newest snapshot as it is.
     pub fn at(&self, point: Option<Point>) -> Option<&Fall<'a>> {
-        let newest = self.sound.iter().flat_map(|window| &window.bases).map(|it| it.summary.created).max();
-        let is_meant = |window: &&Window| match point {
-            None => window.bases.iter().any(|record| Some(record.summary.created) >= newest),
-            Some(Point::End) => Some(window.known_end().time) >= newest,
-            Some(point) => holds(window, point),
+        let is_meant = |window: &&Window| {
+            let is_found =
+                |summary: &&Summary| window.bases.iter().any(|it| it.summary.found(summary).is_some());
+            let sound = self.sound.iter().flat_map(|sound| &sound.bases).map(|it| &it.summary);
+            let newest = sound.filter(|summary| !is_found(summary)).map(|summary| summary.created).max();
+            // A fast clock must not keep a fall the newest, once etcd has been restored and saved.
+            let is_over =
+                self.sound.iter().any(|later| later.first_revision >= BUMP && later.follows(window));
+            match point {
+                None => !is_over && window.bases.iter().any(|record| Some(record.summary.created) >= newest),
+                Some(Point::End) => !is_over && Some(window.known_end().time) >= newest,
+                Some(point) => holds(window, point),
+            }
         };
-        // A fast clock must not keep a fall the newest, once etcd has been restored and saved.
-        let is_over = |window: &&Window| {
-            let is_restored = |later: &&Window| later.first_revision >= BUMP && later.follows(window);
-            point.is_none_or(|point| point == Point::End) && self.sound.iter().any(is_restored)
-        };
-        self.falls.iter().rfind(|fall| fall.after.iter().any(|window| is_meant(window) && !is_over(window)))
+        self.falls.iter().rfind(|fall| fall.after.iter().any(is_meant))
     }
 }
 
-/// Sorts by date, but each window after those that it is known to follow.
-fn place_among(all: &[&Window], window: &Window) -> impl Ord + use<> {
-    let has_predecessors = window.bases.first().is_some_and(|first| !first.summary.follows.is_empty());
-    let others = if has_predecessors { all } else { &[] };
-    let misleading: Vec<_> =
-        others.iter().filter(|other| other.from >= window.from && window.follows(other)).collect();
-    let date = misleading.iter().map(|other| other.from).fold(window.from, Timestamp::max);
-    (date, misleading.len(), window.from, window.first_revision)
+/// Whether anything of `window` is from after the snapshot `declaration`.
+fn goes_on_after(window: &Window, declaration: &Summary) -> bool {
+    let is_after = |base: &Record| base.summary == *declaration || base.summary.found(declaration).is_some();
+    window.bases.iter().any(is_after)
+        || (window.until >= declaration.created
+            && window.found_by(declaration).is_none_or(|reached| reached < window.known_end().revision))
+}
+
+/// Whether `earlier` is still where the save that began `later` found it.
+fn has_not_moved(earlier: &Window, later: &Window) -> bool {
+    later.bases.first().and_then(|first| earlier.found_by(&first.summary))
+        >= Some(earlier.known_end().revision)
+}
+
+fn is_restored_since(window: &Window, fallen: &Window) -> bool {
+    !window.is_on_etcd_of(fallen) || window.first_revision.saturating_sub(fallen.last_revision) >= BUMP / 2
 }
 
 fn holds(window: &Window, point: Point) -> bool {
@@ -92,14 +107,10 @@ fn holds(window: &Window, point: Point) -> bool {
 /// draws level with `earlier` while that is still being recorded. What a save has seen for itself is beyond doubt.
 fn fell(earlier: &Window, later: &Window) -> bool {
     let start = later.first_revision;
-    if earlier.known_end().revision <= start || earlier.has_history_of(later) {
+    if earlier.known_end().revision <= start || earlier.has_history_of(later) || earlier.follows(later) {
         return false;
     }
-    let was_seen_higher = |base: &Record| {
-        base.summary.revision > start
-            && later.bases.first().is_some_and(|first| first.summary.follows.contains(&base.summary.name))
-    };
-    if earlier.bases.iter().any(was_seen_higher) {
+    if later.is_seen_to_fall_from(earlier) {
         return true;
     }
     let last_shared = later.sightings().filter(|seen| seen.time <= earlier.until).max();

@@ -14,11 +14,12 @@ pub(super) fn is_misdated(window: &Window, all: &[&Window], now: Timestamp) -> b
         return false;
     }
     let last_sound = window.sightings().map(|seen| seen.time).filter(|time| *time <= horizon).max();
-    let higher = || all.iter().filter(|other| other.known_end().revision > end.revision);
-    // Its own save saw that etcd had gone back, so it is no leftover of the past.
-    let is_fall = higher().any(|other| window.bases.iter().any(|base| other.was_begun_before(base)));
+    let mut higher = all.iter().filter(|other| other.known_end().revision > end.revision);
+    // A fall that a save has seen is no matter of clocks, on either side of it.
+    let is_fall =
+        all.iter().any(|other| window.is_seen_to_fall_from(other) || other.is_seen_to_fall_from(window));
     let is_sound_and_later = |time| time <= horizon && Some(time) >= last_sound;
-    !is_fall && higher().any(|other| is_sound_and_later(other.known_end().time))
+    !is_fall && higher.any(|other| is_sound_and_later(other.known_end().time))
 }
 
 /// Gives the test for whether one of `all` has been left behind by a snapshot with an earlier date.
@@ -31,7 +32,11 @@ pub(super) fn overtaken<'a>(all: &'a [&'a Window]) -> impl Fn(&Window) -> bool +
         let end = window.known_end();
         let is_followed = followers.iter().any(|later| {
             let summary = &later.summary;
-            summary.revision > end.revision && summary.created < end.time && window.was_begun_before(later)
+            let has_ended = |reached| reached >= end.revision || summary.revision > end.revision;
+            // At an equal revision, either will do.
+            summary.revision != end.revision
+                && summary.created < end.time
+                && window.found_by(summary).is_some_and(has_ended)
         });
         is_followed || recent.iter().any(|other| lags_by_a_clock(window, other))
     }

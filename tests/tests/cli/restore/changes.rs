@@ -224,6 +224,10 @@ async fn a_gap_in_one_store_is_filled_from_another() {
         assert_eq!(restored.dump(0).await, etcd.dump(revision).await, "{point}");
     }
 
+    std::fs::write(segment("backups", 5).unwrap(), "cut").unwrap();
+    std::fs::write(segment("second", 7).unwrap(), "cut").unwrap();
+    assert_eq!(desk.restore("latest --at end --from second").await.dump(0).await, etcd.dump(7).await);
+
     lose("backups", 6);
     lose("second", 6);
     let (outcome, _) = desk.try_restore("latest --at end --from second");

@@ -46,18 +46,23 @@ fn a_host_with_apparmor_and_ufw_runs_a_cluster_and_is_left_unharmed() {
 /// A worker is enough for this, and the control plane in a container is quicker.
 #[test]
 #[ignore = "long: make test-full"]
-fn remove_takes_what_kube_proxy_made_in_ipvs_mode() {
-    let (_lab, [plane, machine]) = Lab::start(["node1:loaded", "node2:apparmor:loaded"]);
+fn the_hosts_own_virtual_servers_outlast_every_mode_of_kube_proxy() {
+    let (lab, [plane, machine]) = Lab::start(["node1:loaded", "node2:apparmor:loaded"]);
+    // Nothing is sent to this address.
+    machine.sh("ipvsadm -A -t 192.0.2.1:80");
     let before = Footprint::of(&machine);
-    let alone = cluster_file(&[(&plane, EVERY_ROLE)]);
-    plane.up(&alone);
-    plane.write(
-        "cluster.yml",
-        cluster_file(&[(&plane, EVERY_ROLE), (&machine, "worker")])
-            + "services: {kubeproxy: {extra_args: {proxy-mode: ipvs}}}\n",
-    );
-    keelson(&plane, "up").exits(0);
-    eventually("it has virtual servers", PATIENCE, || machine.try_sh("grep ^TCP /proc/net/ip_vs").result());
+    let file = cluster_file(&[(&plane, EVERY_ROLE), (&machine, "worker")]);
+    let up = |flags: &str| {
+        plane.write("cluster.yml", format!("{file}services: {{kubeproxy: {{extra_args: {{{flags}}}}}}}\n"));
+        keelson(&plane, "up")
+    };
+    up("").exits(0);
+    machine.sh("ipvsadm -L -t 192.0.2.1:80");
+
+    lab.step("IPVS mode must spare them, and remove takes only kube-proxy's");
+    up("proxy-mode: ipvs").exits(1).finding("proxy-mode-harmful");
+    up("proxy-mode: ipvs, ipvs-exclude-cidrs: 192.0.2.0/24").exits(0);
+    eventually("it serves the API", PATIENCE, || machine.try_sh("ipvsadm -L -t 10.43.0.1:443").result());
     keelson(&plane, "remove --yes").exits(0);
     before.assert_unchanged();
 }

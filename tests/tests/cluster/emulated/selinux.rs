@@ -21,6 +21,10 @@ fn a_host_with_selinux_and_firewalld_confines_pods_and_is_left_unharmed() {
 
     lab.step("up refuses, and prints the commands");
     machine.sh("systemctl enable --now firewalld");
+    let manual = include_str!("../../../../docs/hosts.md").lines();
+    manual
+        .filter(|line| line.contains("/root/docker_home.cil"))
+        .for_each(|command| drop(machine.sh(command)));
     machine.write("cluster.yml", &file);
     follow_refusal(&hosts, &["firewall-blocks-pods", "selinux-denies"]);
 

@@ -21,6 +21,7 @@ const NATIVE_FILTER: &str = "table ip filter {
 ";
 
 const OWN_DIRECTORIES: &str = "/etc/cni/net.d /opt/cni/bin /var/lib/cni /var/log/pods";
+const OWN_MOUNT: &str = "/var/lib/kubelet/profiles";
 const OWN_FILES: [&str; 2] = ["/var/lib/kubelet/seccomp/audit.json", "/var/log/containers/shop/access.log"];
 
 #[test]
@@ -28,12 +29,14 @@ fn the_printed_commands_open_real_firewalls_and_the_hosts_stay_unharmed() {
     let (lab, hosts) = Lab::start(["node1:loaded", "node2:loaded:bookworm"]);
     let [ufw, firewalld] = &hosts;
     firewalld.sh("mkdir -p /run/dbus; { dbus-daemon --system; firewalld; } >/dev/null 2>&1 </dev/null");
-    ufw.sh("ufw allow 22/tcp; ufw default reject routed; ufw --force enable");
+    ufw.sh("ufw allow 22/tcp; ufw deny 6443/tcp; ufw deny out to 10.0.0.0/8
+        ufw default reject routed; ufw --force enable");
     ufw.feed("nft -f -", OWN_TABLE).ok();
     eventually("firewalld runs", 30, || firewalld.try_sh("firewall-cmd --state").result());
     firewalld.sh("iptables -A FORWARD -s 10.0.0.0/8 -j DROP");
     firewalld.feed("nft -f -", NATIVE_FILTER).ok();
     ufw.sh(&format!("mkdir -p {OWN_DIRECTORIES}"));
+    ufw.sh(&format!("mkdir -p {OWN_MOUNT} /var/lib/profiles; mount --bind /var/lib/profiles {OWN_MOUNT}"));
     OWN_FILES.iter().for_each(|file| ufw.write(file, "the host's own"));
 
     lab.step("up refuses, and prints the commands");
@@ -42,8 +45,9 @@ fn the_printed_commands_open_real_firewalls_and_the_hosts_stay_unharmed() {
     let refusal = ufw.keelson("up --output json");
     refusal.exits(1).finding("firewall-blocks-pods");
     for command in [
-        "ufw allow from 10.42.0.0/16 to any port 6443 proto tcp",
-        "ufw route allow from 10.42.0.0/16",
+        "ufw prepend allow out to 10.42.0.0/16",
+        "ufw prepend allow from 10.42.0.0/16 to any port 6443 proto tcp",
+        "ufw route prepend allow from 10.42.0.0/16",
         "firewall-cmd --permanent --zone=trusted --add-source=10.42.0.0/16",
         "firewall-cmd --permanent --zone=public --add-port=10250/tcp --add-port=8472/udp",
         "iptables -I INPUT",
@@ -95,4 +99,13 @@ fn the_printed_commands_open_real_firewalls_and_the_hosts_stay_unharmed() {
     ufw.sh(&format!("ls -d {OWN_DIRECTORIES} {}", OWN_FILES.join(" ")));
     firewalld
         .sh("firewall-cmd --state; test -d /etc/cni/net.d; test ! -e /var/lib/kubelet; test ! -e /opt/cni");
+
+    lab.step("a zone that claims the pod range, and plain rules beside a ufw that is off");
+    firewalld.sh("firewall-cmd --permanent --zone=trusted --remove-source=10.42.0.0/16
+        firewall-cmd --permanent --zone=internal --add-source=10.0.0.0/8; firewall-cmd --reload");
+    ufw.sh("ufw --force reset; iptables -A INPUT -p tcp --dport 10250 -j DROP");
+    let refusal = ufw.keelson("check --output json");
+    refusal.exits(1).mentions("--new-zone").mentions("iptables stops TCP 10250");
+    refusal.json()["findings"].as_array().unwrap().iter().for_each(|finding| follow(finding, &hosts));
+    ufw.keelson("check").exits(0);
 }

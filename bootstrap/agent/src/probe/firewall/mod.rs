@@ -21,6 +21,8 @@ use crate::network::netfilter::FAMILY_IP;
 
 /// The kernel allows no deeper jumps.
 const DEEPEST: usize = 16;
+/// Of a range that is kept for documentation. Nothing is sent.
+const STRANGER: Ipv4Addr = Ipv4Addr::new(198, 51, 100, 1);
 
 pub fn judge(flows: &[Flow]) -> io::Result<Filtering> {
     let has_line = |path: &str, wanted: &str| text(path).lines().any(|line| line == wanted);
@@ -48,8 +50,12 @@ fn blocks(tables: &[Table], flows: &[Flow]) -> Vec<Block> {
 
 /// A packet must pass every chain on its hook: no table can overrule another's drop.
 fn blockers(tables: &[Table], flow: &Flow, source: Ipv4Addr) -> Vec<Firewall> {
-    let packet = Packet::first_of(flow, source);
-    let hook = if flow.out_link.is_some() { Hook::Forward } else { Hook::Input };
+    let (packet, stranger) = (Packet::first_of(flow, source), Packet::first_of(flow, STRANGER));
+    let hook = match (&flow.in_link, &flow.out_link) {
+        (None, _) => Hook::Output,
+        (_, None) => Hook::Input,
+        _ => Hook::Forward,
+    };
     let mut found = Vec::new();
     for table in tables {
         for chain in table.chains.iter().filter(|chain| chain.hook == Some(hook)) {
@@ -57,7 +63,9 @@ fn blockers(tables: &[Table], flow: &Flow, source: Ipv4Addr) -> Vec<Firewall> {
             let ends = walk.follow(chain, 0);
             let passes = ends.accepts || ends.returns && (!chain.drops_the_rest || agent_opens(table, chain));
             if !passes {
-                found.push(owner(table, chain, &walk.entered));
+                let mut elsewhere = Walk { table, packet: &stranger, entered: Vec::new() };
+                elsewhere.follow(chain, 0);
+                found.push(owner(chain, &walk, &elsewhere));
             }
         }
     }
@@ -65,7 +73,9 @@ fn blockers(tables: &[Table], flow: &Flow, source: Ipv4Addr) -> Vec<Firewall> {
 }
 
 fn is_iptables(table: &Table, chain: &Chain) -> bool {
-    table.family == FAMILY_IP && table.name == "filter" && ["INPUT", "FORWARD"].contains(&chain.name.as_str())
+    table.family == FAMILY_IP
+        && table.name == "filter"
+        && ["INPUT", "FORWARD", "OUTPUT"].contains(&chain.name.as_str())
 }
 
 /// The agent accepts pods' traffic at the end of this chain, or before a rule of it that drops everything.
@@ -73,11 +83,14 @@ fn agent_opens(table: &Table, chain: &Chain) -> bool {
     is_iptables(table, chain) && chain.hook == Some(Hook::Forward)
 }
 
-fn owner(table: &Table, chain: &Chain, entered: &[&str]) -> Firewall {
-    if table.name == "firewalld" {
-        // A zone's own chain comes before those with suffixes, and policies have chains of the same form.
-        let mut zones = entered.iter().filter_map(|name| name.strip_prefix("filter_IN_"));
-        Firewall::Firewalld { zone: zones.find(|zone| !zone.starts_with("policy_")).map(str::to_owned) }
+/// `elsewhere` is the walk of a like packet from an address that no rule names.
+fn owner(chain: &Chain, walk: &Walk, elsewhere: &Walk) -> Firewall {
+    let Walk { table, entered, .. } = walk;
+    // With its iptables backend, firewalld has no table of its own.
+    if table.name == "firewalld" || entered.iter().any(|name| ["INPUT_ZONES", "FORWARD_ZONES"].contains(name))
+    {
+        let by_source = ["IN_", "FWD_"].iter().any(|start| walk.zone(start) != elsewhere.zone(start));
+        Firewall::Firewalld { zone: walk.zone("IN_").map(str::to_owned), by_source }
     } else if entered.iter().any(|name| name.starts_with("ufw-")) {
         Firewall::Ufw
     } else if is_iptables(table, chain) {
@@ -102,8 +115,16 @@ struct Walk<'a> {
 }
 
 impl<'a> Walk<'a> {
+    /// Of firewalld's. A zone's own chain comes before those with suffixes, and policies have chains of the same form.
+    fn zone(&self, start: &str) -> Option<&'a str> {
+        let mut zones =
+            self.entered.iter().filter_map(|name| name.trim_start_matches("filter_").strip_prefix(start));
+        zones.find(|zone| !zone.starts_with("policy_"))
+    }
+
     fn follow(&mut self, chain: &'a Chain, depth: usize) -> Ends {
-        self.entered.push(&chain.name);
+        // A ufw that is switched off leaves its chains behind, empty.
+        self.entered.extend((!chain.rules.is_empty()).then_some(chain.name.as_str()));
         let (table, mut ends) = (self.table, Ends::default());
         for expressions in &chain.rules {
             let Some(effect) = rule::apply(expressions, table, self.packet) else { continue };

@@ -34,7 +34,7 @@ impl<'a> Packet<'a> {
         Self {
             flow,
             source,
-            in_index: index(&flow.in_link),
+            in_index: flow.in_link.as_deref().map_or(0, index),
             out_index: flow.out_link.as_deref().map_or(0, index),
         }
     }
@@ -56,7 +56,7 @@ impl<'a> Packet<'a> {
             1 => vec![0x08, 0x00], // protocol: IPv4
             4 => self.in_index.to_ne_bytes().to_vec(),
             5 => self.out_index.to_ne_bytes().to_vec(),
-            6 => name(&self.flow.in_link),
+            6 => name(self.flow.in_link.as_deref().unwrap_or_default()),
             7 => name(self.flow.out_link.as_deref().unwrap_or_default()),
             15 => vec![FAMILY_IP],
             16 => vec![self.protocol()],
@@ -151,7 +151,9 @@ fn step(name: &str, data: Attributes, registers: &mut Registers, table: &Table, 
         "lookup" => return look_up(data, registers, table),
         "match" => return iptables::matches(data, packet),
         "target" => return iptables::target(data),
-        "counter" | "log" => return Step::Next,
+        "counter" => return Step::Next,
+        // The agent does not take a rule that logs for one that drops everything.
+        "log" => return Step::Condition(Some(true)),
         "reject" => return Step::Act(Action::Drop),
         "queue" | "synproxy" => return Step::Act(Action::Accept),
         _ => {

@@ -1,4 +1,4 @@
-//! The host's own nftables tables that filter IPv4 on its way in or through.
+//! The host's own nftables tables that filter IPv4 on its way in, through or out.
 
 use std::collections::BTreeMap;
 use std::io;
@@ -46,6 +46,7 @@ pub(super) struct Table {
 pub(super) enum Hook {
     Input,
     Forward,
+    Output,
 }
 
 pub(super) struct Chain {
@@ -132,6 +133,7 @@ fn chain(attributes: Attributes) -> Chain {
     let hook = match attributes.get(CHAIN_HOOK).number(HOOK_NUMBER) {
         Some(1) => Some(Hook::Input),
         Some(2) => Some(Hook::Forward),
+        Some(3) => Some(Hook::Output),
         _ => None,
     };
     Chain {

@@ -37,7 +37,7 @@ fn to_host(port: Port) -> Flow {
         sources: Vec::new(),
         destination: Ipv4Addr::new(192, 0, 2, 1),
         port,
-        in_link: "keelson0".into(),
+        in_link: Some("keelson0".into()),
         out_link: None,
         through_service: false,
     }
@@ -77,9 +77,12 @@ fn ufw_stops_only_what_it_was_not_told_to_allow() {
 #[test]
 fn firewalld_is_named_with_the_zone_that_rejects() {
     let tables = replay(include_bytes!("recorded/firewalld.netlink"));
-    let public = [Firewall::Firewalld { zone: Some("public".into()) }];
+    let public = [Firewall::Firewalld { zone: Some("public".into()), by_source: false }];
     assert_eq!(stopped(&tables, POD, to_pod()), []);
-    assert_eq!(stopped(&tables, STRANGE_POD, to_pod()), [Firewall::Firewalld { zone: None }]);
+    assert_eq!(
+        stopped(&tables, STRANGE_POD, to_pod()),
+        [Firewall::Firewalld { zone: None, by_source: false }]
+    );
     assert_eq!(stopped(&tables, POD, to_host(Port::Tcp(10250))), []);
     assert_eq!(stopped(&tables, NODE, to_host(Port::Udp(8472))), []);
     assert_eq!(stopped(&tables, NODE, to_host(Port::Tcp(6443))), public);
