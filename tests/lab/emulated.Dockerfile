@@ -17,8 +17,8 @@ RUN mkdir -p /etc/initramfs-tools/conf.d /usr/share/initramfs-tools/modules.d \
  && systemctl enable systemd-networkd systemd-resolved \
  && systemctl disable firewalld \
  && systemctl mask apt-daily.timer apt-daily-upgrade.timer e2scrub_reap.service selinux-autorelabel-mark.service
-# Under Debian's policy as it comes, firewalld cannot answer the check that its own unit starts it with.
-RUN echo '(allow firewalld_t initrc_t (dbus (send_msg))) (allow initrc_t firewalld_t (dbus (send_msg)))' >/tmp/lab.cil \
+# Under Debian's policy as it comes, firewalld can answer neither root nor the check that its unit starts it with.
+RUN echo '(typepermissive firewalld_t) (allow initrc_t firewalld_t (dbus (send_msg)))' >/tmp/lab.cil \
  && semodule -n -i /tmp/lab.cil && rm /tmp/lab.cil
 
 FROM ${BASE} AS emulator

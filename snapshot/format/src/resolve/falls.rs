@@ -4,7 +4,7 @@ use jiff::Timestamp;
 use keelson_core::{Code, Finding};
 
 use crate::BUMP;
-use crate::changes::{Point, Window};
+use crate::changes::{Place, Point, Window};
 use crate::misdated::{SKEW, is_near};
 use crate::{Origin, Record, Summary};
 
@@ -31,7 +31,7 @@ impl<'a> Falls<'a> {
         if let Some(anew) = declarations.max_by_key(|summary| summary.place()) {
             windows.retain(|window| goes_on_after(window, anew));
         }
-        windows.sort_by_key(|window| (window.place(), window.first_revision));
+        put_in_order(&mut windows);
 
         let (mut sound, mut falls) = (Vec::<&Window>::new(), Vec::<Fall>::new());
         let mut is_fallen = false;
@@ -75,6 +75,18 @@ impl<'a> Falls<'a> {
             }
         };
         self.falls.iter().rfind(|fall| fall.after.iter().any(is_meant))
+    }
+}
+
+fn put_in_order(windows: &mut [&Window]) {
+    windows.sort_by_key(|window| (window.place(), window.first_revision));
+    // Those that follow one date in the future share a place, and their own dates may be wrong as well.
+    for index in (0..windows.len()).rev() {
+        let (window, later) = (windows[index], &windows[index..]);
+        let is_moved = window.place() != Place::at(window.from);
+        if is_moved && let Some(last) = later.iter().rposition(|other| window.follows(other)) {
+            windows[index..=index + last].rotate_left(1);
+        }
     }
 }
 

@@ -15,11 +15,10 @@ pub(super) fn is_misdated(window: &Window, all: &[&Window], now: Timestamp) -> b
     }
     let last_sound = window.sightings().map(|seen| seen.time).filter(|time| *time <= horizon).max();
     let mut higher = all.iter().filter(|other| other.known_end().revision > end.revision);
-    // A fall that a save has seen is no matter of clocks, on either side of it.
-    let is_fall =
-        all.iter().any(|other| window.is_seen_to_fall_from(other) || other.is_seen_to_fall_from(window));
+    // Where a save has seen the order, no clock is asked.
+    let is_placed = all.iter().any(|other| other.follows(window) || window.is_seen_to_fall_from(other));
     let is_sound_and_later = |time| time <= horizon && Some(time) >= last_sound;
-    !is_fall && higher.any(|other| is_sound_and_later(other.known_end().time))
+    !is_placed && higher.any(|other| is_sound_and_later(other.known_end().time))
 }
 
 /// Gives the test for whether one of `all` has been left behind by a snapshot with an earlier date.
