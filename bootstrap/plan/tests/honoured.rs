@@ -433,3 +433,26 @@ fn the_users_settings_are_merged_over_keelsons() {
     assert_eq!(runtimes["sandbox"], json!({"runtime_type": "io.containerd.runsc.v1"}));
     assert_eq!(rendered.container(Component::Containerd).env, ["OWN=1"]);
 }
+
+#[test]
+fn a_node_follows_its_host_unless_the_file_says_otherwise() {
+    let host = HostTraits { can_confine_pods: true, balances_load: true, ..HostTraits::default() };
+    let on_host = |rest: &str| render_on(&host, &format!("{ONE_NODE}{rest}"));
+    let shutdown = |rendered: &Rendered| {
+        let config = rendered.json(Component::Kubelet, "config");
+        json!([config["shutdownGracePeriod"], config["shutdownGracePeriodCriticalPods"]])
+    };
+    let usual = on_host("");
+    assert_eq!((&usual.cri()["enable_selinux"], shutdown(&usual)), (&json!(true), json!(["30s", "10s"])));
+    usual.has_flags(Component::Proxy, &[("proxy-mode", "iptables")]);
+
+    let own = on_host(
+        r#"services:
+  kubelet: {config: {shutdownGracePeriod: 0s}}
+  containerd: {config: 'plugins."io.containerd.grpc.v1.cri".enable_selinux = false'}
+"#,
+    );
+    assert_eq!((&own.cri()["enable_selinux"], shutdown(&own)), (&json!(false), json!(["0s", null])));
+    let plain = render_on(&HostTraits { systemd: false, ..HostTraits::default() }, ONE_NODE);
+    assert_eq!((&plain.cri()["enable_selinux"], shutdown(&plain)), (&Value::Null, json!([null, null])));
+}
