@@ -25,7 +25,7 @@ find /sys/fs/cgroup -maxdepth 2 \( -name 'kube*' -o -name 'keelson*' \)
 find /etc /opt /run /var/lib /var/log -regextype egrep \
   -regex '/(run|var/lib)/(docker|containerd|sshd)|/var/lib/(dpkg|keelson/snapshots)' -prune -o \
   -regex '/(run|var/lib)/systemd|/run/(udev|user|log)|/var/log/journal' -prune -o \
-  ! -type d ! -regex '/run/(xtables.lock|utmp|motd.*)|/var/log/(lastlog|wtmp.*)|/var/lib/wtmpdb/.*' -print
+  ! -type d ! -regex '/run/((xtables|ufw).lock|utmp|motd.*)|/var/log/(lastlog|wtmp.*)|/var/lib/wtmpdb/.*' -print
 "#;
 
 pub struct Footprint<'a> {

@@ -34,26 +34,8 @@ impl Choice {
     /// The newest snapshot.
     pub fn latest(&self) -> Result<&Record, Finding> {
         self.refuse_fall(None)?;
-        let place = |record: &Record| (record.summary.created, record.summary.revision);
-        let all: Vec<_> = self.windows().collect();
-        let is_overtaken = outdated::overtaken(&all);
-        let mut records: Vec<&Record> = all.iter().flat_map(|window| &window.bases).collect();
-        records.sort_by_key(|record| place(record));
-        let followed: BTreeSet<_> = records
-            .iter()
-            .flat_map(|record| &record.summary.follows)
-            .map(|it| (&it.name, it.created))
-            .collect();
-        let candidates = all.iter().filter(|window| !is_overtaken(window)).flat_map(|window| &window.bases);
-        let candidates: Vec<_> = candidates
-            .filter(|record| !followed.contains(&(&record.summary.name, record.summary.created)))
-            .collect();
-        let is_misdated = misdated::among(candidates.iter().map(|record| place(record)), self.now);
-        let sound = candidates.iter().copied().filter(|record| !is_misdated(place(record)));
-        let last_dated = sound
-            .max_by_key(|record| place(record))
-            .ok_or_else(|| not_found("any snapshot", "none is usable"))?;
-        let newest = self.furthest_in_history_of(last_dated);
+        let last_made = self.last_made().ok_or_else(|| not_found("any snapshot", "none is usable"))?;
+        let newest = self.furthest_in_history_of(last_made);
         let summary = &newest.summary;
         if let Some(newer) = self.unusable.iter().find(|it| it.may_follow(summary)) {
             return Err(in_the_way(newer, &summary.name));
@@ -68,7 +50,8 @@ impl Choice {
         }
         if summary.corrupt {
             let refusal = CorruptAlarm { location: summary.name.clone() }.finding();
-            return Err(match records.iter().rfind(|record| !record.summary.corrupt) {
+            let clean = self.records().filter(|record| !record.summary.corrupt);
+            return Err(match clean.max_by_key(|record| by_date(record)) {
                 Some(clean) => {
                     let remedy =
                         format!("{} The newest before it is {}.", refusal.remedy, clean.summary.name);
@@ -91,10 +74,10 @@ impl Choice {
         let mut timelines = self.timelines.clone();
         match base {
             Some(name) => lend(&mut timelines, name),
-            None => self.refuse_fall(Some(point))?,
-        }
-        if base.is_none() {
-            self.drop_outdated(&mut timelines, point);
+            None => {
+                self.refuse_fall(Some(point))?;
+                self.drop_outdated(&mut timelines, point);
+            }
         }
         let search = |mut timelines: Vec<Timeline>| {
             for window in timelines.iter_mut().flat_map(|timeline| &mut timeline.windows) {
@@ -126,9 +109,26 @@ impl Choice {
         self.timelines.iter().flat_map(|timeline| &timeline.windows)
     }
 
+    fn records(&self) -> impl Iterator<Item = &Record> {
+        self.windows().flat_map(|window| &window.bases)
+    }
+
+    /// By date, among those that nothing shows to be older than their dates.
+    fn last_made(&self) -> Option<&Record> {
+        let all: Vec<_> = self.windows().collect();
+        let is_overtaken = outdated::overtaken(&all);
+        let predecessors = self.records().flat_map(|record| &record.summary.follows);
+        let followed: BTreeSet<_> = predecessors.map(|it| (&it.name, it.created)).collect();
+        let mut records: Vec<_> =
+            self.windows().filter(|it| !is_overtaken(it)).flat_map(|it| &it.bases).collect();
+        records.retain(|record| !followed.contains(&(&record.summary.name, record.summary.created)));
+        let is_misdated = misdated::among(records.iter().map(|record| by_date(record)), self.now);
+        records.iter().copied().filter(|record| !is_misdated(by_date(record))).max_by_key(|it| by_date(it))
+    }
+
     /// A snapshot that was made after `newest`, and of which no store has more than its chain.
     fn lost_after(&self, newest: &Summary) -> Option<&str> {
-        let listed = self.windows().flat_map(|window| &window.bases).map(|it| &it.summary.name);
+        let listed = self.records().map(|it| &it.summary.name);
         let known: BTreeSet<&String> = listed.chain(self.unusable.iter().map(|it| &it.name)).collect();
         let chains = self.windows().flat_map(|window| &window.segments).map(|name| &name.snapshot);
         let is_later = |name: &&String| {
@@ -195,6 +195,10 @@ impl Choice {
             None => Ok(()),
         }
     }
+}
+
+fn by_date(record: &Record) -> (Timestamp, i64) {
+    (record.summary.created, record.summary.revision)
 }
 
 /// Each host keeps its own snapshots, and the one that is named can start another store's changes too.
