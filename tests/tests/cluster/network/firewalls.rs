@@ -101,6 +101,8 @@ fn the_printed_commands_open_real_firewalls_and_the_hosts_stay_unharmed() {
         .sh("firewall-cmd --state; test -d /etc/cni/net.d; test ! -e /var/lib/kubelet; test ! -e /opt/cni");
 
     lab.step("a zone that claims the pod range, and plain rules beside a ufw that is off");
+    // firewalld's reload empties the table `filter`, whose policy would then drop everything.
+    firewalld.sh("nft chain ip filter INPUT '{ policy accept; }'");
     firewalld.sh("firewall-cmd --permanent --zone=trusted --remove-source=10.42.0.0/16
         firewall-cmd --permanent --zone=internal --add-source=10.0.0.0/8; firewall-cmd --reload");
     ufw.sh("ufw --force reset; iptables -A INPUT -p tcp --dport 10250 -j DROP");
