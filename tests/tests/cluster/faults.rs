@@ -211,6 +211,11 @@ fn doctor_names_each_fault_of_a_standing_cluster() {
     late.sh("docker start keelson-kubelet");
 
     lab.step("a deleted Node, and an agent that hangs");
+    // A kubelet that is still starting would register again by itself.
+    eventually("the kubelet has started", 60, || {
+        late.try_sh("docker logs --since $(docker inspect -f '{{.State.StartedAt}}' keelson-kubelet) keelson-kubelet 2>&1 \
+            | grep 'Finished populating'").result()
+    });
     here.kubectl("delete node node3");
     let unregistered = here.keelson("doctor --output json").finding("kubelet-cannot-register");
     late.sh(&remedy::command(&unregistered, "docker restart"));

@@ -43,27 +43,34 @@ fn a_host_with_apparmor_and_ufw_runs_a_cluster_and_is_left_unharmed() {
     assert_own_tools_work(machine, "ufw reload; ufw status | grep -x 'Status: active'");
 }
 
-/// A worker is enough for this, and the control plane in a container is quicker.
+/// Nothing is sent to this address.
+const OWN_SERVER: &str = "192.0.2.1:80";
+
 #[test]
 #[ignore = "long: make test-full"]
-fn the_hosts_own_virtual_servers_outlast_every_mode_of_kube_proxy() {
-    let (lab, [plane, machine]) = Lab::start(["node1:loaded", "node2:apparmor:loaded"]);
-    // Nothing is sent to this address.
-    machine.sh("ipvsadm -A -t 192.0.2.1:80");
-    let before = Footprint::of(&machine);
-    let file = cluster_file(&[(&plane, EVERY_ROLE), (&machine, "worker")]);
-    let up = |flags: &str| {
-        plane.write("cluster.yml", format!("{file}services: {{kubeproxy: {{extra_args: {{{flags}}}}}}}\n"));
-        keelson(&plane, "up")
-    };
-    up("").exits(0);
-    machine.sh("ipvsadm -L -t 192.0.2.1:80");
+fn the_hosts_own_virtual_server_outlasts_kube_proxy() {
+    let (_lab, [plane, machine]) = Lab::start(["node1:loaded", "node2:apparmor:loaded"]);
+    machine.sh(&format!("ipvsadm -A -t {OWN_SERVER}"));
+    plane.write("cluster.yml", cluster_file(&[(&plane, EVERY_ROLE), (&machine, "worker")]));
+    keelson(&plane, "up").exits(0);
+    machine.sh(&format!("ipvsadm -L -t {OWN_SERVER}"));
+}
 
-    lab.step("IPVS mode must spare them, and remove takes only kube-proxy's");
+/// The machine is alone, since the kernel under a container may lack IPVS.
+#[test]
+#[ignore = "long: make test-full"]
+fn in_ipvs_mode_only_kube_proxys_virtual_servers_are_removed() {
+    let (_lab, [machine]) = Lab::start(["node1:apparmor:loaded"]);
+    machine.sh(&format!("ipvsadm -A -t {OWN_SERVER}"));
+    let (before, file) = (Footprint::of(&machine), cluster_file(&[(&machine, EVERY_ROLE)]));
+    let up = |flags: &str| {
+        machine.write("cluster.yml", format!("{file}services: {{kubeproxy: {{extra_args: {{{flags}}}}}}}\n"));
+        keelson(&machine, "up")
+    };
     up("proxy-mode: ipvs").exits(1).finding("proxy-mode-harmful");
     up("proxy-mode: ipvs, ipvs-exclude-cidrs: 192.0.2.0/24").exits(0);
     eventually("it serves the API", PATIENCE, || machine.try_sh("ipvsadm -L -t 10.43.0.1:443").result());
-    keelson(&plane, "remove --yes").exits(0);
+    keelson(&machine, "remove --yes").exits(0);
     before.assert_unchanged();
 }
 
