@@ -52,6 +52,15 @@ impl<'a> Planner<'a> {
             for component in [Component::ControllerManager, Component::Scheduler] {
                 self.start(name, component, own_server.into_iter().chain(after), &[]);
             }
+            // A kubelet that is starting exits if the roll replaces containerd under it, so that comes first.
+            let is_replaced_now = self.gap(name, Component::Kubelet) == Gap::Start
+                && self.gap(name, Component::Containerd) == Gap::Replace
+                && !self.started.contains_key(&(name, Component::Containerd));
+            if is_replaced_now {
+                let step = Step::Start { node: name.into(), component: Component::Containerd };
+                let id = self.add(step, self.prepared(name).into_iter().chain(after), &[]);
+                self.started.insert((name, Component::Containerd), id);
+            }
             let runtime = self.start(name, Component::Containerd, after, &[]);
             let agent = self.start(name, Component::Agent, after, &[]);
             let marks = self.seen.api.as_ref().and_then(|api| api.nodes.get(name));
