@@ -20,15 +20,8 @@ impl<'a> Planner<'a> {
         for (name, _, host) in self.hosts_with(Role::ControlPlane) {
             // On a worker that becomes a control plane, the agent's proxy holds the API server's port.
             let was_worker = !host.containers.contains_key(&Component::ApiServer);
-            let agent = (was_worker && self.gap(name, Component::Agent) == Gap::Replace).then(|| {
-                let id = self.add(
-                    Step::Start { node: name.into(), component: Component::Agent },
-                    self.prepared(name),
-                    &[],
-                );
-                self.started.insert((name, Component::Agent), id);
-                id
-            });
+            let agent = (was_worker && self.gap(name, Component::Agent) == Gap::Replace)
+                .then(|| self.add_start(name, Component::Agent, [], &[]));
             // A new API server lists the etcd members that are joining, and a learner would refuse its requests.
             let is_joining = self.seen.etcd.members().is_some() && was_worker;
             let joined = if is_joining { etcd.changes.clone() } else { Vec::new() };
@@ -57,9 +50,7 @@ impl<'a> Planner<'a> {
                 && self.gap(name, Component::Containerd) == Gap::Replace
                 && !self.started.contains_key(&(name, Component::Containerd));
             if is_replaced_now {
-                let step = Step::Start { node: name.into(), component: Component::Containerd };
-                let id = self.add(step, self.prepared(name).into_iter().chain(after), &[]);
-                self.started.insert((name, Component::Containerd), id);
+                self.add_start(name, Component::Containerd, after, &[]);
             }
             let runtime = self.start(name, Component::Containerd, after, &[]);
             let agent = self.start(name, Component::Agent, after, &[]);
@@ -81,11 +72,23 @@ impl<'a> Planner<'a> {
         any: &[Id],
     ) -> Option<Id> {
         if self.gap(node, component) == Gap::Start && !self.started.contains_key(&(node, component)) {
-            let after: Vec<_> = self.prepared(node).into_iter().chain(after).collect();
-            let id = self.add(Step::Start { node: node.into(), component }, after, any);
-            self.started.insert((node, component), id);
+            self.add_start(node, component, after, any);
         }
         self.started.get(&(node, component)).copied()
+    }
+
+    /// Also for one that runs, and cannot wait for the roll.
+    fn add_start(
+        &mut self,
+        node: &'a str,
+        component: Component,
+        after: impl IntoIterator<Item = Id>,
+        any: &[Id],
+    ) -> Id {
+        let after: Vec<_> = self.prepared(node).into_iter().chain(after).collect();
+        let id = self.add(Step::Start { node: node.into(), component }, after, any);
+        self.started.insert((node, component), id);
+        id
     }
 
     /// Addons, once no API server is still to be replaced or removed; and the snapshot sidecars, whose first snapshot would slow all else.
