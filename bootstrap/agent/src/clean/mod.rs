@@ -77,7 +77,7 @@ async fn clean_node(data_dir: &Path, image: Option<Image>, eraser: &Eraser) -> R
         ipvs::remove(&tools).await,
         pods::remove_cgroups(&tools).await,
     ];
-    let hosts_own = tree::mounted_directly_in(Path::new(KUBELET_DIR));
+    let hosts_own = tree::mounted_directly_in(Path::new(KUBELET_DIR)).map_err(|error| incomplete(&error))?;
     for root in [Path::new(RUN_DIR), Path::new(KUBELET_DIR), &data_dir.join("containerd")] {
         outcomes.push(tree::unmount_below(root, &hosts_own));
     }

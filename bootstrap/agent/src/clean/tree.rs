@@ -11,10 +11,11 @@ use crate::error::{Doing, Error, Result};
 use crate::files;
 
 /// The kubelet mounts nothing directly in its directory, so these are an administrator's.
-pub(super) fn mounted_directly_in(dir: &Path) -> Vec<PathBuf> {
-    let (dir, mut points) = (fs::canonicalize(dir).ok(), mount_points().unwrap_or_default());
-    points.retain(|point| dir.is_some() && point.parent() == dir.as_deref());
-    points
+pub(super) fn mounted_directly_in(dir: &Path) -> Result<Vec<PathBuf>> {
+    let Ok(dir) = fs::canonicalize(dir) else { return Ok(Vec::new()) };
+    let mut points = mount_points()?;
+    points.retain(|point| point.parent() == Some(&dir));
+    Ok(points)
 }
 
 /// Unmounts what lies under `root`, but not `root` itself: that mount is an administrator's, as are `spared`.
