@@ -103,10 +103,15 @@ impl Member for Host {
     }
 
     fn lease(&self, id: i64) -> Answer<'_, Option<Lease>> {
-        self.call(move |state, now| {
-            if KEY_LEASES.contains(&id) {
-                return Some(Lease { granted: id * 1000, remaining: 1 });
+        if KEY_LEASES.contains(&id) {
+            let answer = self.call(move |_, _| Some(Lease { granted: id * 1000, remaining: 1 }));
+            return async move {
+                self.world.wait_out(&[Trouble::SlowLeases(self.index)]).await;
+                answer.await
             }
+            .boxed();
+        }
+        self.call(move |state, now| {
             let grant = state.cluster.leases.get(&id)?;
             Some(Lease { granted: grant.ttl, remaining: (grant.ends - now - 1) / 1000 })
         })

@@ -52,8 +52,9 @@ pub struct Plan {
 impl Plan {
     pub fn draw() -> Self {
         let hosts = pick([1, 1, 2, 2, 3]);
-        // The first snapshot is stored by then.
-        let tick = || fastrand::u32(8..40);
+        // The first snapshot is stored by tick 8, and the first is pruned near tick 64. Late faults take longer to play.
+        let ticks = if fastrand::u8(..8) == 0 { 48..100 } else { 8..40 };
+        let tick = || fastrand::u32(ticks.clone());
         match fastrand::u8(..20) {
             0 => Self { hosts, faults: vec![(tick(), Fault::WipeAndRepeat)], is_mild: false },
             1..6 => Self { hosts, faults: vec![(tick(), mild(hosts))], is_mild: true },
@@ -99,6 +100,7 @@ fn any(hosts: usize) -> Fault {
         suffer(Trouble::MemberDown(host)),
         suffer(Trouble::MemberFrozen(host)),
         suffer(Trouble::WatchLags(host)),
+        suffer(Trouble::SlowLeases(host)),
         suffer(Trouble::NoRouteToBucket(host)),
         suffer(Trouble::Hangs(store)),
         suffer(Trouble::HangsOnce),

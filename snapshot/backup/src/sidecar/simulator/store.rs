@@ -126,7 +126,9 @@ impl Store for Memory {
                 }
             }
             if self.suffers(Trouble::ShortensListings) {
-                objects.truncate(fastrand::usize(..=objects.len()));
+                let from = fastrand::usize(..=objects.len());
+                let to = if fastrand::bool() { objects.len() } else { fastrand::usize(from..=objects.len()) };
+                objects.drain(from..to);
             }
             Ok(objects)
         }

@@ -15,8 +15,9 @@ pub const HOSTS: usize = 3;
 /// The stores: one that all share, and one of the first host.
 pub const BUCKET: usize = 0;
 pub const DIRECTORY: usize = 1;
-/// Keys are attached to leases of these IDs. Each has a TTL of a thousand seconds times its ID.
-pub const KEY_LEASES: std::ops::RangeInclusive<i64> = 1..=3;
+/// Keys are attached to leases of these IDs, so many that new ones keep coming. Each has a TTL of a thousand seconds
+/// times its ID.
+pub const KEY_LEASES: std::ops::RangeInclusive<i64> = 1..=100;
 const EPOCH_MS: i64 = 1_600_000_000_000;
 
 /// Keys and their values.
@@ -30,6 +31,8 @@ pub enum Trouble {
     MemberDown(usize),
     MemberFrozen(usize),
     WatchLags(usize),
+    /// The host's member is slow to tell a key's lease.
+    SlowLeases(usize),
     NoLeader,
     NoRouteToBucket(usize),
     Hangs(usize),
@@ -40,7 +43,7 @@ pub enum Trouble {
     /// Writes land, and are answered with an error.
     LosesAnswers(usize),
     CutsListings(usize),
-    /// Listings lack their end, and do not say so.
+    /// Listings lack their end or a page, and do not say so.
     ShortensListings(usize),
 }
 
