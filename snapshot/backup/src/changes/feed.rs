@@ -18,6 +18,8 @@ use crate::surroundings::{Answer, Change, Clock, Member, Message, Watch, within}
 
 /// How much may wait for a store that is slow or down. Then reading stops, and etcd holds the rest.
 const BACKLOG: usize = 24 << 20;
+/// What was missed has lost its time already, so reading far ahead gains nothing. It counts so many times its size.
+const WEIGHT_OF_MISSED: usize = 3;
 /// Messages that are there already are taken together up to this size, and share their questions to etcd.
 const BATCH: usize = 1 << 20;
 /// After this much silence, a linearizable read shows whether the watch has been left behind.
@@ -193,10 +195,12 @@ impl Reader {
             self.learn_ttls(&revisions, patience).await?;
             for revision in revisions {
                 let leases = self.ttls_of(&revision);
-                let share = revision.size().min(BACKLOG / 2);
+                let is_missed = revision.number <= self.late_until;
+                let weight = if is_missed { WEIGHT_OF_MISSED } else { 1 };
+                let share = (revision.size() * weight).min(BACKLOG / 2);
                 let is_full = backlog.available_permits() < share;
                 let room = backlog.clone().acquire_many_owned(share as u32).await.ok();
-                let late = revision.number <= self.late_until || self.dates.is_held_back();
+                let late = is_missed || self.dates.is_held_back();
                 let _ = to.send(Ok(Arrival { revision: Arc::new(revision), leases, late, room }));
                 if is_full && !late {
                     self.late_until = member.revision().await?;

@@ -7,12 +7,12 @@ use std::time::Duration;
 
 use bytes::Bytes;
 use futures::future::{Either, select};
-use futures::{FutureExt, StreamExt};
+use futures::{FutureExt, StreamExt, TryStreamExt, stream};
 use keelson_core::{Code, Finding, units};
 use keelson_format::store::Object;
 use tokio::time::timeout;
 
-use crate::store::{Body, Creation, Reply, Store, body_of, unreadable};
+use crate::store::{Body, Creation, Reply, Store, unreadable};
 
 const PATIENCE: Duration = Duration::from_secs(1);
 /// A write has this much longer for each byte: half a second for a megabyte.
@@ -70,15 +70,13 @@ impl Store for Hedged {
     }
 
     /// It holds the whole body, so it is for segments and not for archives.
-    fn put<'a>(&'a self, name: &'a str, mut body: Body) -> Reply<'a, ()> {
+    fn put<'a>(&'a self, name: &'a str, body: Body) -> Reply<'a, ()> {
         async move {
-            let mut whole = Vec::new();
-            while let Some(piece) = body.next().await {
-                whole.extend_from_slice(&piece.map_err(|error| unreadable(name, &error))?);
-            }
-            let patience = PATIENCE + Duration::from_nanos(whole.len() as u64 * NANOS_PER_BYTE);
-            let whole = Bytes::from(whole);
-            self.ask(patience, move || self.store.put(name, body_of(whole.clone()))).await
+            let pieces: Vec<Bytes> = body.try_collect().await.map_err(|error| unreadable(name, &error))?;
+            let size: usize = pieces.iter().map(Bytes::len).sum();
+            let patience = PATIENCE + Duration::from_nanos(size as u64 * NANOS_PER_BYTE);
+            let again = move || stream::iter(pieces.clone().into_iter().map(Ok)).boxed();
+            self.ask(patience, move || self.store.put(name, again())).await
         }
         .boxed()
     }

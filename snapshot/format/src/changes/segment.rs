@@ -23,6 +23,7 @@ use crate::{Authenticity, Keyring, Mac, MacKey, Recipients};
 const FORMAT: u32 = 2;
 const PURPOSE: &str = "change segment";
 const NO_TIP: &str = "none";
+const ROOM_FOR_HEADERS: usize = 8 << 10;
 /// A segment is cut at a few MiB, but never inside a revision, and one revision can delete every key.
 pub const LARGEST_SEGMENT: usize = 1 << 30;
 
@@ -117,8 +118,11 @@ impl Segment {
         key: Option<&MacKey>,
     ) -> io::Result<Vec<u8>> {
         let plain = self.encode();
-        let mut payload = Vec::new();
-        recipients.encrypt(&mut zstd::bulk::compress(&plain, 1)?.as_slice(), &mut payload)?;
+        let mut packed = zstd::stream::read::Encoder::with_buffer(plain.as_slice(), 1)?;
+        packed.set_pledged_src_size(Some(plain.len() as u64))?;
+        // With room for all that is added, no large buffer is copied: an allocator keeps those long after.
+        let mut payload = Vec::with_capacity(plain.len() + plain.len() / 128 + ROOM_FOR_HEADERS);
+        recipients.encrypt(&mut io::BufReader::new(packed), &mut payload)?;
         let header = serde_json::to_vec(&Header {
             format: FORMAT,
             name: self.name.to_string(),
@@ -129,7 +133,8 @@ impl Segment {
             sha256: sha256(&payload),
         })?;
         let seal = Seal { sha256: sha256(&header), mac: key.map(|key| key.sign(PURPOSE, &header)) };
-        Ok([header, serde_json::to_vec(&seal)?, payload].join(&b'\n'))
+        payload.splice(..0, [header, serde_json::to_vec(&seal)?, Vec::new()].join(&b'\n'));
+        Ok(payload)
     }
 
     /// From a segment's first line. `None` if it has none, or is damaged.
@@ -186,6 +191,9 @@ impl Segment {
         let count = |count: usize| (count as u32).to_be_bytes();
         let previous = self.previous.as_deref().unwrap_or_default().as_bytes();
         let mut plain = [&count(previous.len())[..], previous, &count(self.leases.len())[..]].concat();
+        let entries = self.revisions.iter().flat_map(|revision| &revision.entries);
+        let entry_bytes: usize = entries.map(|entry| 5 + entry.stored.len()).sum();
+        plain.reserve_exact(16 * self.leases.len() + 12 * self.revisions.len() + entry_bytes);
         for (id, ttl) in &self.leases {
             plain.extend([id.to_be_bytes(), ttl.to_be_bytes()].concat());
         }
