@@ -203,6 +203,7 @@ impl Lineage {
 
 #[cfg(test)]
 mod tests {
+    use keelson_format::changes::Predecessor;
     use keelson_format::{Origin, Summary};
 
     use super::*;
@@ -262,6 +263,14 @@ mod tests {
         assert_eq!(leg(&lineage, 35, false), "b");
         assert_eq!(leg(&lineage, 35, true), "[36] to 50");
         assert_eq!(lineage.last_start(), Position { revision: 35, is_whole: false });
+    }
+
+    #[test]
+    fn a_wipe_under_a_slow_clock_comes_after_what_its_save_found() {
+        let (old, mut wiped) = (snapshot("a", 90, 5000), snapshot("b", 2, 20));
+        wiped.summary.follows = vec![Predecessor { name: "a".into(), created: at(5000), reached: 90 }];
+        let ends: Vec<_> = of(&[(vec![wiped, old], Vec::new())]).iter().map(|it| it.end().revision).collect();
+        assert_eq!(ends, [90, 2]);
     }
 
     #[test]

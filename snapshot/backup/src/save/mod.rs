@@ -16,7 +16,7 @@ use keelson_etcd::{Connection, Status};
 use keelson_format::changes::{Name, Precedence, Sighting, Stored, Timeline};
 use keelson_format::{IncludedFile, MacKey, Origin, Recipients, Record, Summary, naming, scratch_failed};
 use tokio::sync::oneshot;
-use tokio::time::timeout;
+use tokio::time::sleep;
 use tokio_util::sync::CancellationToken;
 
 pub use self::deliver::Destination;
@@ -27,7 +27,7 @@ use crate::surroundings::{Member, Surroundings};
 use crate::{Located, catalog};
 
 const WITNESS_PATIENCE: Duration = Duration::from_secs(3);
-/// The other stores wait for it. Without the listing, only dates order the snapshot among those in that store.
+/// How long the stores that have been listed wait for one that has not.
 const LISTING_PATIENCE: Duration = Duration::from_secs(3);
 
 /// Makes archives of an etcd, and checks them. It is where the threads and the working copies are.
@@ -166,6 +166,7 @@ pub(crate) async fn save_in(
         request,
         destinations,
         round.stored,
+        events,
     )));
     let (archive, summary) = starting.await.ok_or_else(interrupted)??;
     let (archive, trouble) = (archive.as_ref(), OnceLock::<Finding>::new());
@@ -233,17 +234,16 @@ async fn start(
     request: &SaveRequest,
     destinations: &[Destination],
     known: Option<Vec<Stored>>,
+    events: &Events,
 ) -> Result<(Box<dyn Archive>, Summary), Finding> {
     let unknown = if known.is_some() { &[] } else { destinations };
-    let listings =
-        join_all(unknown.iter().map(|to| timeout(LISTING_PATIENCE, list(to.store.as_ref())))).await;
+    let listings = list_all(unknown, events).await;
     let Begun { member, status, revision, archive } = surroundings.capture.begin(request).await?;
     let etcd_cluster_id = format!("{:x}", status.cluster_id);
     let cluster_id = request.cluster_id.clone().unwrap_or_else(|| etcd_cluster_id.clone());
     let stored = known.unwrap_or_else(|| {
-        // A store that does not answer is reported when the snapshot is delivered to it.
-        let answers = listings.into_iter().flatten().flatten();
-        answers.flat_map(|it| Timeline::of_cluster(&it.records, &it.segments, &cluster_id).stored()).collect()
+        let timeline = |it: &Listed| Timeline::of_cluster(&it.records, &it.segments, &cluster_id);
+        listings.iter().flat_map(|it| timeline(it).stored()).collect()
     });
     // An earlier date would let `--at` start from a snapshot that holds later writes.
     let Precedence { created, follows } =
@@ -273,6 +273,36 @@ async fn start(
 struct Listed {
     records: Vec<Record>,
     segments: Vec<Name>,
+}
+
+/// A store that fails is left out, and is reported when the snapshot is delivered to it.
+async fn list_all(destinations: &[Destination], events: &Events) -> Vec<Listed> {
+    let (one_is_listed, mut listings) = (CancellationToken::new(), Vec::new());
+    let in_time = async |to: &Destination| {
+        let listing = async { list(to.store.as_ref()).await.inspect(|_| one_is_listed.cancel()) };
+        let impatience = async {
+            one_is_listed.cancelled().await;
+            sleep(LISTING_PATIENCE).await;
+        };
+        match select(pin!(listing), pin!(impatience)).await {
+            Either::Left((listed, _)) => return listed.ok(),
+            Either::Right(_) => events.warn(not_listed_in_time(&to.store.location())),
+        }
+        None
+    };
+    for to in destinations {
+        listings.push(in_time(to));
+    }
+    join_all(listings).await.into_iter().flatten().collect()
+}
+
+fn not_listed_in_time(store: &str) -> Finding {
+    Finding::warning(
+        Code::StoreUnreadable,
+        format!("{store} is slow to list, so the save goes on without that"),
+    )
+    .evidence("among the snapshots that only that store has, this one is ordered by its date")
+    .remedy("Nothing, if this host's clock is right. Otherwise save again, to that store alone.")
 }
 
 async fn list(store: &dyn Store) -> Result<Listed, Finding> {

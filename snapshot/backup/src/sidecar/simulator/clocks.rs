@@ -11,10 +11,10 @@ use super::faults::{Fault, Plan};
 use super::history::History;
 use super::reader::{choice, restore};
 use super::store::Memory;
-use super::world::{BUCKET, Data, World};
+use super::world::{BUCKET, Data, Trouble, World};
 use super::{CLUSTER, in_world, simulate_all};
 use crate::save::{Round, save_in};
-use crate::{Destination, SaveRequest};
+use crate::{Destination, SaveRequest, catalog, changes};
 
 const HOUR: i64 = 3_600_000;
 
@@ -55,6 +55,38 @@ fn manual_snapshots_are_ordered_by_revision_whichever_clock_was_wrong() {
             assert_eq!(restore(&world, &[BUCKET], Point::End).await.unwrap().revision, 106);
         });
     }
+}
+
+#[test]
+fn a_lone_store_that_is_slow_to_list_still_orders_its_snapshots() {
+    in_world(0, async |world| {
+        write_and_save(&world, 100, "first", HOUR).await;
+        let host = Host { world: world.clone(), index: 0 };
+        let to = [Destination::new(Arc::new(Memory { world: world.clone(), index: BUCKET, host: Some(0) }))];
+        let request = SaveRequest { cluster_id: Some(CLUSTER.into()), ..SaveRequest::default() };
+        world.state().clock_errors[0] = 0;
+        world.cause(Trouble::Hangs(BUCKET), 10_000);
+        let saved = save_in(&host.surroundings(), &request, &to, Round::default(), &Events::discard()).await;
+        assert_eq!(saved.unwrap().summary.follows.first().map(|it| it.name.as_str()), Some("first"));
+    });
+}
+
+#[test]
+fn a_sidecar_notes_how_far_its_own_log_had_got_when_etcd_is_wiped() {
+    simulate_all(0..40, |seed| {
+        in_world(seed, async |world| {
+            let plan = Plan { hosts: 1, faults: vec![(28, Fault::Wipe)], is_mild: false };
+            History::play(world.clone(), plan).await;
+            let store = Memory { world: world.clone(), index: BUCKET, host: None };
+            let records = catalog::list(&store).await.unwrap().records;
+            let fall = records.iter().find_map(|record| record.summary.fell_from());
+            let first = records.first().map(|record| record.summary.revision);
+            let recorded = changes::segments(&store).await.unwrap();
+            let of_first = recorded.iter().filter(|name| name.snapshot == records[0].summary.name);
+            assert!(fall > first, "{fall:?} after {first:?}");
+            assert!(fall <= of_first.map(|name| name.last).max());
+        })
+    });
 }
 
 #[test]
