@@ -15,8 +15,6 @@ fn encodings_and_line_ends_do_not_matter() {
         ("byte-order mark", marked.clone().into_bytes()),
         ("UTF-16LE", utf16(&marked, u16::to_le_bytes)),
         ("UTF-16BE", utf16(&marked, u16::to_be_bytes)),
-        ("UTF-16 with no mark", utf16(&file, u16::to_le_bytes)),
-        ("UTF-32", marked.chars().flat_map(|c| u32::from(c).to_le_bytes()).collect()),
         ("Latin-1 in a comment", file.chars().map(|c| c as u8).collect()),
         ("no final newline", FULL.trim_end().into()),
         ("document markers", format!("{}...\n---\n", FULL.replacen('#', "--- #", 1)).into_bytes()),
@@ -132,6 +130,11 @@ fn damage_from_pasting_is_named() {
     assert_eq!(codes(&spaces.findings)[0], ("config-pasted-character", 2));
     only([ONE_NODE.as_bytes(), b"cluster_name: caf\xe9\n"].concat(), "config-encoding", 3);
     only(b"PK\x03\x04", "config-encoding", 1);
+    let unmarked_utf16: Vec<u8> = ONE_NODE.encode_utf16().flat_map(u16::to_le_bytes).collect();
+    only(unmarked_utf16, "config-encoding", 1);
+    let utf32: Vec<u8> =
+        format!("\u{feff}{ONE_NODE}").chars().flat_map(|c| u32::from(c).to_le_bytes()).collect();
+    only(utf32, "config-encoding", 1);
 }
 
 #[test]
