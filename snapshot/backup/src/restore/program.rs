@@ -1,6 +1,5 @@
 //! Outside programs, from the image or from `PATH`.
 
-use std::os::unix::fs::PermissionsExt;
 use std::path::PathBuf;
 
 use keelson_core::{Code, Finding};
@@ -28,11 +27,8 @@ pub(super) fn command(name: &str) -> Result<Command, Finding> {
 }
 
 pub(super) fn find(name: &str) -> Result<PathBuf, Finding> {
-    let path = std::env::var_os("PATH").unwrap_or_default();
-    let runs =
-        |file: &PathBuf| file.metadata().is_ok_and(|it| it.is_file() && it.permissions().mode() & 0o111 != 0);
-    let found = std::env::split_paths(&path).map(|folder| folder.join(name)).find(runs);
-    found.and_then(|file| std::path::absolute(file).ok()).ok_or_else(|| {
+    which::which(name).map_err(|_| {
+        let path = std::env::var_os("PATH").unwrap_or_default();
         Finding::error(Code::ProgramMissing, format!("this needs {name}, which is not in PATH"))
             .evidence(format!("PATH is {}", path.to_string_lossy()))
             .remedy(format!("Run the command from keelson's image, which has it, or install {name}."))
