@@ -10,7 +10,6 @@ use crate::image::{Image, total_size};
 use crate::oci::{self, Index, key};
 
 #[derive(Debug, Clone, Serialize)]
-#[non_exhaustive]
 pub struct Inventory {
     pub format: &'static str,
     pub kubernetes: Option<String>,
@@ -23,7 +22,6 @@ pub struct Inventory {
 }
 
 #[derive(Debug, Clone, Serialize)]
-#[non_exhaustive]
 pub struct ImageRecord {
     pub name: String,
     /// Empty unless it is a system image.

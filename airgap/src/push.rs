@@ -22,7 +22,6 @@ use crate::registry::{Connection, Fault, REQUESTS_AT_ONCE, Registries, moved, re
 const UPLOAD_CHUNK: u64 = 8 << 20;
 
 #[derive(Debug, Clone, Serialize)]
-#[non_exhaustive]
 pub struct Pushed {
     /// In the bundle.
     pub name: String,

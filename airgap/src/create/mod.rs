@@ -64,7 +64,6 @@ pub struct Sources {
 }
 
 #[derive(Debug, Clone, Serialize)]
-#[non_exhaustive]
 pub struct Created {
     pub file: PathBuf,
     pub size: u64,

@@ -54,7 +54,6 @@ pub struct Target<'a> {
 
 /// What went over the wire to one host's store.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize)]
-#[non_exhaustive]
 pub struct Delivered {
     pub blobs: usize,
     pub bytes: u64,

@@ -81,7 +81,6 @@ impl fmt::Display for Change {
 
 /// One addon, as `addons list` shows it.
 #[derive(Debug, Clone, PartialEq, Serialize)]
-#[non_exhaustive]
 pub struct Summary {
     pub name: String,
     /// `ready`, `new`, `changed`, `unfinished`, `failed` or `removed`.

@@ -43,7 +43,6 @@ pub(crate) enum State {
 
 /// What an addon's last apply was given, and what it needed.
 #[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize)]
-#[non_exhaustive]
 pub struct Timing {
     pub needed_seconds: f64,
     /// The longest deadline that it had.

@@ -99,7 +99,7 @@ async fn measuring_a_disk_leaves_nothing_on_it() {
     let (probe, _directory, root) = start().await;
     let latency = probe.fsync_latency(&format!("{root}/not/yet")).await.unwrap();
     assert!(latency.samples > 0 && latency.worst > Duration::ZERO);
-    assert!(probe.free_space(&format!("{root}/not/yet")).await.unwrap() > 0);
+    assert!(probe.disk(&format!("{root}/not/yet")).await.unwrap().free > 0);
     assert_eq!(std::fs::read_dir(&root).unwrap().count(), 0);
 }
 

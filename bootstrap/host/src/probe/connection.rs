@@ -73,10 +73,6 @@ impl Connection {
         &self.name
     }
 
-    pub fn is_open(&self) -> bool {
-        locked(&self.waiting).is_some()
-    }
-
     pub fn shares_loopback(&self) -> bool {
         self.shares_loopback
     }

@@ -58,11 +58,6 @@ impl Probe {
         Ok(Self { connection: Arc::new(opening.await?), container: None })
     }
 
-    /// False once the probe has ended, and its lock with it.
-    pub fn is_alive(&self) -> bool {
-        self.connection.is_open()
-    }
-
     async fn ask<T: DeserializeOwned>(
         &self,
         doing: String,
@@ -134,11 +129,7 @@ impl Probe {
         self.ask(format!("remove {path}"), Request::Remove { path: path.into() }, &[]).await
     }
 
-    /// In bytes, where `path` is or would be.
-    pub async fn free_space(&self, path: &str) -> Result<u64, Finding> {
-        Ok(self.disk(path).await?.free)
-    }
-
+    /// Where `path` is or would be.
     pub async fn disk(&self, path: &str) -> Result<Disk, Finding> {
         self.ask(format!("measure the disk of {path}"), Request::Disk { path: path.into() }, &[]).await
     }
