@@ -4,7 +4,10 @@ use std::collections::HashMap;
 use std::time::Duration;
 
 use http::Method;
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::LabelSelector;
 use keelson_core::{Pace, cause_chain, units};
+use kube::core::Selector;
+use serde::Deserialize;
 use serde_json::{Value, json};
 use tokio::sync::Mutex;
 use tokio::time::{Instant, timeout};
@@ -161,7 +164,7 @@ impl Api {
     /// The objects of a namespaced collection, such as `/api/v1` `pods`, that a workload selects.
     pub async fn selected(&self, base: &str, plural: &str, workload: &Value) -> Result<Vec<Value>, ApiError> {
         let namespace = escape(workload.text("/metadata/namespace"));
-        let selector = escape(&selector(&workload["spec"]["selector"]));
+        let selector = escape(&selector(&workload["spec"]["selector"])?);
         self.list(&format!("{base}/namespaces/{namespace}/{plural}?labelSelector={selector}")).await
     }
 
@@ -177,7 +180,11 @@ impl Api {
 }
 
 fn decode(text: &str) -> Result<Value, ApiError> {
-    serde_json::from_str(text).map_err(|error| ApiError::NoAnswer(error.to_string()))
+    serde_json::from_str(text).map_err(garbled)
+}
+
+fn garbled(error: impl std::error::Error) -> ApiError {
+    ApiError::NoAnswer(error.to_string())
 }
 
 /// JSON that is also YAML, which is how an apply is read: YAML allows no raw DEL or C1 control.
@@ -194,19 +201,9 @@ fn encode(body: &Value) -> Vec<u8> {
     text.into_bytes()
 }
 
-fn selector(selector: &Value) -> String {
-    let labels = selector["matchLabels"].as_object().into_iter().flatten();
-    let labels = labels.map(|(key, value)| format!("{key}={}", value.text("")));
-    let expressions = selector.list("/matchExpressions").iter().map(|expression| {
-        let key = expression.text("/key");
-        let values: Vec<_> = expression.list("/values").iter().map(|value| value.text("")).collect();
-        match expression.text("/operator") {
-            "Exists" => key.to_owned(),
-            "DoesNotExist" => format!("!{key}"),
-            operator => format!("{key} {} ({})", operator.to_lowercase(), values.join(",")),
-        }
-    });
-    labels.chain(expressions).collect::<Vec<_>>().join(",")
+fn selector(selector: &Value) -> Result<String, ApiError> {
+    let labels = Option::<LabelSelector>::deserialize(selector).map_err(garbled)?;
+    Ok(Selector::try_from(labels.unwrap_or_default()).map_err(garbled)?.to_string())
 }
 
 pub(crate) fn escape(text: &str) -> String {
@@ -228,7 +225,7 @@ mod tests {
     fn selectors_and_names_stay_inside_their_part_of_the_url() {
         let expressions = json!([{"key": "b", "operator": "NotIn", "values": ["1", "2"]}]);
         let text = selector(&json!({"matchLabels": {"a": "x"}, "matchExpressions": expressions}));
-        assert_eq!(text, "a=x,b notin (1,2)");
+        assert_eq!(text.unwrap(), "a=x,b notin (1,2)");
         assert_eq!(escape("system:a b?c/d"), "system:a%20b%3Fc%2Fd");
     }
 }
