@@ -131,6 +131,8 @@ fn interfaces() -> io::Result<Vec<Interface>> {
 }
 
 /// A line of `/proc/net/route`, whose addresses are hexadecimal in the machine's byte order.
+///
+/// Some kernels print a metric above 2^31 as negative, for which `procfs` would refuse the whole table.
 fn route(line: &str) -> Option<Route> {
     let fields: Vec<_> = line.split_whitespace().collect();
     let address =

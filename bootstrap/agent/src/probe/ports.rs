@@ -1,7 +1,6 @@
 //! Who listens on the host, and listening in place of components that do not run yet.
 
 use std::collections::BTreeSet;
-use std::fs;
 use std::io;
 use std::net::{Ipv4Addr, Shutdown, SocketAddr, UdpSocket};
 use std::sync::Arc;
@@ -10,6 +9,8 @@ use std::thread::JoinHandle;
 use std::time::Duration;
 
 use keelson_host::protocol::Port;
+use procfs::net::{self, TcpState, UdpState};
+use procfs::process::{FDTarget, all_processes};
 use socket2::{Domain, SockRef, Socket, Type};
 
 use super::facts::text;
@@ -21,31 +22,24 @@ const WAKE_UP: Duration = Duration::from_millis(50);
 
 /// Each port with its socket's inode.
 pub fn listening() -> Vec<(Port, u64)> {
-    let mut found = Vec::new();
-    for table in ["tcp", "tcp6", "udp", "udp6"] {
-        let is_tcp = table.starts_with("tcp");
-        found.extend(text(format!("/proc/net/{table}")).lines().filter_map(|line| listener(line, is_tcp)));
-    }
-    found
-}
-
-fn listener(line: &str, is_tcp: bool) -> Option<(Port, u64)> {
-    let fields: Vec<_> = line.split_whitespace().collect();
-    let number = u16::from_str_radix(fields.get(1)?.rsplit_once(':')?.1, 16).ok()?;
-    // The kernel's states: LISTEN, and for UDP, CLOSE, which is bound but not connected.
-    let (port, state) = if is_tcp { (Port::Tcp(number), "0A") } else { (Port::Udp(number), "07") };
-    (*fields.get(3)? == state).then_some((port, fields.get(9)?.parse().ok()?))
+    // A host without IPv6 has no tables for it.
+    let tcp = [net::tcp(), net::tcp6()].into_iter().flatten().flatten();
+    let tcp = tcp.filter(|socket| socket.state == TcpState::Listen);
+    // The kernel calls a UDP socket closed while it is bound but not connected.
+    let udp = [net::udp(), net::udp6()].into_iter().flatten().flatten();
+    let udp = udp.filter(|socket| socket.state == UdpState::Close);
+    tcp.map(|socket| (Port::Tcp(socket.local_address.port()), socket.inode))
+        .chain(udp.map(|socket| (Port::Udp(socket.local_address.port()), socket.inode)))
+        .collect()
 }
 
 pub fn owner(port: Port) -> Option<String> {
-    let socket = format!("socket:[{}]", listening().into_iter().find(|(other, _)| *other == port)?.1);
-    fs::read_dir("/proc").ok()?.flatten().find_map(|process| {
-        let pid: u32 = process.file_name().to_str()?.parse().ok()?;
-        let mut descriptors = fs::read_dir(process.path().join("fd")).ok()?.flatten();
-        descriptors
-            .any(|descriptor| fs::read_link(descriptor.path()).is_ok_and(|link| link.as_os_str() == &*socket))
-            .then(|| format!("{} (process {pid})", text(process.path().join("comm"))))
-    })
+    let (_, inode) = listening().into_iter().find(|(other, _)| *other == port)?;
+    let owner = all_processes().ok()?.flatten().find(|process| {
+        let mut descriptors = process.fd().into_iter().flatten().flatten();
+        descriptors.any(|descriptor| matches!(descriptor.target, FDTarget::Socket(held) if held == inode))
+    })?;
+    Some(format!("{} (process {})", text(format!("/proc/{}/comm", owner.pid)), owner.pid))
 }
 
 #[derive(Default)]
@@ -107,17 +101,4 @@ fn answer(socket: &UdpSocket, stopping: &AtomicBool) -> BTreeSet<u32> {
         }
     }
     heard
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn only_listening_sockets_count() {
-        let line = |state| format!("0: 0100007F:094B 00000000:0000 {state} 0:0 00:0 0 0 0 4711 1");
-        assert_eq!(listener(&line("0A"), true), Some((Port::Tcp(2379), 4711)));
-        assert_eq!(listener(&line("07"), false), Some((Port::Udp(2379), 4711)));
-        assert_eq!(listener(&line("01"), true), None);
-    }
 }
