@@ -1,14 +1,22 @@
 //! Names and loopback HTTP, as the host sees them.
 
-use std::io::{self, ErrorKind, Read, Write};
-use std::net::{IpAddr, Ipv4Addr, SocketAddr, TcpStream, ToSocketAddrs};
+use std::net::{IpAddr, Ipv4Addr, SocketAddr, ToSocketAddrs};
 use std::process::{Command, Stdio};
 use std::sync::mpsc;
 use std::time::Duration;
 
+use anyhow::{Error, Result, anyhow};
+use bytes::Bytes;
+use http::Request;
+use http::header::HOST;
+use http_body_util::{BodyExt, Empty, Limited};
+use hyper::client::conn::http1;
+use hyper_util::rt::TokioIo;
+use tokio::net::TcpStream;
+
 /// Health endpoints answer within 5 s even when what they check hangs.
-const HTTP_SILENCE: Duration = Duration::from_secs(10);
-const LARGEST_REPLY: u64 = 32 << 20;
+const HTTP_LIMIT: Duration = Duration::from_secs(10);
+const LARGEST_REPLY: usize = 32 << 20;
 
 pub fn resolve(name: String, limit: Duration) -> Vec<Ipv4Addr> {
     if let Ok(address) = name.parse() {
@@ -38,24 +46,19 @@ fn by_own_library(name: &str) -> Vec<Ipv4Addr> {
         .collect()
 }
 
-/// HTTP/1.0, so that the body is never chunked and ends with the connection.
-pub fn http_get(port: u16, path: &str) -> io::Result<(u16, Vec<u8>)> {
-    if !path.starts_with('/') || !path.bytes().all(|byte| byte.is_ascii_graphic()) {
-        return Err(io::Error::new(ErrorKind::InvalidInput, "not a path of a URL"));
-    }
-    let mut stream =
-        TcpStream::connect_timeout(&SocketAddr::from((Ipv4Addr::LOCALHOST, port)), HTTP_SILENCE)?;
-    stream.set_read_timeout(Some(HTTP_SILENCE))?;
-    stream.write_all(format!("GET {path} HTTP/1.0\r\nHost: 127.0.0.1:{port}\r\n\r\n").as_bytes())?;
-    let mut reply = Vec::new();
-    stream.take(LARGEST_REPLY).read_to_end(&mut reply).map_err(|error| match error.kind() {
-        ErrorKind::WouldBlock => io::Error::other(format!("connected, but no answer in {HTTP_SILENCE:?}")),
-        _ => error,
-    })?;
-    let parsed = reply.windows(4).position(|bytes| bytes == b"\r\n\r\n").and_then(|end| {
-        let head = String::from_utf8_lossy(&reply[..end]);
-        let status = head.strip_prefix("HTTP/")?.split_whitespace().nth(1)?.parse().ok()?;
-        Some((status, reply[end + 4..].to_vec()))
-    });
-    parsed.ok_or_else(|| io::Error::other("the answer is not HTTP"))
+pub fn http_get(port: u16, path: &str) -> Result<(u16, Vec<u8>)> {
+    let address = SocketAddr::from((Ipv4Addr::LOCALHOST, port));
+    let request = Request::get(path).header(HOST, address.to_string()).body(Empty::<Bytes>::new())?;
+    let exchange = async {
+        let stream = TcpStream::connect(address).await?;
+        let (mut sender, connection) = http1::handshake(TokioIo::new(stream)).await?;
+        tokio::spawn(connection);
+        let (head, body) = sender.send_request(request).await?.into_parts();
+        let body = Limited::new(body, LARGEST_REPLY).collect().await.map_err(Error::from_boxed)?;
+        anyhow::Ok((head.status.as_u16(), body.to_bytes().to_vec()))
+    };
+    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
+    // A timer can only be made inside the runtime.
+    let outcome = runtime.block_on(async { tokio::time::timeout(HTTP_LIMIT, exchange).await });
+    outcome.map_err(|_| anyhow!("no answer in {HTTP_LIMIT:?}"))?
 }

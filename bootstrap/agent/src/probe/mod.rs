@@ -22,7 +22,7 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::thread;
 use std::time::Duration;
 
-use keelson_core::{Code, Finding};
+use keelson_core::{Code, Finding, cause_chain};
 use keelson_host::protocol::{self, Envelope, Fault, Hello, Reply, Request};
 use nix::sched::{CloneFlags, setns, unshare};
 use serde::Serialize;
@@ -210,7 +210,7 @@ impl Server {
             Request::Resolve { name, limit } => plain(lookups::resolve(name, limit)),
             Request::HttpGet { port, path } => match lookups::http_get(port, &path) {
                 Ok((status, body)) => with_body(Ok::<u16, String>(status), body),
-                Err(error) => plain(Err::<u16, String>(error.to_string())),
+                Err(error) => plain(Err::<u16, String>(cause_chain(&*error))),
             },
             Request::Listen { address, ports } => plain(locked(&self.listeners).listen(address, &ports)),
             Request::StopListening => plain(std::mem::take(&mut *locked(&self.listeners)).stop()),
