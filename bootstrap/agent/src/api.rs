@@ -6,6 +6,7 @@ use std::path::Path;
 use std::sync::Arc;
 use std::time::Duration;
 
+use anyhow::{Context, Result, anyhow};
 use futures::TryStreamExt;
 use keelson_core::cause_chain;
 use kube::config::{KubeConfigOptions, Kubeconfig};
@@ -15,15 +16,14 @@ use serde::de::DeserializeOwned;
 use tokio::sync::watch;
 use tokio::time::{Instant, sleep};
 
-use crate::error::{Doing, Error, Result, Trouble};
+use crate::trouble::Trouble;
 
 pub(crate) async fn config(kubeconfig: &Path) -> Result<Config> {
     // The parser's own message may quote the file, which holds a key.
-    let unreadable =
-        || Error::new(format!("read {}", kubeconfig.display()), "it is missing or not a kubeconfig");
+    let unreadable = || anyhow!("cannot read {}: it is missing or not a kubeconfig", kubeconfig.display());
     let file = Kubeconfig::read_from(kubeconfig).map_err(|_| unreadable())?;
     let config = Config::from_custom_kubeconfig(file, &KubeConfigOptions::default()).await;
-    let mut config = config.doing(format!("use {}", kubeconfig.display()))?;
+    let mut config = config.context(format!("cannot use {}", kubeconfig.display()))?;
     // Docker may hand its containers the host's proxy, which has no business in the cluster's own traffic.
     config.proxy_url = None;
     config.default_retry = false;

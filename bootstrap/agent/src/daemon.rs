@@ -6,21 +6,22 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::Duration;
 
+use anyhow::{Context, Result};
 use futures::FutureExt;
 use k8s_openapi::api::core::v1::Node;
-use keelson_core::Finding;
 use keelson_core::node::{AGENT_PORT, API_PORT, AgentConfig};
+use keelson_core::{Finding, cause_chain};
 use tokio::net::TcpListener;
 use tokio::signal::unix::{SignalKind, signal};
 use tokio::task::{JoinSet, spawn_blocking};
 use tokio::time::sleep;
 
-use crate::error::{Doing, Error, Result, Trouble};
 use crate::launch::runtime::{self, Image};
 use crate::launch::{self, cni_plugins};
 use crate::network::flushes::Flushes;
 use crate::network::{self, former_sets, topology};
 use crate::tools::{BIN, Tools};
+use crate::trouble::Trouble;
 use crate::{api, keeper, policy, proxy, report};
 
 /// Runs the agent until it is told to stop. The process must have one thread.
@@ -33,24 +34,24 @@ pub fn run_agent(data_dir: &Path) -> Result<(), Finding> {
     let files = launch::link_files("agent").map_err(failed)?;
     // Two workers, so that computing rules never holds up the API proxy.
     let threads = tokio::runtime::Builder::new_multi_thread().worker_threads(2).enable_all().build();
-    let threads = threads.doing("start threads").map_err(failed)?;
+    let threads = threads.context("cannot start threads").map_err(failed)?;
     let outcome = threads.block_on(serve(data_dir, &files, image));
     threads.shutdown_background();
     outcome.map_err(failed)
 }
 
 async fn serve(data_dir: &Path, files: &Path, image: Image) -> Result<()> {
-    let mut stop = signal(SignalKind::terminate()).doing("listen for signals")?;
-    let doing = format!("read {}/agent.json", files.display());
-    let config = std::fs::read(files.join("agent.json")).doing(&doing)?;
-    let config: Arc<AgentConfig> = Arc::new(serde_json::from_slice(&config).doing(&doing)?);
+    let mut stop = signal(SignalKind::terminate()).context("cannot listen for signals")?;
+    let failure = format!("cannot read {}/agent.json", files.display());
+    let config = std::fs::read(files.join("agent.json")).context(failure.clone())?;
+    let config: Arc<AgentConfig> = Arc::new(serde_json::from_slice(&config).context(failure)?);
     let api = api::config(&files.join("kubeconfig")).await?;
     if !config.proxy_to.is_empty() {
         let servers = config.proxy_to.iter().map(|server| SocketAddr::from((*server, API_PORT))).collect();
         proxy::start(listen(API_PORT).await?, servers, &api)?;
     }
     let reports = listen(AGENT_PORT).await?;
-    let client = kube::Client::try_from(api).doing("make a client for the API server")?;
+    let client = kube::Client::try_from(api).context("cannot make a client for the API server")?;
     let nodes = api::follow::<Node, topology::Node>(&client);
 
     let runtime = launch::prepare(data_dir, &image)?;
@@ -60,11 +61,12 @@ async fn serve(data_dir: &Path, files: &Path, image: Image) -> Result<()> {
         // It may be built in, and kube-proxy says so if it is missing.
         Trouble::default().note(
             module,
-            tools.run("modprobe", &[module.as_str()], "").await.err().map(|error| error.text()),
+            tools.run("modprobe", &[module.as_str()], "").await.err().map(|error| cause_chain(&*error)),
         );
     }
     // While nothing else of ours changes nftables, and before `up` hears that the agent is there.
-    Trouble::default().note("Services", former_sets::rewrite(tools).await.err().map(|error| error.text()));
+    Trouble::default()
+        .note("Services", former_sets::rewrite(tools).await.err().map(|error| cause_chain(&*error)));
     let mut parts = JoinSet::new();
     let images = keeper::run(data_dir.to_owned());
     parts.spawn(images.then(|()| std::future::pending()));
@@ -80,12 +82,12 @@ async fn serve(data_dir: &Path, files: &Path, image: Image) -> Result<()> {
     tokio::select! {
         _ = stop.recv() => Ok(()),
         // Docker starts a whole agent again, which is better than going on with part of one.
-        Some(Err(panic)) = parts.join_next() => Err(Error::new("keep the agent running", panic)),
+        Some(Err(panic)) = parts.join_next() => Err(panic).context("cannot keep the agent running"),
     }
 }
 
 async fn listen(port: u16) -> Result<TcpListener> {
-    TcpListener::bind((Ipv4Addr::LOCALHOST, port)).await.doing(format!("listen on 127.0.0.1:{port}"))
+    TcpListener::bind((Ipv4Addr::LOCALHOST, port)).await.context(format!("cannot listen on 127.0.0.1:{port}"))
 }
 
 async fn tidy_runtimes(data_dir: PathBuf, tools: Tools) -> Infallible {
@@ -104,7 +106,10 @@ async fn tidy_runtimes(data_dir: PathBuf, tools: Tools) -> Infallible {
             }
             Ok(())
         });
-        trouble.note("old runtimes", tidy.await.doing("tidy").flatten().err().map(|error| error.text()));
+        trouble.note(
+            "old runtimes",
+            tidy.await.context("cannot tidy").flatten().err().map(|error| cause_chain(&*error)),
+        );
         sleep(Duration::from_secs(600)).await;
     }
 }

@@ -5,10 +5,10 @@ use std::io::{self, ErrorKind};
 use std::os::unix::fs::{PermissionsExt, symlink};
 use std::path::{Path, PathBuf};
 
-use crate::error::{Doing, Result};
+use anyhow::{Context, Result};
 
 pub(crate) fn make_dir(path: &Path) -> Result<()> {
-    fs::create_dir_all(path).doing(format!("create {}", path.display()))
+    fs::create_dir_all(path).context(format!("cannot create {}", path.display()))
 }
 
 /// The entries of a directory, or none if it cannot be read.
@@ -49,11 +49,11 @@ fn replace(path: &Path, make: impl FnOnce(&Path) -> io::Result<()>) -> Result<()
     }
     let draft = draft_of(path);
     remove(&draft)?;
-    make(&draft).and_then(|()| fs::rename(&draft, path)).doing(format!("write {}", path.display()))
+    make(&draft).and_then(|()| fs::rename(&draft, path)).context(format!("cannot write {}", path.display()))
 }
 
 pub(crate) fn remove(path: &Path) -> Result<()> {
-    absent_is_fine(fs::remove_file(path)).doing(format!("remove {}", path.display()))
+    absent_is_fine(fs::remove_file(path)).context(format!("cannot remove {}", path.display()))
 }
 
 pub(crate) fn absent_is_fine(result: io::Result<()>) -> io::Result<()> {

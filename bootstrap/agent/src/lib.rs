@@ -3,7 +3,6 @@
 mod api;
 mod clean;
 mod daemon;
-mod error;
 mod files;
 pub mod keeper;
 mod launch;
@@ -15,6 +14,7 @@ pub mod probe;
 mod proxy;
 mod report;
 mod tools;
+mod trouble;
 
 pub use clean::clean;
 pub use daemon::run_agent;

@@ -4,7 +4,7 @@ use std::ffi::OsString;
 use std::os::unix::ffi::OsStringExt;
 use std::path::{Path, PathBuf};
 
-use crate::error::{Doing, Result};
+use anyhow::{Context, Result};
 
 #[derive(Debug, PartialEq, Eq)]
 pub(crate) struct Mount {
@@ -16,7 +16,7 @@ pub(crate) struct Mount {
 }
 
 pub(crate) fn read() -> Result<Vec<Mount>> {
-    Ok(parse(&std::fs::read("/proc/self/mountinfo").doing("read the mount table")?))
+    Ok(parse(&std::fs::read("/proc/self/mountinfo").context("cannot read the mount table")?))
 }
 
 /// The mount that `path` lies in.

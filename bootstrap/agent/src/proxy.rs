@@ -4,6 +4,7 @@ use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
+use anyhow::{Context, Result};
 use futures::StreamExt;
 use futures::stream::FuturesUnordered;
 use kube::{Client, Config};
@@ -12,7 +13,6 @@ use tokio::sync::watch;
 use tokio::time::{Instant, sleep, timeout};
 
 use crate::api::retry_pause;
-use crate::error::{Doing, Result};
 
 const CHECK_EVERY: Duration = Duration::from_secs(1);
 const CHECK_LIMIT: Duration = Duration::from_secs(3);
@@ -57,9 +57,10 @@ pub(crate) fn start(listener: TcpListener, servers: Vec<SocketAddr>, config: &Co
         let mut config = config.clone();
         // The name that the proxy's clients will check.
         config.tls_server_name = config.cluster_url.host().map(str::to_owned);
-        config.cluster_url = format!("https://{server}").parse::<http::Uri>().doing("name an API server")?;
+        config.cluster_url =
+            format!("https://{server}").parse::<http::Uri>().context("cannot name an API server")?;
         config.connect_timeout = Some(CHECK_LIMIT);
-        let client = Client::try_from(config).doing("make a client for health checks")?;
+        let client = Client::try_from(config).context("cannot make a client for health checks")?;
         tokio::spawn(check(client, *server, index, health.clone()));
     }
     tokio::spawn(serve(listener, servers.into(), health.subscribe()));

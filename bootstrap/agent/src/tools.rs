@@ -4,9 +4,8 @@ use std::path::PathBuf;
 use std::process::{Command, Output, Stdio};
 use std::time::Duration;
 
+use anyhow::{Context, Result, anyhow};
 use tokio::io::AsyncWriteExt;
-
-use crate::error::{Doing, Error, Result};
 
 /// A link to the programs of the agent's runtime, at a path that people can remember too.
 pub(crate) const BIN: &str = "/run/keelson/bin";
@@ -35,10 +34,10 @@ impl Tools {
     }
 
     async fn output(&self, program: &str, args: &[&str], input: &str) -> Result<Output> {
-        let doing = running(program, args);
+        let failure = cannot_run(program, args);
         let mut command = tokio::process::Command::from(self.command(program));
         command.args(args).stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped());
-        let mut child = command.kill_on_drop(true).spawn().doing(&doing)?;
+        let mut child = command.kill_on_drop(true).spawn().context(failure.clone())?;
         let stdin = child.stdin.take();
         let feed = async {
             if let Some(mut stdin) = stdin {
@@ -47,7 +46,7 @@ impl Tools {
             }
         };
         let both = async { tokio::join!(feed, child.wait_with_output()).1 };
-        tokio::time::timeout(LONGEST_RUN, both).await.doing(&doing)?.doing(&doing)
+        tokio::time::timeout(LONGEST_RUN, both).await.context(failure.clone())?.context(failure)
     }
 
     /// One transaction: all of the script takes effect, or none.
@@ -90,8 +89,8 @@ impl Tools {
     }
 }
 
-fn running(program: &str, args: &[&str]) -> String {
-    format!("run `{program} {}`", args.join(" "))
+fn cannot_run(program: &str, args: &[&str]) -> String {
+    format!("cannot run `{program} {}`", args.join(" "))
 }
 
 fn printed(program: &str, args: &[&str], output: &Output) -> Result<String> {
@@ -99,7 +98,7 @@ fn printed(program: &str, args: &[&str], output: &Output) -> Result<String> {
         return Ok(String::from_utf8_lossy(&output.stdout).into_owned());
     }
     let said: String = String::from_utf8_lossy(&output.stderr).trim().chars().take(600).collect();
-    Err(Error::new(running(program, args), format!("{}: {said}", output.status)))
+    Err(anyhow!("{}: {}: {said}", cannot_run(program, args), output.status))
 }
 
 /// `nft` has one exit code for every failure, and never translates its messages. A kernel without netfilter's

@@ -1,7 +1,8 @@
 //! Removes the rules of the agent, kube-proxy, the kubelet and the `portmap` plugin, and no others.
 
+use anyhow::Result;
+
 use super::tenancy::Database;
-use crate::error::Result;
 use crate::network::conflist;
 use crate::tools::{Tools, iptables_backends};
 use crate::{network, policy};

@@ -2,7 +2,8 @@
 
 use std::path::Path;
 
-use crate::error::Result;
+use anyhow::Result;
+
 use crate::tools::Tools;
 
 /// It holds the Services' addresses, and exists only in this mode.

@@ -8,12 +8,12 @@ mod tree;
 
 use std::path::{Component, Path, PathBuf};
 
+use anyhow::{Context, Error, Result};
 use keelson_core::node::{CNI_BIN_DIR, KUBELET_DIR, RUN_DIR};
 use keelson_core::{Code, Failure, Finding};
 
 use self::tenancy::{Arrival, Database};
 use self::tree::Eraser;
-use crate::error::{Doing, Error, Result};
 use crate::launch::runtime::{self, Image};
 use crate::launch::{self, cni_plugins};
 use crate::network::netlink::Netlink;
@@ -38,7 +38,7 @@ pub fn clean(data_dir: &Path, keep: &[PathBuf]) -> Result<(), Failure> {
     let image = Image::open().ok();
     launch::enter_host()?;
     let threads = tokio::runtime::Builder::new_current_thread().enable_all().build();
-    let threads = threads.doing("set up timers").map_err(|error| incomplete(&error))?;
+    let threads = threads.context("cannot set up timers").map_err(|error| incomplete(&error))?;
     let eraser = Eraser::keeping(keep);
     // The kubelet's directory and kube-proxy's rules are someone else's on a host that never was our node.
     if runtime::store(data_dir).exists() || runtime::links().exists() || conflist::path().exists() {
@@ -161,7 +161,7 @@ fn all_done(outcomes: Vec<Result<()>>) -> Result<(), Failure> {
 
 fn incomplete(error: &Error) -> Finding {
     Finding::error(Code::NodeCleanIncomplete, "something of the cluster's is still on the host")
-        .caused_by(error)
+        .caused_by(&**error)
         .remedy("Free what the evidence names, or reboot the host, and run `keelson remove` again.")
 }
 

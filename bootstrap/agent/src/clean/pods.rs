@@ -3,6 +3,7 @@
 use std::fs;
 use std::path::{Path, PathBuf};
 
+use anyhow::{Context, Result};
 use keelson_core::node::{CONTAINERD_STATE, SHIM_CGROUP};
 use keelson_core::{Events, Finding, Pace, Progress, Wait};
 use nix::sys::signal::{Signal, kill as signal};
@@ -10,7 +11,6 @@ use nix::unistd::Pid;
 
 use super::tenancy::{Arrival, Database};
 use super::{incomplete, mount_points, tree};
-use crate::error::{Doing, Result};
 use crate::launch::runtime;
 use crate::tools::Tools;
 use crate::{files, mounts};
@@ -73,7 +73,7 @@ pub(super) async fn remove_cgroups(tools: &Tools) -> Result<()> {
         let _ = tools.run("systemctl", &["stop", SYSTEMD_SLICE], "").await;
     }
     let remove = |group: &PathBuf| {
-        files::absent_is_fine(fs::remove_dir(group)).doing(format!("remove {}", group.display()))
+        files::absent_is_fine(fs::remove_dir(group)).context(format!("cannot remove {}", group.display()))
     };
     cgroups()?.iter().try_for_each(remove)
 }

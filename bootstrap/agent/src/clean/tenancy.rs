@@ -5,7 +5,8 @@ use std::io::ErrorKind;
 use std::path::Path;
 use std::time::SystemTime;
 
-use crate::error::{Doing, Result};
+use anyhow::{Context, Result};
+
 use crate::launch::runtime;
 
 /// When the host became a node. The file system keeps this, so it is known whichever release made the node.
@@ -46,9 +47,9 @@ impl Database {
         let path = data_dir.join("containerd/io.containerd.metadata.v1.bolt/meta.db");
         match fs::read(&path) {
             Err(error) if error.kind() == ErrorKind::NotFound => Ok(Self(String::new())),
-            read => {
-                Ok(Self(String::from_utf8_lossy(&read.doing(format!("read {}", path.display()))?).into()))
-            }
+            read => Ok(Self(
+                String::from_utf8_lossy(&read.context(format!("cannot read {}", path.display()))?).into(),
+            )),
         }
     }
 

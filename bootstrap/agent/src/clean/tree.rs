@@ -3,11 +3,11 @@
 use std::fs;
 use std::path::{Path, PathBuf};
 
+use anyhow::{Context, Result, anyhow};
 use nix::mount::{MntFlags, MsFlags, mount, umount2};
 
 use super::mount_points;
 use super::tenancy::Arrival;
-use crate::error::{Doing, Error, Result};
 use crate::files;
 
 /// The kubelet mounts nothing directly in its directory, so these are an administrator's.
@@ -40,7 +40,7 @@ pub(super) fn detach(point: &Path) -> Result<()> {
     // Otherwise, what is mounted inside a bind of the host's directory would be unmounted there as well.
     mount(None::<&str>, point, None::<&str>, MsFlags::MS_PRIVATE | MsFlags::MS_REC, None::<&str>)
         .and_then(|()| umount2(point, MntFlags::MNT_DETACH | MntFlags::UMOUNT_NOFOLLOW))
-        .doing(format!("unmount {}", point.display()))
+        .context(format!("cannot unmount {}", point.display()))
 }
 
 pub(super) struct Eraser {
@@ -89,13 +89,13 @@ impl Eraser {
             && !mounts.contains(&real)
             && !self.was_there_before(&real)
         {
-            fs::remove_dir(&real).doing(format!("remove {}", real.display()))?;
+            fs::remove_dir(&real).context(format!("cannot remove {}", real.display()))?;
         }
         match blocked.first() {
             None => Ok(()),
             Some(point) => {
                 let why = format!("{} is a mount point, and what is in it was not touched", point.display());
-                Err(Error::new(format!("remove all of {}", root.display()), why))
+                Err(anyhow!("cannot remove all of {}: {why}", root.display()))
             }
         }
     }
@@ -128,7 +128,7 @@ impl Eraser {
                 emptied = false;
             } else {
                 files::absent_is_fine(fs::remove_dir_all(&path))
-                    .doing(format!("remove {}", path.display()))?;
+                    .context(format!("cannot remove {}", path.display()))?;
             }
         }
         Ok(emptied)
@@ -156,7 +156,7 @@ mod tests {
             tree(&["kubelet/pods/a/volume/precious", "kubelet/pods/a/hosts", "kubelet/pods/b/hosts"]);
         let volume = top.join("kubelet/pods/a/volume");
         let error = Eraser::keeping(&[]).erase_around(&top.join("kubelet"), std::slice::from_ref(&volume));
-        assert!(error.unwrap_err().text().contains("pods/a/volume is a mount point"));
+        assert!(format!("{:#}", error.unwrap_err()).contains("pods/a/volume is a mount point"));
         assert!(volume.join("precious").exists());
         assert!(!top.join("kubelet/pods/a/hosts").exists() && !top.join("kubelet/pods/b").exists());
     }

@@ -5,10 +5,10 @@
 use std::fs;
 use std::path::{Path, PathBuf};
 
+use anyhow::{Context, Result};
 use keelson_core::node::CNI_BIN_DIR;
 
 use super::runtime;
-use crate::error::{Doing, Result};
 use crate::files;
 
 /// The caller holds the launch lock.
@@ -21,7 +21,11 @@ fn install_into(dir: &Path, data_dir: &Path, runtime: &Path) -> Result<()> {
         let target = dir.join(files::name_of(&plugin));
         // A power cut soon after the copy leaves an empty file.
         if !fs::metadata(&target).is_ok_and(|file| file.len() > 0) || is_ours(&target, data_dir) {
-            files::write(&target, &fs::read(&plugin).doing(format!("read {}", plugin.display()))?, 0o755)?;
+            files::write(
+                &target,
+                &fs::read(&plugin).context(format!("cannot read {}", plugin.display()))?,
+                0o755,
+            )?;
         }
     }
     Ok(())

@@ -4,16 +4,16 @@ use std::fs;
 use std::path::Path;
 use std::process::Stdio;
 
+use anyhow::{Context, Result};
 use keelson_core::node::{KUBELET_DIR, RUN_DIR, SHIM_CGROUP};
 use nix::mount::{MsFlags, mount};
 
-use crate::error::{Doing, Result};
 use crate::network::{conflist, leases};
 use crate::tools::Tools;
 use crate::{files, mounts};
 
 pub(super) fn boot_id() -> Result<String> {
-    fs::read_to_string("/proc/sys/kernel/random/boot_id").doing("read the kernel's boot ID")
+    fs::read_to_string("/proc/sys/kernel/random/boot_id").context("cannot read the kernel's boot ID")
 }
 
 /// After a reboot the CNI configuration would start pods before routes and policies are back, and no
@@ -32,14 +32,14 @@ pub(super) fn forget_last_boot(data_dir: &Path) -> Result<()> {
 /// boot; other init systems do not.
 pub(super) fn share_mounts() -> Result<()> {
     files::make_dir(Path::new(KUBELET_DIR))?;
-    let kubelet = fs::canonicalize(KUBELET_DIR).doing(format!("resolve {KUBELET_DIR}"))?;
+    let kubelet = fs::canonicalize(KUBELET_DIR).context(format!("cannot resolve {KUBELET_DIR}"))?;
     let mounts = mounts::read()?;
     let shared = |path: &Path| mounts::covering(&mounts, path).is_some_and(|mount| mount.shared);
     if shared(Path::new("/")) && shared(&kubelet) {
         return Ok(());
     }
     mount(None::<&str>, "/", None::<&str>, MsFlags::MS_SHARED | MsFlags::MS_REC, None::<&str>)
-        .doing("make the host's mounts shared")
+        .context("cannot make the host's mounts shared")
 }
 
 pub(super) fn make_shim_cgroup() -> Result<()> {
@@ -51,7 +51,7 @@ pub(super) fn make_shim_cgroup() -> Result<()> {
             if let Ok(all) = fs::read(root.join(name)) {
                 let own = group.join(name);
                 if fs::read(&own).is_ok_and(|own| own.trim_ascii().is_empty()) {
-                    fs::write(&own, all).doing(format!("write {}", own.display()))?;
+                    fs::write(&own, all).context(format!("cannot write {}", own.display()))?;
                 }
             }
         }
@@ -73,7 +73,7 @@ pub(crate) fn tune_kernel(tools: &Tools) -> Result<()> {
     if !Path::new("/proc/sys/net/bridge").exists() {
         load_module(tools, "br_netfilter");
     }
-    switch_on("bridge/bridge-nf-call-iptables").doing("use the kernel module br_netfilter")
+    switch_on("bridge/bridge-nf-call-iptables").context("cannot use the kernel module br_netfilter")
 }
 
 fn switch_on(setting: &str) -> Result<()> {
@@ -81,5 +81,5 @@ fn switch_on(setting: &str) -> Result<()> {
     if fs::read(&path).is_ok_and(|value| value.trim_ascii() == b"1") {
         return Ok(());
     }
-    fs::write(&path, "1").doing(format!("set {path}"))
+    fs::write(&path, "1").context(format!("cannot set {path}"))
 }

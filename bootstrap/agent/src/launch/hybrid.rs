@@ -9,12 +9,11 @@ use std::os::unix::process::ExitStatusExt;
 use std::path::Path;
 use std::process::{Child, Command};
 
+use anyhow::{Context, Result, bail};
 use keelson_core::node::SHIM_CGROUP;
 use nix::sys::prctl::set_pdeathsig;
 use nix::sys::signal::{SigSet, Signal, kill};
 use nix::unistd::Pid;
-
-use crate::error::{Doing, Error, Result};
 
 /// Where version 2 is mounted beside version 1.
 const UNIFIED: &str = "/sys/fs/cgroup/unified";
@@ -30,25 +29,26 @@ pub(super) fn needs_supervisor() -> bool {
 
 /// Runs this command again. The program's libraries are in the image, so this comes before entering the host.
 pub(super) fn start_child() -> Result<Child> {
-    let program = std::env::current_exe().doing("find this program")?;
+    let program = std::env::current_exe().context("cannot find this program")?;
     Command::new(program)
         .args(std::env::args_os().skip(1))
         .env(SUPERVISOR_VARIABLE, Pid::this().to_string())
         .spawn()
-        .doing("start containerd's launcher")
+        .context("cannot start containerd's launcher")
 }
 
 /// Passes signals on, and exits as the child does.
 pub(super) fn supervise(mut child: Child) -> Result<Infallible> {
     let signals: SigSet = FORWARDED.into_iter().chain([Signal::SIGCHLD]).collect();
-    signals.thread_block().doing("block signals")?;
+    signals.thread_block().context("cannot block signals")?;
     loop {
-        if let Some(status) = child.try_wait().doing("wait for containerd")? {
+        if let Some(status) = child.try_wait().context("cannot wait for containerd")? {
             std::process::exit(status.code().or(status.signal().map(|signal| 128 + signal)).unwrap_or(1));
         }
-        let signal = signals.wait().doing("wait for a signal")?;
+        let signal = signals.wait().context("cannot wait for a signal")?;
         if signal != Signal::SIGCHLD {
-            kill(Pid::from_raw(child.id().cast_signed()), signal).doing("pass a signal to containerd")?;
+            kill(Pid::from_raw(child.id().cast_signed()), signal)
+                .context("cannot pass a signal to containerd")?;
         }
     }
 }
@@ -57,10 +57,10 @@ pub(super) fn supervise(mut child: Child) -> Result<Infallible> {
 pub(super) fn leave_container() -> Result<()> {
     let Ok(supervisor) = std::env::var(SUPERVISOR_VARIABLE) else { return Ok(()) };
     // `docker kill` reaches only the supervisor. This setting lasts through exec, and shims do not inherit it.
-    set_pdeathsig(Signal::SIGKILL).doing("tie containerd to its supervisor")?;
+    set_pdeathsig(Signal::SIGKILL).context("cannot tie containerd to its supervisor")?;
     if Pid::parent().to_string() != supervisor {
-        return Err(Error::new("tie containerd to its supervisor", "the supervisor has ended"));
+        bail!("cannot tie containerd to its supervisor: the supervisor has ended");
     }
     let members = format!("{UNIFIED}{SHIM_CGROUP}/cgroup.procs");
-    std::fs::write(&members, Pid::this().to_string()).doing(format!("write {members}"))
+    std::fs::write(&members, Pid::this().to_string()).context(format!("cannot write {members}"))
 }

@@ -13,12 +13,12 @@ use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
+use anyhow::{Context, Error, Result, bail};
 use keelson_core::node::{CONTAINERD_SOCKET, FILES_VARIABLE, RUN_DIR, files_link};
 use keelson_core::{Code, Events, Finding, Pace, Progress, Wait};
 use nix::sched::{CloneFlags, setns};
 
 use self::runtime::{Image, Runtime};
-use crate::error::{Doing, Error, Result};
 use crate::files;
 
 pub(crate) use host::tune_kernel;
@@ -63,29 +63,29 @@ pub fn run(data_dir: &Path, program: Program, args: &[OsString]) -> Result<Infal
         Program::Kubelet => wait_for_containerd()?,
     }
     let mut command = tools.command(home.join("bin").join(program.name()));
-    Err(failed(Error::new(format!("run {}", program.name()), command.args(args).exec())))
+    Err(failed(Error::new(command.args(args).exec()).context(format!("cannot run {}", program.name()))))
 }
 
 pub(crate) fn not_started(component: &str, error: &Error) -> Finding {
     Finding::error(Code::NodeStartFailed, format!("the host could not be prepared for {component}"))
         .component(component)
-        .caused_by(error)
+        .caused_by(&**error)
         .remedy("Mend what the evidence names, often a full or read-only disk. Docker then tries again by itself.")
 }
 
 /// Joins the mount namespace of the host's first process. The kernel refuses a process with threads.
 pub(crate) fn enter_host() -> Result<(), Finding> {
     let enter = || {
-        let host = File::open("/proc/1/ns/mnt").doing("open the host's mount namespace")?;
-        let own = std::fs::metadata("/proc/self/ns/mnt").doing("read this mount namespace")?;
+        let host = File::open("/proc/1/ns/mnt").context("cannot open the host's mount namespace")?;
+        let own = std::fs::metadata("/proc/self/ns/mnt").context("cannot read this mount namespace")?;
         if host.metadata().is_ok_and(|host| host.ino() == own.ino()) {
-            return Err(Error::new("find the host", "process 1 has the same file system as this one"));
+            bail!("cannot find the host: process 1 has the same file system as this one");
         }
-        setns(&host, CloneFlags::CLONE_NEWNS).doing("enter the host's mount namespace")
+        setns(&host, CloneFlags::CLONE_NEWNS).context("cannot enter the host's mount namespace")
     };
     enter().map_err(|error| {
         Finding::error(Code::NodeNotOnHost, "this command cannot reach the host's file system")
-            .caused_by(&error)
+            .caused_by(&*error)
             .remedy(
                 "`keelson up` and `keelson remove` run it, in a container with --privileged and --pid=host.",
             )
@@ -94,7 +94,7 @@ pub(crate) fn enter_host() -> Result<(), Finding> {
 
 pub(crate) fn link_files(component: &str) -> Result<PathBuf> {
     let dir =
-        std::env::var_os(FILES_VARIABLE).ok_or("it is not set").doing(format!("read {FILES_VARIABLE}"))?;
+        std::env::var_os(FILES_VARIABLE).context(format!("cannot read {FILES_VARIABLE}: it is not set"))?;
     files::link(Path::new(&files_link(component)), Path::new(&dir))?;
     Ok(dir.into())
 }
@@ -111,7 +111,7 @@ pub(crate) fn prepare(data_dir: &Path, image: &Image) -> Result<Runtime> {
 pub(crate) fn lock() -> Result<File> {
     files::make_dir(Path::new(RUN_DIR))?;
     let path = format!("{RUN_DIR}/launch.lock");
-    File::create(&path).and_then(|file| file.lock().map(|()| file)).doing(format!("lock {path}"))
+    File::create(&path).and_then(|file| file.lock().map(|()| file)).context(format!("cannot lock {path}"))
 }
 
 /// The kubelet exits if its runtime does not answer, and Docker's pause before a restart keeps doubling.
@@ -128,7 +128,7 @@ fn wait_for_containerd() -> Result<(), Finding> {
         Progress::Pending(refusal)
     };
     let threads = tokio::runtime::Builder::new_current_thread().enable_all().build();
-    let threads = threads.doing("set up timers").map_err(|error| not_started("kubelet", &error))?;
+    let threads = threads.context("cannot set up timers").map_err(|error| not_started("kubelet", &error))?;
     let wait = Wait::new("containerd's socket", &Pace::default(), &Events::discard());
     threads.block_on(wait.until(look)).map_err(|finding| {
         finding.component("kubelet").remedy("`docker logs keelson-containerd` says why containerd is not up.")

@@ -9,10 +9,10 @@ use std::os::fd::AsRawFd;
 use std::os::unix::fs::{MetadataExt, symlink};
 use std::path::{Path, PathBuf};
 
+use anyhow::{Context, Result, bail};
 use keelson_core::node::RUN_DIR;
 
 use super::host::boot_id;
-use crate::error::{Doing, Error, Result};
 use crate::tools::Tools;
 use crate::{files, mounts};
 
@@ -36,12 +36,12 @@ impl Image {
     }
 
     fn at(dir: &Path) -> Result<Self> {
-        let doing = format!("read {}, which only the node image has", dir.display());
-        let id = fs::read_to_string(dir.join("ID")).doing(&doing)?.trim().to_owned();
+        let failure = format!("cannot read {}, which only the node image has", dir.display());
+        let id = fs::read_to_string(dir.join("ID")).context(failure.clone())?.trim().to_owned();
         if id.is_empty() || !id.bytes().all(|byte| byte.is_ascii_alphanumeric() || byte == b'-') {
-            return Err(Error::new(doing, format!("{id:?} is not a runtime's ID")));
+            bail!("{failure}: {id:?} is not a runtime's ID");
         }
-        Ok(Self { dir: File::open(dir).doing(&doing)?, id, originals: Vec::new() })
+        Ok(Self { dir: File::open(dir).context(failure)?, id, originals: Vec::new() })
     }
 }
 
@@ -70,7 +70,7 @@ pub(crate) fn install(data_dir: &Path, image: &Image) -> Result<Runtime> {
         link(&other)?;
     }
     let in_use = File::open(dir.join("ID")).and_then(|file| file.lock_shared().map(|()| file));
-    Ok(Runtime { tools: link(&dir)?, _in_use: in_use.doing("mark the runtime as in use")? })
+    Ok(Runtime { tools: link(&dir)?, _in_use: in_use.context("cannot mark the runtime as in use")? })
 }
 
 pub(crate) fn link(dir: &Path) -> Result<Tools> {
@@ -94,7 +94,7 @@ fn copy_once(data_dir: &Path, image: &Image, boot: &str) -> Result<PathBuf> {
         fs::write(draft.join(STATE), boot)?;
         fs::rename(&draft, &dir)
     };
-    copy().doing(format!("copy the runtime to {}", dir.display()))?;
+    copy().context(format!("cannot copy the runtime to {}", dir.display()))?;
     Ok(dir)
 }
 
@@ -130,7 +130,7 @@ pub(crate) fn settle(dir: &Path) -> Result<()> {
     if fs::read_to_string(dir.join(STATE)).is_ok_and(|state| state == SYNCED) {
         return Ok(());
     }
-    sync_tree(dir).doing(format!("sync {}", dir.display()))?;
+    sync_tree(dir).context(format!("cannot sync {}", dir.display()))?;
     files::write(&dir.join(STATE), SYNCED.as_bytes(), 0o644)
 }
 
@@ -148,7 +148,7 @@ pub(crate) fn prune(data_dir: &Path) -> Result<()> {
         // Without its state, what an interrupted removal leaves is not taken for a runtime.
         files::remove(&dir.join(STATE))?;
         files::remove(&links().join(files::name_of(&dir)))?;
-        fs::remove_dir_all(&dir).doing(format!("remove {}", dir.display()))?;
+        fs::remove_dir_all(&dir).context(format!("cannot remove {}", dir.display()))?;
         tracing::info!("removed the unused runtime {}", files::name_of(&dir));
     }
     Ok(())

@@ -5,6 +5,7 @@
 use std::fs::File;
 use std::os::fd::AsRawFd;
 
+use anyhow::{Context, Result};
 use ipnet::Ipv4Net;
 use nix::sched::{CloneFlags, unshare};
 use rtnetlink::packet_route::link::{InfoData, InfoVeth};
@@ -16,7 +17,6 @@ use tokio::sync::oneshot;
 use super::netlink::{Link, Netlink, Route, Table};
 use super::topology::Share;
 use super::{BRIDGE_MAC, CANARY_LINK, CANARY_MAC, echo};
-use crate::error::{Doing, Result};
 
 const INNER_LINK: &str = "eth0";
 
@@ -53,12 +53,12 @@ impl Canary {
         &self,
         work: impl Future<Output = T> + Send + 'static,
     ) -> Result<T> {
-        self.thread.spawn(work).await.doing("work in the canary's namespace")
+        self.thread.spawn(work).await.context("cannot work in the canary's namespace")
     }
 }
 
 async fn new_namespace(dropped: oneshot::Receiver<()>) -> Result<(Handle, File)> {
-    let doing = "make a network namespace";
+    let failure = "cannot make a network namespace";
     let (send, made) = oneshot::channel();
     let live = move || {
         let entered = unshare(CloneFlags::CLONE_NEWNET).map_err(std::io::Error::from).and_then(|()| {
@@ -72,17 +72,18 @@ async fn new_namespace(dropped: oneshot::Receiver<()>) -> Result<(Handle, File)>
             Err(error) => drop(send.send(Err(error))),
         }
     };
-    std::thread::Builder::new().name("canary".into()).spawn(live).doing(doing)?;
-    made.await.doing(doing)?.doing(doing)
+    std::thread::Builder::new().name("canary".into()).spawn(live).context(failure)?;
+    made.await.context(failure)?.context(failure)
 }
 
 async fn configure(share: Share, mtu: u32) -> Result<()> {
-    let listener = TcpListener::bind(("0.0.0.0", echo::PORT)).await.doing("listen in the canary")?;
+    let listener = TcpListener::bind(("0.0.0.0", echo::PORT)).await.context("cannot listen in the canary")?;
     tokio::spawn(echo::serve(listener));
     let netlink = Netlink::open()?;
     let link = netlink.link(INNER_LINK).await?;
     netlink.bring_up(&link, mtu).await?;
-    let address = Ipv4Net::new(share.canary(), share.range().prefix_len()).doing("address the canary")?;
+    let address =
+        Ipv4Net::new(share.canary(), share.range().prefix_len()).context("cannot address the canary")?;
     netlink.set_address(&link, address).await?;
     netlink.set_neighbours(&link, Table::Arp, &[(BRIDGE_MAC, share.gateway())]).await?;
     netlink.add_route(&Route { via: Some(share.gateway()), ..Route::default() }).await

@@ -6,12 +6,12 @@ use std::collections::BTreeSet;
 use std::fmt::Write;
 use std::net::Ipv4Addr;
 
+use anyhow::Result;
 use ipnet::Ipv4Net;
 use keelson_core::node::{AgentConfig, AgentNetwork, Vxlan};
 
 use super::topology::Node;
 use super::{BRIDGE, TUNNEL};
-use crate::error::Result;
 use crate::launch::tune_kernel;
 use crate::policy::{JUDGED, PASS};
 use crate::tools::{Tools, iptables_backends};

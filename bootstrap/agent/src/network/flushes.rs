@@ -3,13 +3,13 @@
 use std::os::fd::{AsRawFd, OwnedFd};
 use std::time::Duration;
 
+use anyhow::{Context, Result};
+use keelson_core::cause_chain;
 use nix::errno::Errno;
 use nix::sys::socket::{
     AddressFamily, MsgFlags, NetlinkAddr, SockFlag, SockProtocol, SockType, bind, recv, socket,
 };
 use tokio::sync::watch;
-
-use crate::error::{Doing, Result};
 
 /// `NFNLGRP_NFTABLES`, as a bit.
 const NFTABLES_GROUP: u32 = 1 << 6;
@@ -28,10 +28,10 @@ impl Flushes {
         let (tell, told) = watch::channel(());
         let started = subscribe().and_then(|socket| {
             let thread = std::thread::Builder::new().name("flushes".into());
-            thread.spawn(move || listen(&socket, &tell)).doing("start a thread")
+            thread.spawn(move || listen(&socket, &tell)).context("cannot start a thread")
         });
         if let Err(error) = started {
-            tracing::warn!(target: "keelson_agent", "{}", error.text());
+            tracing::warn!(target: "keelson_agent", "{}", cause_chain(&*error));
         }
         Self(told)
     }
@@ -49,11 +49,11 @@ impl Flushes {
 }
 
 fn subscribe() -> Result<OwnedFd> {
-    let doing = "listen for changes to nftables";
+    let failure = "cannot listen for changes to nftables";
     let protocol = SockProtocol::NetlinkNetFilter;
     let events =
-        socket(AddressFamily::Netlink, SockType::Raw, SockFlag::SOCK_CLOEXEC, protocol).doing(doing)?;
-    bind(events.as_raw_fd(), &NetlinkAddr::new(0, NFTABLES_GROUP)).doing(doing)?;
+        socket(AddressFamily::Netlink, SockType::Raw, SockFlag::SOCK_CLOEXEC, protocol).context(failure)?;
+    bind(events.as_raw_fd(), &NetlinkAddr::new(0, NFTABLES_GROUP)).context(failure)?;
     Ok(events)
 }
 

@@ -4,9 +4,10 @@
 //! set, and older versions call a null pointer on that. The note stays for as long as the set does, and
 //! kube-proxy never makes a set anew.
 
+use anyhow::{Context, Result};
+
 use super::netfilter::{self, FAMILY_IP, FAMILY_IP6, Listing};
 use super::services;
-use crate::error::{Doing, Result};
 use crate::tools::Tools;
 
 const TABLE: &str = "kube-proxy";
@@ -24,7 +25,7 @@ pub(crate) async fn rewrite(tools: &Tools) -> Result<()> {
         let sets = || netfilter::list(Listing::Sets, family, &[TABLE], usize::MAX);
         let before = match sets() {
             Err(error) if error.kind() == std::io::ErrorKind::NotFound => continue,
-            listed => listed.doing(format!("list the sets of {table}"))?,
+            listed => listed.context(format!("cannot list the sets of {table}"))?,
         };
         let harmful = before.iter().find(|set| notes_a_constant(set.attributes().get(SET_USER_DATA).0));
         let Some(generation) = harmful.map(|set| set.generation) else { continue };
@@ -33,7 +34,7 @@ pub(crate) async fn rewrite(tools: &Tools) -> Result<()> {
         tracing::info!(target: "keelson_agent", "{table} is written again, so that an older nft can read it");
         // A change of kube-proxy's that came between the listing and the writing would be lost until its next
         // full sync, which it makes when it starts.
-        let after = sets().doing(format!("list the sets of {table}"))?;
+        let after = sets().context(format!("cannot list the sets of {table}"))?;
         if after.first().is_none_or(|set| set.generation != generation.wrapping_add(1)) {
             services::restart_proxies()?;
         }

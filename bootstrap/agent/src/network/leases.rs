@@ -14,11 +14,11 @@ use std::net::Ipv4Addr;
 use std::path::{Path, PathBuf};
 use std::time::SystemTime;
 
+use anyhow::{Context, Result};
 use serde::Deserialize;
 
 use super::BRIDGE;
 use super::conflist::NETWORK;
-use crate::error::{Doing, Result};
 use crate::files;
 
 pub(crate) const CNI_RESULTS: &str = "/var/lib/cni/results";
@@ -100,7 +100,7 @@ impl Leases {
         let mut survey = Survey::default();
         let Some(_lock) = self.lock()? else { return Ok(survey) };
         for (address, file) in self.all() {
-            let content = fs::read_to_string(&file).doing(format!("read {}", file.display()))?;
+            let content = fs::read_to_string(&file).context(format!("cannot read {}", file.display()))?;
             let held = content.strip_prefix(HELD);
             let result = self.result_of(held.unwrap_or(&content));
             if let Some(Attachment { uid, tie }) = attachment(&result, address) {
@@ -126,7 +126,7 @@ impl Leases {
     pub(crate) fn let_go(&self) -> Result<()> {
         let _lock = self.lock()?;
         for (_, file) in self.all() {
-            let content = fs::read_to_string(&file).doing(format!("read {}", file.display()))?;
+            let content = fs::read_to_string(&file).context(format!("cannot read {}", file.display()))?;
             match content.strip_prefix(HELD) {
                 Some(owner) if exists(&self.result_of(owner))? => {
                     files::write(&file, owner.as_bytes(), 0o600)?
@@ -152,13 +152,15 @@ impl Leases {
     fn lock(&self) -> Result<Option<File>> {
         match File::open(self.dir.join("lock")) {
             Err(error) if error.kind() == std::io::ErrorKind::NotFound => Ok(None),
-            file => file.and_then(|file| file.lock().map(|()| Some(file))).doing("lock the pods' addresses"),
+            file => file
+                .and_then(|file| file.lock().map(|()| Some(file)))
+                .context("cannot lock the pods' addresses"),
         }
     }
 }
 
 fn exists(file: &Path) -> Result<bool> {
-    file.try_exists().doing(format!("look for {}", file.display()))
+    file.try_exists().context(format!("cannot look for {}", file.display()))
 }
 
 /// `None`, which leaves the address shut, until the record is there and whole.

@@ -21,6 +21,8 @@ use std::path::Path;
 use std::sync::Arc;
 use std::time::Duration;
 
+use anyhow::Result;
+use keelson_core::cause_chain;
 use keelson_core::node::AgentConfig;
 use tokio::sync::watch;
 use tokio::task::JoinSet;
@@ -33,8 +35,8 @@ use self::netlink::Netlink;
 use self::topology::{Node, Topology};
 use self::wiring::Wiring;
 use crate::api::Watched;
-use crate::error::{Result, Trouble};
 use crate::tools::Tools;
+use crate::trouble::Trouble;
 
 pub(crate) const BRIDGE: &str = "keelson0";
 pub(crate) const TUNNEL: &str = "keelson-vxlan";
@@ -75,7 +77,7 @@ pub(crate) async fn start(
     // Before any pod can start: a connection that began without masquerading stays without.
     let mut firewall = Firewall::new(tools.clone());
     firewall.admit(topology::recall(Path::new(&config.data_dir)).iter().flatten());
-    let problem = firewall.repair(config).await.err().map(|error| error.text());
+    let problem = firewall.repair(config).await.err().map(|error| cause_chain(&*error));
     let starting = Some("the agent is starting".to_owned());
     let (status, watched) =
         watch::channel(Status { wiring: starting, firewall: problem, ..Status::default() });
@@ -102,7 +104,7 @@ async fn keep_firewall(
             () = flushes.next() => {}
             () = other_nodes(&mut nodes, &mut firewall) => {}
         }
-        problem = firewall.repair(&config).await.err().map(|error| error.text());
+        problem = firewall.repair(&config).await.err().map(|error| cause_chain(&*error));
         status.send_if_modified(|status| std::mem::replace(&mut status.firewall, problem.clone()) != problem);
     }
 }
@@ -133,8 +135,10 @@ async fn keep_wiring(
         let seen = match (current, &known) {
             (Ok(current), _) => {
                 let current: Vec<_> = current.iter().map(|node| Node::clone(node)).collect();
-                disk_trouble
-                    .note("nodes", topology::remember(data_dir, &current).err().map(|error| error.text()));
+                disk_trouble.note(
+                    "nodes",
+                    topology::remember(data_dir, &current).err().map(|error| cause_chain(&*error)),
+                );
                 Ok(&*known.insert(current))
             }
             (Err(_), Some(known)) => Ok(known),
@@ -142,18 +146,20 @@ async fn keep_wiring(
         };
         let topology = seen.and_then(|nodes| Topology::new(nodes, &config.node, config.pod_range));
         let peers = match (&config.network, &topology) {
-            (None, _) => wiring.stand_aside().await.map(|()| Vec::new()).map_err(|error| error.text()),
+            (None, _) => {
+                wiring.stand_aside().await.map(|()| Vec::new()).map_err(|error| cause_chain(&*error))
+            }
             (Some(network), Ok(topology)) => {
                 // Told first, so that the policy rules are made while the links are.
                 status.send_if_modified(|status| {
                     status.topology.replace(topology.clone()).as_ref() != Some(topology)
                 });
-                wiring.connect(network, topology).await.map_err(|error| error.text())
+                wiring.connect(network, topology).await.map_err(|error| cause_chain(&*error))
             }
             // With no range of its own, a node must not give out addresses that may be another's by now.
             (Some(_), Err(why)) => match crate::files::remove(&conflist::path()) {
                 Ok(()) => Err(why.clone()),
-                Err(error) => Err(error.text()),
+                Err(error) => Err(cause_chain(&*error)),
             },
         };
         let problem = peers.as_ref().err().cloned();

@@ -2,6 +2,7 @@
 
 use std::net::{IpAddr, Ipv4Addr};
 
+use anyhow::{Context, Result};
 use futures::{StreamExt, TryStreamExt};
 use ipnet::Ipv4Net;
 use nix::errno::Errno;
@@ -16,8 +17,6 @@ use rtnetlink::packet_route::route::{
 };
 use rtnetlink::packet_route::{AddressFamily, RouteNetlinkMessage};
 use rtnetlink::{AddressMessageBuilder, Handle, LinkUnspec, RouteMessageBuilder};
-
-use crate::error::{Doing, Result};
 
 /// Marks keelson's routes: `ip route show proto 107`. No routing daemon has this number.
 const PROTOCOL: RouteProtocol = RouteProtocol::Other(107);
@@ -60,7 +59,7 @@ pub(crate) struct Netlink(Handle);
 
 impl Netlink {
     pub(crate) fn open() -> Result<Self> {
-        let (connection, handle, _) = rtnetlink::new_connection().doing("open a netlink socket")?;
+        let (connection, handle, _) = rtnetlink::new_connection().context("cannot open a netlink socket")?;
         tokio::spawn(connection);
         Ok(Self(handle))
     }
@@ -88,11 +87,12 @@ impl Netlink {
     }
 
     pub(crate) async fn links(&self) -> Result<Vec<Link>> {
-        let messages: Vec<_> = self.0.link().get().execute().try_collect().await.doing("list links")?;
+        let messages: Vec<_> =
+            self.0.link().get().execute().try_collect().await.context("cannot list links")?;
         let mut links: Vec<_> = messages.into_iter().map(read_link).collect();
         let mut request = self.0.address().get();
         request.message_mut().header.family = AddressFamily::Inet;
-        let addresses: Vec<_> = request.execute().try_collect().await.doing("list addresses")?;
+        let addresses: Vec<_> = request.execute().try_collect().await.context("cannot list addresses")?;
         for message in addresses {
             let address = message.attributes.iter().find_map(|attribute| match attribute {
                 AddressAttribute::Local(IpAddr::V4(local)) => {
@@ -109,11 +109,11 @@ impl Netlink {
 
     pub(crate) async fn link(&self, name: &str) -> Result<Link> {
         let link = self.links().await?.into_iter().find(|link| link.name == name);
-        link.ok_or("it is gone").doing(format!("find the link {name}"))
+        link.context(format!("cannot find the link {name}: it is gone"))
     }
 
     pub(crate) async fn add_link(&self, name: &str, link: LinkMessage) -> Result<Link> {
-        self.0.link().add(link).execute().await.doing(format!("create the link {name}"))?;
+        self.0.link().add(link).execute().await.context(format!("cannot create the link {name}"))?;
         self.link(name).await
     }
 
@@ -123,7 +123,7 @@ impl Netlink {
             Err(rtnetlink::Error::NetlinkError(error)) if error.raw_code().abs() == nix::libc::ENODEV => {
                 Ok(())
             }
-            outcome => outcome.doing(format!("delete the link {}", link.name)),
+            outcome => outcome.context(format!("cannot delete the link {}", link.name)),
         }
     }
 
@@ -132,28 +132,33 @@ impl Netlink {
             return Ok(());
         }
         let change = LinkUnspec::new_with_index(link.index).mtu(mtu).up().build();
-        self.0.link().set(change).execute().await.doing(format!("bring {} up with MTU {mtu}", link.name))
+        self.0
+            .link()
+            .set(change)
+            .execute()
+            .await
+            .context(format!("cannot bring {} up with MTU {mtu}", link.name))
     }
 
     /// Makes `address` the link's only one.
     pub(crate) async fn set_address(&self, link: &Link, address: Ipv4Net) -> Result<()> {
-        let doing = format!("give {} the address {address}", link.name);
+        let failure = format!("cannot give {} the address {address}", link.name);
         for old in link.addresses.iter().filter(|old| **old != address) {
             let old = AddressMessageBuilder::<Ipv4Addr>::new()
                 .index(link.index)
                 .address(old.addr(), old.prefix_len());
-            self.0.address().del(old.build()).execute().await.doing(&doing)?;
+            self.0.address().del(old.build()).execute().await.context(failure.clone())?;
         }
         if link.addresses != [address] {
             let add = self.0.address().add(link.index, address.addr().into(), address.prefix_len());
-            add.replace().execute().await.doing(&doing)?;
+            add.replace().execute().await.context(failure)?;
         }
         Ok(())
     }
 
     pub(crate) async fn routes(&self) -> Result<Vec<Route>> {
         let request = self.0.route().get(RouteMessageBuilder::<Ipv4Addr>::new().build());
-        let messages: Vec<_> = request.execute().try_collect().await.doing("list routes")?;
+        let messages: Vec<_> = request.execute().try_collect().await.context("cannot list routes")?;
         Ok(messages.iter().filter_map(read_route).collect())
     }
 
@@ -165,7 +170,7 @@ impl Netlink {
             .replace()
             .execute()
             .await
-            .doing(format!("route {}{via}", route.to))
+            .context(format!("cannot route {}{via}", route.to))
     }
 
     pub(crate) async fn delete_route(&self, route: &Route) -> Result<()> {
@@ -174,22 +179,22 @@ impl Netlink {
             .del(write_route(route))
             .execute()
             .await
-            .doing(format!("delete the route to {}", route.to))
+            .context(format!("cannot delete the route to {}", route.to))
     }
 
     /// Makes `wanted` the link's permanent entries in `table`.
     pub(crate) async fn set_neighbours(&self, link: &Link, table: Table, wanted: &[Neighbour]) -> Result<()> {
-        let doing = format!("set the neighbours of {}", link.name);
+        let failure = format!("cannot set the neighbours of {}", link.name);
         let family = if table == Table::Arp { AddressFamily::Inet } else { AddressFamily::Bridge };
         let neighbours = self.0.neighbours();
         let request = neighbours.get().set_address_family(family);
-        let found: Vec<_> = request.execute().try_collect().await.doing(&doing)?;
+        let found: Vec<_> = request.execute().try_collect().await.context(failure.clone())?;
         let mut missing = wanted.to_vec();
         for entry in found.into_iter().filter(|entry| entry.header.ifindex == link.index) {
             let permanent = u16::from(entry.header.state) & u16::from(NeighbourState::Permanent) != 0;
             match read_neighbour(&entry.attributes).filter(|_| permanent) {
                 Some(neighbour) if wanted.contains(&neighbour) => missing.retain(|other| *other != neighbour),
-                Some(_) => neighbours.del(entry).execute().await.doing(&doing)?,
+                Some(_) => neighbours.del(entry).execute().await.context(failure.clone())?,
                 None => {}
             }
         }
@@ -201,7 +206,7 @@ impl Netlink {
                     .destination(address.into())
                     .flags(NeighbourFlags::Own),
             };
-            add.replace().execute().await.doing(&doing)?;
+            add.replace().execute().await.context(failure.clone())?;
         }
         Ok(())
     }

@@ -10,6 +10,8 @@ use std::net::{IpAddr, Ipv4Addr, SocketAddr};
 use std::path::Path;
 use std::time::Duration;
 
+use anyhow::{Context, Result};
+use keelson_core::cause_chain;
 use nix::errno::Errno;
 use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;
@@ -21,9 +23,9 @@ use super::flushes::Flushes;
 use super::topology::Node;
 use super::{REPAIR_EVERY, former_sets};
 use crate::api::Watched;
-use crate::error::{Doing, Result, Trouble};
 use crate::files;
 use crate::tools::Tools;
+use crate::trouble::Trouble;
 
 pub(crate) const TABLE: &str = "ip kube-proxy";
 const PROGRAM: &str = "/usr/local/bin/kube-proxy";
@@ -38,7 +40,7 @@ pub(crate) async fn problem(tools: &Tools) -> Option<String> {
     match has_rules(tools).await {
         Ok(true) => None,
         Ok(false) => Some("the kernel has none of kube-proxy's rules".to_owned()),
-        Err(error) => Some(error.text()),
+        Err(error) => Some(cause_chain(&*error)),
     }
 }
 
@@ -54,7 +56,7 @@ async fn has_rules(tools: &Tools) -> Result<bool> {
     // Listing a legacy table would load it.
     let loaded = match fs::read_to_string("/proc/net/ip_tables_names") {
         Err(error) if error.kind() == std::io::ErrorKind::NotFound => String::new(),
-        loaded => loaded.doing("list the legacy iptables tables")?,
+        loaded => loaded.context("cannot list the legacy iptables tables")?,
     };
     if !loaded.lines().any(|table| table == "nat") {
         return Ok(false);
@@ -71,7 +73,7 @@ pub(crate) async fn keep(tools: Tools, nodes: Watched<Node>, mut flushes: Flushe
         let outcome = look(&tools, api_answers, &mut record).await;
         // A former kube-proxy may outlive the former agent, and make its table again.
         let outcome = if api_answers { outcome.and(former_sets::rewrite(&tools).await) } else { outcome };
-        trouble.note("Services", outcome.err().map(|error| error.text()));
+        trouble.note("Services", outcome.err().map(|error| cause_chain(&*error)));
     }
 }
 
@@ -145,7 +147,7 @@ impl Proxy {
     fn restart(&self) -> Result<()> {
         match kill(self.process, Signal::SIGTERM) {
             Err(Errno::ESRCH) => Ok(()),
-            outcome => outcome.doing("restart kube-proxy"),
+            outcome => outcome.context("cannot restart kube-proxy"),
         }
     }
 }
@@ -156,7 +158,7 @@ pub(super) fn restart_proxies() -> Result<()> {
 
 /// The host may also run other clusters' nodes as containers, which have network namespaces of their own.
 fn running_proxies() -> Result<Vec<Proxy>> {
-    let own = fs::read_link("/proc/self/ns/net").doing("read this network namespace")?;
+    let own = fs::read_link("/proc/self/ns/net").context("cannot read this network namespace")?;
     let proxy = |dir: &Path| {
         let process = Pid::from_raw(files::name_of(dir).parse().ok()?);
         let command = fs::read_to_string(dir.join("cmdline")).ok()?;

@@ -3,11 +3,11 @@
 use std::net::Ipv4Addr;
 use std::path::{Path, PathBuf};
 
+use anyhow::{Context, Result};
 use ipnet::Ipv4Net;
 use k8s_openapi::api::core::v1;
 use serde::{Deserialize, Serialize};
 
-use crate::error::{Doing, Result};
 use crate::files;
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
@@ -130,8 +130,8 @@ fn path(data_dir: &Path) -> PathBuf {
 }
 
 pub(crate) fn remember(data_dir: &Path, nodes: &[Node]) -> Result<()> {
-    let json =
-        serde_json::to_vec(&Remembered { version: 1, nodes: nodes.to_vec() }).doing("record the nodes")?;
+    let json = serde_json::to_vec(&Remembered { version: 1, nodes: nodes.to_vec() })
+        .context("cannot record the nodes")?;
     files::write(&path(data_dir), &json, 0o600)
 }
 

@@ -3,7 +3,9 @@
 use std::path::Path;
 use std::sync::Arc;
 
+use anyhow::{Context, Result, anyhow, bail};
 use ipnet::Ipv4Net;
+use keelson_core::cause_chain;
 use keelson_core::node::{AgentConfig, AgentNetwork, Vxlan};
 use rtnetlink::packet_route::link::InfoVxlan;
 use rtnetlink::{LinkBridge, LinkVxlan};
@@ -13,7 +15,6 @@ use super::netlink::{Link, Netlink, Route, Table};
 use super::topology::Topology;
 use super::uplink::{self, Uplink};
 use super::{BRIDGE, BRIDGE_MAC, CANARY_LINK, PeerCanaries, TUNNEL, conflist};
-use crate::error::{Doing, Result};
 use crate::files;
 
 pub(super) struct Wiring {
@@ -29,10 +30,12 @@ impl Wiring {
         topology: &Topology,
     ) -> Result<PeerCanaries> {
         let (links, routes) = (self.netlink.links().await?, self.netlink.routes().await?);
-        let uplink = uplink::choose(network, self.config.address, &links, &routes).doing("choose a link")?;
+        let uplink = uplink::choose(network, self.config.address, &links, &routes)
+            .map_err(|why| anyhow!("cannot choose a link: {why}"))?;
         let (own, mtu) = (topology.own, uplink.pod_mtu);
         let bridge = self.bridge(&links, mtu).await?;
-        let gateway = Ipv4Net::new(own.gateway(), own.range().prefix_len()).doing("address the bridge")?;
+        let gateway =
+            Ipv4Net::new(own.gateway(), own.range().prefix_len()).context("cannot address the bridge")?;
         self.netlink.set_address(&bridge, gateway).await?;
         let config = conflist::render(own, mtu, Path::new(&self.config.data_dir));
         files::write(&conflist::path(), config.as_bytes(), 0o644)?;
@@ -57,9 +60,9 @@ impl Wiring {
             on_link: tunnel.is_some(),
             ..Route::default()
         }));
-        let mut refused = self.set_routes(&wanted).await?;
-        if let Some(at) = refused.iter().position(|(to, _)| *to == wanted[0].to) {
-            return Err(refused.swap_remove(at).1).doing("reach Services from the host");
+        let refused = self.set_routes(&wanted).await?;
+        if let Some((_, why)) = refused.iter().find(|(to, _)| *to == wanted[0].to) {
+            bail!("cannot reach Services from the host: {why}");
         }
         let hint = if tunnel.is_some() { "" } else { "; host-gw needs all nodes on one network" };
         let canaries = topology.peers.iter().map(|(name, peer)| {
@@ -90,7 +93,7 @@ impl Wiring {
             wanted.push(self.service_route(&links, &self.bridge(&links, 1500).await?));
         }
         match self.set_routes(&wanted).await?.pop() {
-            Some((_, why)) => Err(why).doing("reach Services from the host"),
+            Some((_, why)) => Err(anyhow!("cannot reach Services from the host: {why}")),
             None => Ok(()),
         }
     }
@@ -141,7 +144,10 @@ impl Wiring {
                 self.netlink.add_link(TUNNEL, link.address(mac.to_vec()).build()).await?
             }
         };
-        self.netlink.bring_up(&link, uplink.pod_mtu).await.doing(format!("use UDP port {}", vxlan.port))?;
+        self.netlink
+            .bring_up(&link, uplink.pod_mtu)
+            .await
+            .context(format!("cannot use UDP port {}", vxlan.port))?;
         self.netlink.set_address(&link, topology.own.tunnel().into()).await?;
         let (arp, ends): (Vec<_>, Vec<_>) = topology
             .routable()
@@ -167,7 +173,7 @@ impl Wiring {
         let mut refused = Vec::new();
         for route in wanted.iter().filter(|wanted| !found.iter().any(|route| is(route, wanted))) {
             if let Err(error) = self.netlink.add_route(route).await {
-                refused.push((route.to, error.text()));
+                refused.push((route.to, cause_chain(&*error)));
             }
         }
         Ok(refused)

@@ -6,8 +6,10 @@ use std::path::Path;
 use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
+use anyhow::Result;
 use k8s_openapi::api::core::v1;
 use k8s_openapi::api::networking::v1::NetworkPolicy;
+use keelson_core::cause_chain;
 use keelson_core::node::AgentConfig;
 use kube::Client;
 use tokio::sync::watch;
@@ -17,7 +19,6 @@ use super::table::{NAME, mark_judged};
 use super::ties::{self, Ties};
 use super::{Local, Namespace, Objects, Pod, Policy, Table, gates};
 use crate::api::{self, Watched};
-use crate::error::{Result, Trouble};
 use crate::launch::tune_kernel;
 use crate::network::flushes::Flushes;
 use crate::network::leases::Leases;
@@ -25,6 +26,7 @@ use crate::network::netlink::Netlink;
 use crate::network::topology::{Node, Topology};
 use crate::network::{self, REPAIR_EVERY};
 use crate::tools::Tools;
+use crate::trouble::Trouble;
 
 /// Shorter than the time from a sandbox's network to its first container, and gathers bursts of changes.
 const LOOK_EVERY: Duration = Duration::from_millis(20);
@@ -108,7 +110,7 @@ impl Enforcer {
             gated: false,
         };
         if enabled {
-            let error = enforcer.repair(None).await.err().map(|error| error.text());
+            let error = enforcer.repair(None).await.err().map(|error| cause_chain(&*error));
             let waiting = Some("NetworkPolicies have not been read yet".to_owned());
             enforcer.status.send_replace(Status { waiting, error });
         }
@@ -161,7 +163,7 @@ impl Enforcer {
             } else {
                 self.update(topology.as_ref()).await
             };
-            kernel_error = outcome.err().map(|error| error.text());
+            kernel_error = outcome.err().map(|error| cause_chain(&*error));
             let outdated = stale.as_ref().filter(|(since, _)| since.elapsed() > STALE_GRACE);
             let outdated =
                 outdated.map(|(_, why)| format!("the last rules stay, and changes are missed: {why}"));
@@ -258,7 +260,7 @@ impl Enforcer {
     async fn stand_down(self) -> Infallible {
         let mut trouble = Trouble::default();
         while let Err(error) = self.remove_all().await {
-            trouble.note("switching NetworkPolicy off", Some(error.text()));
+            trouble.note("switching NetworkPolicy off", Some(cause_chain(&*error)));
             sleep(REPAIR_EVERY).await;
         }
         std::future::pending().await

@@ -4,13 +4,13 @@
 //! only the [ties](super::ties) set that mark. One is on the way into each pod, and one on the way from the
 //! bridge to the host. They go with their links.
 
+use anyhow::{Context, Result};
 use nix::errno::Errno;
 use rtnetlink::packet_core::{DefaultNla, NLM_F_CREATE, NLM_F_EXCL};
 use rtnetlink::packet_route::RouteNetlinkMessage;
 use rtnetlink::packet_route::tc::{TcAttribute, TcHandle, TcMessage, TcOption};
 
 use super::ties::Ties;
-use crate::error::{Doing, Result};
 use crate::network::BRIDGE;
 use crate::network::netlink::{Link, Netlink};
 
@@ -49,8 +49,9 @@ pub(super) async fn fit(netlink: &Netlink, ties: &Ties) -> Result<()> {
     let mut outcome = Ok(());
     for link in netlink.links().await? {
         if link.name == BRIDGE || ties.has(&link.name) {
-            let doing = format!("filter {} with the kernel modules sch_ingress and cls_bpf", link.name);
-            outcome = outcome.and(fit_one(netlink, &link).await.doing(doing));
+            let failure =
+                format!("cannot filter {} with the kernel modules sch_ingress and cls_bpf", link.name);
+            outcome = outcome.and(fit_one(netlink, &link).await.context(failure));
         }
     }
     outcome
@@ -89,7 +90,10 @@ pub(super) async fn remove(netlink: &Netlink) -> Result<()> {
     for link in &links {
         if link.index == bridge.index || link.bridge == Some(bridge.index) {
             let delete = RouteNetlinkMessage::DelTrafficFilter(gate_of(link));
-            netlink.change(delete, 0, &absent).await.doing(format!("remove the filter of {}", link.name))?;
+            netlink
+                .change(delete, 0, &absent)
+                .await
+                .context(format!("cannot remove the filter of {}", link.name))?;
         }
     }
     Ok(())
