@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use keelson_core::{Code, Failure, Finding};
-use keelson_images::{Reference, SystemImages};
+use keelson_images::{KubernetesVersion, Reference, SystemImages};
 
 use crate::digest::{Digest, invalid};
 use crate::files::Files;
@@ -28,6 +28,7 @@ struct Contents {
     path: PathBuf,
     files: Arc<Files>,
     index: Index,
+    kubernetes: Option<KubernetesVersion>,
     images: Vec<Image>,
     manifests: BTreeMap<String, Vec<u8>>,
 }
@@ -39,6 +40,7 @@ impl Bundle {
         let index = files.document("index.json").and_then(|bytes| oci::parse::<Index>("index.json", &bytes));
         let index = index.map_err(|error| unreadable(path, &error))?;
         check_format(path, &index)?;
+        let kubernetes = read_version(path, &index)?;
         let read = |entry: &Descriptor| {
             let name = entry.annotation(key::NAME).unwrap_or("an image");
             Image::read(&files, entry)
@@ -51,6 +53,7 @@ impl Bundle {
             path: path.to_owned(),
             files: Arc::new(files),
             index,
+            kubernetes,
             images,
             manifests,
         })))
@@ -67,7 +70,7 @@ impl Bundle {
 
     /// `None` for a bundle of applications alone.
     pub fn system_images(&self) -> Option<SystemImages> {
-        let kubernetes = self.0.index.annotations.get(key::KUBERNETES)?.clone();
+        let kubernetes = self.0.kubernetes?;
         let mut names = BTreeMap::new();
         for image in self.images() {
             names.extend(image.entry.roles().into_iter().map(|role| (role, image.name.to_string())));
@@ -174,6 +177,11 @@ fn check_format(path: &Path, index: &Index) -> Result<(), Finding> {
     }
 }
 
+fn read_version(path: &Path, index: &Index) -> Result<Option<KubernetesVersion>, Finding> {
+    let version = index.annotations.get(key::KUBERNETES).map(|text| text.parse::<KubernetesVersion>());
+    version.transpose().map_err(|error| unreadable(path, &invalid(format!("{}: {error}", key::KUBERNETES))))
+}
+
 fn read_manifests(path: &Path, files: &Files, index: &Index) -> Result<BTreeMap<String, Vec<u8>>, Finding> {
     let listed = index.annotations.get(key::ADDON_MANIFESTS).map_or("{}", String::as_str);
     let listed: BTreeMap<String, Descriptor> =
@@ -227,8 +235,8 @@ mod tests {
         assert_eq!(bundle.verify(Some(&key)), Ok(()));
         let system = bundle.system_images().unwrap();
         assert_eq!(
-            (&*system.kubernetes, &*system.names[&Role::Pause]),
-            ("1.34.3", "localhost/keelson/pause:1")
+            (system.kubernetes, &*system.names[&Role::Pause]),
+            (KubernetesVersion::new(1, 34, 3), "localhost/keelson/pause:1")
         );
         assert!(
             matches!(&bundle.other_images()[..], [name] if name.starts_with("site.invalid/app@sha256:c5dfefa2"))
@@ -238,6 +246,15 @@ mod tests {
         let stored: serde_json::Value =
             serde_json::from_slice(&bundle.files().document("inventory.json").unwrap()).unwrap();
         assert_eq!(serde_json::to_value(bundle.inventory()).unwrap(), stored);
+    }
+
+    #[test]
+    fn a_version_that_is_none_is_refused_by_name() {
+        let mut index = Index::new(Vec::new());
+        index.annotations.insert(key::KUBERNETES.to_owned(), "newest".to_owned());
+        let finding = read_version(Path::new("a.tar"), &index).unwrap_err();
+        assert_eq!(finding.code, Code::BundleUnreadable);
+        assert!(finding.evidence.contains(r#""newest" is not a Kubernetes version"#), "{finding}");
     }
 
     #[test]

@@ -5,6 +5,8 @@ use std::fmt;
 
 use serde::{Deserialize, Serialize};
 
+use crate::KubernetesVersion;
+
 /// The Kubernetes version that this release's appliance carries.
 pub const KUBERNETES_VERSION: &str = rest_of_line(include_str!("../versions.env"), "KUBERNETES_VERSION=");
 
@@ -94,8 +96,7 @@ impl fmt::Display for Role {
 /// One image for each role. This is part of the stored cluster state.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct SystemImages {
-    /// Without a `v`: `1.34.3`.
-    pub kubernetes: String,
+    pub kubernetes: KubernetesVersion,
     pub names: BTreeMap<Role, String>,
 }
 
@@ -103,6 +104,12 @@ impl SystemImages {
     /// With the names that `system_images` in the cluster file gives, by role.
     pub fn overridden(mut self, names: &BTreeMap<String, String>) -> Self {
         self.names.extend(names.iter().filter_map(|(role, name)| Some((Role::parse(role)?, name.clone()))));
+        self
+    }
+
+    /// Without the roles that `system_images` in the cluster file names.
+    pub fn without(mut self, names: &BTreeMap<String, String>) -> Self {
+        self.names.retain(|role, _| !names.contains_key(role.as_str()));
         self
     }
 
@@ -120,13 +127,12 @@ impl SystemImages {
     /// With upstream's images of Kubernetes `version` in every role that upstream publishes.
     ///
     /// `None` unless `version` is a patch of this set's minor version: the kubelet stays ours.
-    pub fn upstream(mut self, version: &str) -> Option<Self> {
-        let (minor, patch) = version.rsplit_once('.')?;
-        if patch.parse::<u32>().is_err() || minor != self.kubernetes.rsplit_once('.')?.0 {
+    pub fn upstream(mut self, version: KubernetesVersion) -> Option<Self> {
+        if !version.same_minor(self.kubernetes) {
             return None;
         }
         // kubeadm's choices, but etcd stays on 3.5, which the snapshot tools are built for.
-        let (coredns, pause) = if minor == "1.33" { ("v1.12.0", "3.10") } else { ("v1.12.1", "3.10.1") };
+        let (coredns, pause) = if version.minor == 33 { ("v1.12.0", "3.10") } else { ("v1.12.1", "3.10.1") };
         let mut name = |role, path: String| self.names.insert(role, format!("registry.k8s.io/{path}"));
         for role in [Role::ApiServer, Role::ControllerManager, Role::Scheduler, Role::Proxy] {
             name(role, format!("{role}:v{version}"));
@@ -134,7 +140,7 @@ impl SystemImages {
         name(Role::Etcd, "etcd:3.5.21-0".to_owned());
         name(Role::CoreDns, format!("coredns/coredns:{coredns}"));
         name(Role::Pause, format!("pause:{pause}"));
-        Some(Self { kubernetes: version.to_owned(), ..self })
+        Some(Self { kubernetes: version, ..self })
     }
 }
 
@@ -142,9 +148,13 @@ impl SystemImages {
 mod tests {
     use super::*;
 
+    fn patch(patch: u32) -> KubernetesVersion {
+        KubernetesVersion::new(1, 34, patch)
+    }
+
     fn ours() -> SystemImages {
         let names = Role::ALL.map(|role| (role, format!("localhost/keelson/{role}:1"))).into();
-        SystemImages { kubernetes: "1.34.3".into(), names }
+        SystemImages { kubernetes: patch(3), names }
     }
 
     #[test]
@@ -157,28 +167,23 @@ mod tests {
 
     #[test]
     fn the_release_version_has_three_numbers() {
-        assert_eq!(
-            KUBERNETES_VERSION.split('.').map(|part| part.parse::<u32>().is_ok()).collect::<Vec<_>>(),
-            [true; 3]
-        );
+        assert_eq!(KUBERNETES_VERSION.parse::<KubernetesVersion>().unwrap().to_string(), KUBERNETES_VERSION);
     }
 
     #[test]
     fn a_newer_appliance_renews_its_own_images_and_leaves_upstreams() {
-        let mut running = ours().upstream("1.34.3").unwrap();
+        let mut running = ours().upstream(patch(3)).unwrap();
         running.names.insert(Role::Node, format!("{OWN_PREFIX}node:0"));
-        assert_eq!(ours().keeping_foreign(&running), ours().upstream("1.34.3").unwrap());
-        assert_eq!(ours().keeping_foreign(&ours().upstream("1.34.1").unwrap()), ours());
+        assert_eq!(ours().keeping_foreign(&running), ours().upstream(patch(3)).unwrap());
+        assert_eq!(ours().keeping_foreign(&ours().upstream(patch(1)).unwrap()), ours());
     }
 
     #[test]
     fn upstream_replaces_what_it_publishes_and_nothing_else() {
-        let images = ours().upstream("1.34.5").unwrap();
-        assert_eq!(images.kubernetes, "1.34.5");
+        let images = ours().upstream(patch(5)).unwrap();
+        assert_eq!(images.kubernetes, patch(5));
         assert_eq!(images.names[&Role::Proxy], "registry.k8s.io/kube-proxy:v1.34.5");
         assert_eq!(images.names[&Role::Node], "localhost/keelson/node:1");
-        for version in ["1.33.4", "1.34", "1.34.x", ""] {
-            assert_eq!(ours().upstream(version), None, "{version}");
-        }
+        assert_eq!(ours().upstream(KubernetesVersion::new(1, 33, 4)), None);
     }
 }

@@ -90,9 +90,9 @@ fn write_members(tar: &mut TarWriter<impl Write>, parts: &[Part], recipe: &Recip
         .collect();
     let mut index = Index::new(images.iter().map(|image| image.entry.clone()).collect());
     index.annotations.insert(key::CHECKSUMS.to_owned(), CHECKSUMS.to_owned());
-    index
-        .annotations
-        .extend(recipe.system.iter().map(|system| (key::KUBERNETES.to_owned(), system.kubernetes.clone())));
+    index.annotations.extend(
+        recipe.system.iter().map(|system| (key::KUBERNETES.to_owned(), system.kubernetes.to_string())),
+    );
     if !manifests.is_empty() {
         index.annotations.insert(key::ADDON_MANIFESTS.to_owned(), serde_json::to_string(&manifests)?);
     }

@@ -17,6 +17,7 @@ mod stray;
 mod yaml;
 
 use keelson_core::Finding;
+use keelson_images::KubernetesVersion;
 use serde::Serialize;
 
 pub use migrate::{Change, Migration, migrate, without_credentials};
@@ -49,8 +50,8 @@ pub struct NodeSummary {
     pub roles: Vec<String>,
 }
 
-/// Reads a cluster file. `versions_at_hand` are like `1.34.3`; with none, the version is not judged.
-pub fn read(bytes: &[u8], versions_at_hand: &[String]) -> Reading {
+/// Reads a cluster file. With no `versions_at_hand`, the version is not judged.
+pub fn read(bytes: &[u8], versions_at_hand: &[KubernetesVersion]) -> Reading {
     read_into(Report::default(), bytes, versions_at_hand)
 }
 
@@ -60,7 +61,7 @@ pub fn read_leniently(bytes: &[u8]) -> Reading {
     read_into(Report::new(OnLoss::Warn), bytes, &[])
 }
 
-fn read_into(mut report: Report, bytes: &[u8], versions_at_hand: &[String]) -> Reading {
+fn read_into(mut report: Report, bytes: &[u8], versions_at_hand: &[KubernetesVersion]) -> Reading {
     let (tree, cluster) = match load(bytes, &mut report) {
         Ok(tree) => {
             let cluster = build::checked(&tree, versions_at_hand, &mut report);

@@ -3,6 +3,7 @@
 use std::rc::Rc;
 
 use keelson_core::Finding;
+use keelson_images::KubernetesVersion;
 use serde::Serialize;
 
 use crate::cursor::At;
@@ -31,7 +32,7 @@ pub struct Change {
 }
 
 /// The shortest file that means the same and runs here. The error lists what only its author can decide.
-pub fn migrate(bytes: &[u8], versions_at_hand: &[String]) -> Result<Migration, Vec<Finding>> {
+pub fn migrate(bytes: &[u8], versions_at_hand: &[KubernetesVersion]) -> Result<Migration, Vec<Finding>> {
     // What a stray key holds was never checked, and may not run once it is read.
     migrate_with(OnLoss::Mend, bytes, versions_at_hand)
         .or_else(|errors| migrate_with(OnLoss::GiveUp, bytes, versions_at_hand).map_err(|_| errors))
@@ -40,7 +41,7 @@ pub fn migrate(bytes: &[u8], versions_at_hand: &[String]) -> Result<Migration, V
 fn migrate_with(
     on_loss: OnLoss,
     bytes: &[u8],
-    versions_at_hand: &[String],
+    versions_at_hand: &[KubernetesVersion],
 ) -> Result<Migration, Vec<Finding>> {
     let mut first = Report::new(on_loss);
     let Ok(mut tree) = load(bytes, &mut first) else { return Err(first.into_findings()) };
@@ -86,7 +87,7 @@ fn migrate_with(
 }
 
 /// Removes every key without which the cluster is the same, and counts them.
-fn shorten(tree: &mut Item, versions: &[String]) -> usize {
+fn shorten(tree: &mut Item, versions: &[KubernetesVersion]) -> usize {
     let Some(nodes) = tree.get("nodes").cloned() else { return 0 };
     let Value::List(items) = &nodes.value else { return 0 };
     let mut items = items.to_vec();
@@ -118,7 +119,7 @@ fn shorten(tree: &mut Item, versions: &[String]) -> usize {
 }
 
 /// `None` for a tree that draws a finding which `migrate` would have to answer.
-fn meaning(tree: &Item, versions: &[String]) -> Option<Cluster> {
+fn meaning(tree: &Item, versions: &[KubernetesVersion]) -> Option<Cluster> {
     let mut report = Report::default();
     let cluster = build::cluster(tree, versions, &mut report);
     (!report.has_errors() && report.fixes.is_empty()).then_some(cluster)

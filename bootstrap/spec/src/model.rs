@@ -6,13 +6,14 @@ use std::time::Duration;
 
 use ipnet::Ipv4Net;
 use keelson_core::Secret;
+use keelson_images::VersionRequirement;
 use serde_json::{Map, Value};
 
 #[derive(Debug, Clone, PartialEq)]
 pub struct Cluster {
     pub name: String,
-    /// Without RKE's suffix: `1.34.3`, or `1.34` for any patch. `None` keeps the running version.
-    pub kubernetes_version: Option<String>,
+    /// `None` keeps the running version.
+    pub kubernetes_version: Option<VersionRequirement>,
     /// A balancer or DNS name in front of the API servers, as `host` or `host:port`.
     pub api_address: Option<String>,
     pub nodes: Vec<Node>,

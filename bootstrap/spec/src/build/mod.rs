@@ -15,6 +15,7 @@ mod version;
 use std::time::Duration;
 
 use keelson_core::{Code, Finding};
+use keelson_images::KubernetesVersion;
 
 pub(crate) use nodes::summaries;
 
@@ -24,7 +25,7 @@ use crate::report::{Edit, Report, is_placeholder, shown};
 use crate::yaml::{Item, Value};
 
 /// The cluster, with the checks that look at all nodes together.
-pub(crate) fn checked(tree: &Item, versions_at_hand: &[String], report: &mut Report) -> Cluster {
+pub(crate) fn checked(tree: &Item, versions_at_hand: &[KubernetesVersion], report: &mut Report) -> Cluster {
     let cluster = cluster(tree, versions_at_hand, report);
     let root = At::root(tree);
     nodes::check_together(&root, &cluster.nodes, report);
@@ -32,7 +33,7 @@ pub(crate) fn checked(tree: &Item, versions_at_hand: &[String], report: &mut Rep
     cluster
 }
 
-pub(crate) fn cluster(tree: &Item, versions_at_hand: &[String], report: &mut Report) -> Cluster {
+pub(crate) fn cluster(tree: &Item, versions_at_hand: &[KubernetesVersion], report: &mut Report) -> Cluster {
     let root = At::root(tree);
     let version = version::version(&root.get("kubernetes_version"), versions_at_hand, report);
     let service = |name: &str, report: &mut Report| extras::extras(&root, name, version.minor, report);

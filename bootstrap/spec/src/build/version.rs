@@ -1,6 +1,7 @@
 //! `kubernetes_version`, against the versions that the bundles at hand carry.
 
 use keelson_core::{Code, Finding};
+use keelson_images::{KubernetesVersion, VersionRequirement};
 
 use crate::cursor::At;
 use crate::report::{Edit, Report};
@@ -9,59 +10,43 @@ use crate::report::{Edit, Report};
 const BUILT_IN_MINOR: u32 = 34;
 
 pub(super) struct Version {
-    pub wanted: Option<String>,
+    pub wanted: Option<VersionRequirement>,
     /// For messages: "Kubernetes 1.34.3".
     pub will_run: String,
     pub minor: u32,
 }
 
-pub(super) fn version(at: &At, at_hand: &[String], report: &mut Report) -> Version {
-    let asked = at.text().and_then(numbers);
+pub(super) fn version(at: &At, at_hand: &[KubernetesVersion], report: &mut Report) -> Version {
+    let asked = at.text().and_then(|text| text.parse::<VersionRequirement>().ok());
     if at.text().is_some() && asked.is_none() {
         report.invalid(at, "a version such as `1.34`, `1.34.3` or `v1.34.3-rancher1-1`");
     }
-    let mut at_hand: Vec<_> = at_hand.iter().filter_map(|version| numbers(version)).collect();
+    let mut at_hand = at_hand.to_vec();
     at_hand.sort();
     at_hand.dedup();
-    let mut runs = match &asked {
-        Some(asked) if at_hand.is_empty() => Some(asked),
-        Some(asked) => at_hand.iter().rfind(|version| version.starts_with(asked)),
-        None => at_hand.last(),
+    let fits = |version: &KubernetesVersion| asked.is_none_or(|asked| asked.is_met_by(*version));
+    let mut runs = match at_hand.is_empty() {
+        true => asked,
+        false => at_hand.iter().copied().rfind(fits).map(VersionRequirement::from),
     };
-    if let (Some(asked), None, Some(newest)) = (&asked, runs, at_hand.last()) {
-        let choices = at_hand.iter().map(|version| dotted(version)).collect::<Vec<_>>().join(" or ");
+    if let (Some(asked), None, Some(&newest)) = (asked, runs, at_hand.last()) {
+        let choices = at_hand.iter().map(ToString::to_string).collect::<Vec<_>>().join(" or ");
         report.add(
-            Finding::error(
-                Code::ConfigVersionUnavailable,
-                format!("Kubernetes {} is not at hand", dotted(asked)),
-            )
-            .line(at.line)
-            .evidence("no bundle here carries it, and keelson fetches nothing")
-            .remedy(format!(
-                "Ask for {choices}, or remove the key, as `keelson config migrate` does. Another version \
+            Finding::error(Code::ConfigVersionUnavailable, format!("Kubernetes {asked} is not at hand"))
+                .line(at.line)
+                .evidence("no bundle here carries it, and keelson fetches nothing")
+                .remedy(format!(
+                    "Ask for {choices}, or remove the key, as `keelson config migrate` does. Another version \
                      needs its bundle, given with `--bundle`."
-            )),
+                )),
         );
-        let note =
-            format!("Removed. A new cluster runs Kubernetes {}, not {}.", dotted(newest), dotted(asked));
+        let note = format!("Removed. A new cluster runs Kubernetes {newest}, not {asked}.");
         report.fix(at, Edit::Remove, note);
-        runs = Some(newest);
+        runs = Some(newest.into());
     }
     Version {
-        wanted: asked.as_deref().map(dotted),
-        will_run: runs
-            .map_or("the bundle's Kubernetes".into(), |runs| format!("Kubernetes {}", dotted(runs))),
-        minor: runs.map_or(BUILT_IN_MINOR, |runs| runs[1]),
+        wanted: asked,
+        will_run: runs.map_or("the bundle's Kubernetes".into(), |runs| format!("Kubernetes {runs}")),
+        minor: runs.map_or(BUILT_IN_MINOR, VersionRequirement::minor),
     }
-}
-
-/// Major, minor and perhaps patch, without `v` and RKE's suffix.
-fn numbers(text: &str) -> Option<Vec<u32>> {
-    let core = text.trim_start_matches(['v', 'V']).split(['-', '+']).next()?.trim_end_matches(".x");
-    let numbers: Vec<_> = core.split('.').map(|part| part.parse().ok()).collect::<Option<_>>()?;
-    (2..=3).contains(&numbers.len()).then_some(numbers)
-}
-
-fn dotted(numbers: &[u32]) -> String {
-    numbers.iter().map(u32::to_string).collect::<Vec<_>>().join(".")
 }

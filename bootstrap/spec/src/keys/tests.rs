@@ -126,7 +126,7 @@ fn yaml(text: &str) -> Item {
 
 #[test]
 fn every_key_is_treated_as_the_table_says() {
-    let read = |tree: &Item| -> Reading { crate::read(emit(tree).as_bytes(), &["1.34.3".into()]) };
+    let read = |tree: &Item| -> Reading { crate::read(emit(tree).as_bytes(), &["1.34.3".parse().unwrap()]) };
     for key in all().iter().filter(|key| !matches!(key.kind, Kind::Section | Kind::Sections)) {
         let mut tree = yaml(BASE);
         if key.path.contains(".flannel_") {

@@ -12,6 +12,7 @@ mod runtime;
 mod saved;
 
 use keelson_core::Finding;
+use keelson_images::KubernetesVersion;
 use keelson_spec::{Cluster, Reading};
 
 const WIZARD: &str = include_str!("../files/wizard.yml");
@@ -19,8 +20,8 @@ const FULL: &str = include_str!("../files/full.yml");
 /// Two lines, so what follows it starts on line 3.
 const ONE_NODE: &str = "nodes:\n  - {address: 192.0.2.1, user: admin, role: [controlplane, etcd, worker]}\n";
 
-fn at_hand() -> Vec<String> {
-    vec!["1.34.3".into()]
+fn at_hand() -> Vec<KubernetesVersion> {
+    vec![KubernetesVersion::new(1, 34, 3)]
 }
 
 fn read(file: impl AsRef<[u8]>) -> Reading {

@@ -71,7 +71,7 @@ fn nodes_and_logins_are_read() {
 #[test]
 fn services_and_networks_are_read() {
     let cluster = cluster(FULL);
-    assert_eq!(cluster.kubernetes_version.as_deref(), Some("1.34.3"));
+    assert_eq!(cluster.kubernetes_version.map(|it| it.to_string()).as_deref(), Some("1.34.3"));
     assert_eq!(cluster.data_dir(), "/opt/k8s/var/lib/keelson");
     assert_eq!((cluster.network.node_prefix, cluster.network.node_ports), (23, (20_000, 22_767)));
     assert_eq!(
@@ -134,8 +134,11 @@ fn a_version_is_judged_only_against_versions_at_hand() {
     let file = with("kubernetes_version: v1.20.6-rancher1-1");
     assert!(only(&file, "config-version-unavailable", 3).remedy.contains("1.34.3"));
     let unjudged = keelson_spec::read(file.as_bytes(), &[]).cluster.unwrap();
-    assert_eq!(unjudged.kubernetes_version.as_deref(), Some("1.20.6"));
-    assert_eq!(cluster(with("kubernetes_version: 1.34")).kubernetes_version.as_deref(), Some("1.34"));
+    assert_eq!(unjudged.kubernetes_version.map(|it| it.to_string()).as_deref(), Some("1.20.6"));
+    assert_eq!(
+        cluster(with("kubernetes_version: 1.34")).kubernetes_version.map(|it| it.to_string()).as_deref(),
+        Some("1.34")
+    );
     only(with("kubernetes_version: 1.3"), "config-version-unavailable", 3);
 }
 
@@ -143,7 +146,7 @@ fn a_version_is_judged_only_against_versions_at_hand() {
 fn a_flag_is_judged_by_the_version_that_runs() {
     let file = with("services: {kubelet: {extra_args: {register-schedulable: true}}}");
     only(&file, "config-removed-flag", 3);
-    assert_eq!(keelson_spec::read(file.as_bytes(), &["1.33.4".into()]).findings, []);
+    assert_eq!(keelson_spec::read(file.as_bytes(), &["1.33.4".parse().unwrap()]).findings, []);
 }
 
 #[test]

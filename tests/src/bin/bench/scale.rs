@@ -3,7 +3,7 @@
 use std::net::Ipv4Addr;
 use std::time::Instant;
 
-use keelson_images::{Role, SystemImages};
+use keelson_images::{KubernetesVersion, Role, SystemImages};
 use keelson_plan::state::{Inputs, Recovery};
 use keelson_plan::{HostSeen, HostTraits, Seen, State, Wanted, plan};
 use keelson_tests::{EVERY_ROLE, Lab, cluster_file};
@@ -65,7 +65,7 @@ fn planner(count: u32) -> f64 {
         applied_file: Default::default(),
         addresses: names().zip((0..).map(address)).collect(),
         images: SystemImages {
-            kubernetes: "1.34.3".into(),
+            kubernetes: KubernetesVersion::new(1, 34, 3),
             names: Role::ALL.map(|role| (role, role.to_string())).into(),
         },
         image_digests: Default::default(),

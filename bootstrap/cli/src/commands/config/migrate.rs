@@ -1,11 +1,12 @@
 use keelson_core::Failure;
+use keelson_images::KubernetesVersion;
 use keelson_spec::{Change, Migration};
 use serde_json::json;
 
 use super::validate::inline_addon_faults;
 use crate::session::{Session, print_line};
 
-pub async fn run(versions: &[String], session: &Session) -> Result<(), Failure> {
+pub async fn run(versions: &[KubernetesVersion], session: &Session) -> Result<(), Failure> {
     let Migration { text, changes, mut findings } =
         keelson_spec::migrate(&session.read_config()?, versions).map_err(Failure::bad_input)?;
     if let Some(cluster) = keelson_spec::read(text.expose().as_bytes(), versions).cluster {

@@ -8,6 +8,7 @@ use std::path::PathBuf;
 
 use keelson_airgap::Bundle;
 use keelson_core::Failure;
+use keelson_images::{KUBERNETES_VERSION, KubernetesVersion};
 
 use crate::mounts;
 use crate::session::Session;
@@ -33,7 +34,7 @@ pub struct Bundles {
 
 impl Bundles {
     /// A plain binary that is given no bundle goes by the version that it was released with.
-    fn versions(&self) -> Result<Vec<String>, Failure> {
+    fn versions(&self) -> Result<Vec<KubernetesVersion>, Failure> {
         let mut bundles = Vec::from_iter(Bundle::own()?);
         for path in &self.bundle {
             bundles.push(
@@ -43,7 +44,7 @@ impl Bundles {
         let mut versions: Vec<_> =
             bundles.iter().filter_map(Bundle::system_images).map(|set| set.kubernetes).collect();
         if versions.is_empty() {
-            versions.push(keelson_images::KUBERNETES_VERSION.to_owned());
+            versions.extend(KUBERNETES_VERSION.parse::<KubernetesVersion>().ok());
         }
         Ok(versions)
     }

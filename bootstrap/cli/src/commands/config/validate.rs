@@ -2,13 +2,14 @@ use std::collections::BTreeMap;
 use std::path::Path;
 
 use keelson_core::{Failure, Finding};
+use keelson_images::KubernetesVersion;
 use keelson_spec::{Cluster, Reading};
 use serde_json::json;
 
 use crate::session::Session;
 use crate::table::table;
 
-pub async fn run(versions: &[String], session: &Session) -> Result<(), Failure> {
+pub async fn run(versions: &[KubernetesVersion], session: &Session) -> Result<(), Failure> {
     let Reading { cluster, nodes, mut findings } = match session.read_config() {
         Ok(bytes) => keelson_spec::read(&bytes, versions),
         Err(failure) => Reading { cluster: None, nodes: Vec::new(), findings: failure.findings },

@@ -29,7 +29,7 @@ pub async fn run(Command::List(args): Command, session: &Session) -> Result<(), 
     let images = needs.by_image();
     let row = |(name, users)| json!({ "name": name, "needed_by": users, "bundled": library.has(name) });
     let result = json!({
-        "kubernetes": needs.system.as_ref().map(|system| &system.kubernetes),
+        "kubernetes": needs.system.as_ref().map(|system| system.kubernetes),
         "images": images.iter().map(|(name, users)| row((name.as_str(), users))).collect::<Vec<_>>(),
     });
     session.show(&result, || match args.quiet {

@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 
 use keelson_airgap::Bundle;
 use keelson_core::{Code, Failure, Finding};
-use keelson_images::{Reference, SystemImages};
+use keelson_images::{Publisher, Reference, SystemImages};
 use keelson_spec::Cluster;
 
 use crate::mounts;
@@ -71,9 +71,7 @@ impl Args {
         if self.system_images != Some(Whose::None) {
             needs.overrides = cluster.system_images.clone();
         }
-        for system in needs.system.iter_mut() {
-            system.names.retain(|role, _| !cluster.system_images.contains_key(role.as_str()));
-        }
+        needs.system = needs.system.take().map(|system| system.without(&cluster.system_images));
         for url in keelson_addons::urls(cluster) {
             let bundled = needs
                 .bundles
@@ -101,15 +99,16 @@ impl Args {
         session: &Session,
     ) -> Result<Option<SystemImages>, Finding> {
         let at_hand: Vec<_> = bundles.iter().filter_map(Bundle::system_images).collect();
-        let version = cluster.and_then(|cluster| cluster.kubernetes_version.as_deref());
-        let whose = self.system_images.unwrap_or(Whose::Own);
-        if whose == Whose::None {
-            return Ok(None);
-        }
-        if let Some(chosen) = at_hand.iter().find_map(|system| fitted(system, version, whose)) {
+        let version = cluster.and_then(|cluster| cluster.kubernetes_version);
+        let publisher = match self.system_images.unwrap_or(Whose::Own) {
+            Whose::Own => Publisher::Own,
+            Whose::Upstream => Publisher::Upstream,
+            Whose::None => return Ok(None),
+        };
+        if let Some(chosen) = publisher.choose(&at_hand, version) {
             return Ok(Some(chosen));
         }
-        let versions: Vec<_> = at_hand.iter().map(|system| system.kubernetes.as_str()).collect();
+        let versions: Vec<_> = at_hand.iter().map(|system| system.kubernetes.to_string()).collect();
         let finding = match version.filter(|_| !at_hand.is_empty()) {
             Some(version) => Finding::error(
                 Code::SystemImagesAbsent,
@@ -129,16 +128,6 @@ impl Args {
             return Ok(None);
         }
         Err(finding)
-    }
-}
-
-/// `version` is `1.34.3`, or `1.34` for any patch.
-fn fitted(system: &SystemImages, version: Option<&str>, whose: Whose) -> Option<SystemImages> {
-    let fits =
-        version.is_none_or(|version| format!("{}.", system.kubernetes).starts_with(&format!("{version}.")));
-    match whose {
-        Whose::Upstream => system.clone().upstream(version.filter(|_| !fits).unwrap_or(&system.kubernetes)),
-        _ => fits.then(|| system.clone()),
     }
 }
 
@@ -176,24 +165,4 @@ pub fn optional_cluster(session: &Session) -> Result<Option<Cluster>, Failure> {
     let reading = keelson_spec::read_leniently(&session.read_config()?);
     let errors: Vec<_> = reading.findings.into_iter().filter(Finding::is_error).collect();
     reading.cluster.map(Some).ok_or_else(|| Failure::bad_input(errors))
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn upstream_serves_any_patch_of_the_minor_version_at_hand() {
-        let system = SystemImages { kubernetes: "1.34.3".into(), names: BTreeMap::new() };
-        for (version, own, upstream) in [
-            (None, Some("1.34.3"), Some("1.34.3")),
-            (Some("1.34"), Some("1.34.3"), Some("1.34.3")),
-            (Some("1.34.5"), None, Some("1.34.5")),
-            (Some("1.3"), None, None),
-            (Some("1.33.4"), None, None),
-        ] {
-            let chosen = |whose| fitted(&system, version, whose).map(|system| system.kubernetes);
-            assert_eq!((chosen(Whose::Own).as_deref(), chosen(Whose::Upstream).as_deref()), (own, upstream));
-        }
-    }
 }
