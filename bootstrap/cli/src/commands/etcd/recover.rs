@@ -1,15 +1,13 @@
 //! `keelson etcd recover`
 
-use std::io::Write;
 use std::path::{Path, PathBuf};
 
-use keelson_backup::Located;
-use keelson_backup::restore::{DataDir, Source, WAL};
+use keelson_backup::restore::{DataDir, Recovery, Source, WAL, copy_before_recovery, is_full, require_sound};
 use keelson_cluster::restore::{Recovered, Terms, recover_quorum};
 use keelson_cluster::{Access, Site, snapshots};
-use keelson_core::{Code, Consent, Failure, Finding};
-use keelson_etcd::{AlarmKind, Cause, Connection, Member, Survey, clear_quota, survey};
-use keelson_format::{Keyring, Unpack};
+use keelson_core::{Consent, Failure, Finding};
+use keelson_etcd::{Connection, Member, clear_quota, survey};
+use keelson_format::Keyring;
 use serde_json::json;
 
 use super::{EtcdFlags, sizes};
@@ -97,27 +95,17 @@ async fn other(
     session: &Session,
 ) -> Result<(), Failure> {
     let seen = survey(&given).await;
-    seen.mixed_clusters().map_or(Ok(()), Err)?;
-    let Some((survivor, status)) = seen.most_advanced() else { return Err(nobody_answers(&seen)) };
-    if seen.has_quorum() {
-        if !is_full(&seen)? {
-            return nothing_to_do(seen.findings(), session);
+    let survivor = match Recovery::decide(&seen)? {
+        Recovery::Needless => return nothing_to_do(seen.findings(), session),
+        Recovery::MakeRoom => {
+            session.confirm(&[Consent::DropEtcdHistory])?;
+            let copy = copy(&given.member_with_quorum().await?.0, copy_to, session).await?;
+            // The alarm comes back unless every member has made room.
+            return make_room(&seen.widen(given), &copy.to_string_lossy(), session).await;
         }
-        session.confirm(&[Consent::DropEtcdHistory])?;
-        let copy = copy(&given.member_with_quorum().await?.0, copy_to, session).await?;
-        // The alarm comes back unless every member has made room.
-        return make_room(&seen.widen(given), &copy.to_string_lossy(), session).await;
-    }
-    // A member that denies access has said nothing of its quorum.
-    if survivor.error.as_ref().is_some_and(|error| !error.is_transient()) {
-        return Err(seen.findings().into());
-    }
-    let Some(target) = target else {
-        return Err(Finding::error(Code::EtcdNoQuorum, "etcd has no quorum, and has to be rebuilt")
-            .evidence(format!("{} is the most advanced survivor, at revision {}", survivor.endpoint, status.revision))
-            .remedy("Run this again with --data-dir NEW_DIRECTORY, --name and --initial-cluster, and start etcd on that.")
-            .into());
+        Recovery::Rebuild(survivor) => survivor,
     };
+    let target = target.ok_or_else(|| survivor.needs_data_dir())?;
     let copy = copy(&Member::connect(&survivor.endpoint, &given).await?, copy_to, session).await?;
     let source = Source {
         snapshot: copy.to_string_lossy().into_owned(),
@@ -134,35 +122,6 @@ async fn other(
     Ok(())
 }
 
-/// Without quorum nobody can log in, and a member that was restarted serves nothing. Only its files are left.
-fn nobody_answers(seen: &Survey) -> Failure {
-    let errors: Vec<_> = seen.members.iter().filter_map(|report| report.error.as_ref()).collect();
-    let is_running = |error: &&keelson_etcd::Error| matches!(error.cause, Cause::NoQuorum | Cause::Silent);
-    let way_out = "If a majority is gone for good, stop the survivor, and run this with --from-data-dir ITS_DIRECTORY, \
-                   --data-dir NEW_DIRECTORY, --name and --initial-cluster.";
-    if errors.iter().all(|error| error.is_transient()) && errors.iter().any(is_running) {
-        return Finding::error(Code::EtcdNoQuorum, "etcd has no quorum, and no member says what it holds")
-            .evidence(errors.iter().map(ToString::to_string).collect::<Vec<_>>().join("\n"))
-            .remedy(way_out)
-            .into();
-    }
-    let explain = |error: &&keelson_etcd::Error| {
-        let finding = Finding::from((*error).clone());
-        let remedy = format!("{} {way_out}", finding.remedy);
-        if error.is_transient() { finding.remedy(remedy) } else { finding }
-    };
-    errors.iter().map(explain).collect::<Vec<_>>().into()
-}
-
-/// An error if no member could say.
-fn is_full(seen: &Survey) -> Result<bool, Failure> {
-    let has_alarm = seen.alarms.iter().any(|alarm| alarm.kind == AlarmKind::NoSpace);
-    match has_alarm || (seen.has_quorum() && seen.unanswered.is_empty()) {
-        true => Ok(has_alarm),
-        false => Err(seen.findings().into()),
-    }
-}
-
 async fn make_room(connection: &Connection, copy: &str, session: &Session) -> Result<(), Failure> {
     let members = clear_quota(connection, &session.events()).await?;
     let text = || format!("{}\netcd takes writes again. The copy from before is {copy}.", sizes(&members));
@@ -171,37 +130,14 @@ async fn make_room(connection: &Connection, copy: &str, session: &Session) -> Re
 }
 
 fn nothing_to_do(findings: Vec<Finding>, session: &Session) -> Result<(), Failure> {
-    // Such an etcd has quorum, and yet takes no writes or gives wrong answers.
-    if findings.iter().any(|finding| matches!(finding.code, Code::EtcdCorrupt | Code::EtcdDiverged)) {
-        return Err(findings.into());
-    }
-    findings.into_iter().for_each(|finding| session.events().warn(finding));
+    require_sound(findings)?.into_iter().for_each(|finding| session.events().warn(finding));
     session.show(&json!({ "recovered": null }), || {
         "etcd has quorum and room: there is nothing to recover.".to_owned()
     });
     Ok(())
 }
 
-/// A bare snapshot, which unlike `snapshot save` needs no quorum. It gets its name once it is verified.
 async fn copy(member: &Member, directory: &Path, session: &Session) -> Result<PathBuf, Failure> {
     mounts::check_output(directory).map_err(Failure::bad_input)?;
-    let failed = |error: std::io::Error| {
-        Finding::error(Code::StoreUnwritable, format!("cannot write a copy to {}", directory.display()))
-            .caused_by(&error)
-            .remedy("Give a writable directory with room for the database as --copy-to. Nothing was changed.")
-    };
-    let name = format!("before-recover-{}.db", jiff::Timestamp::now().strftime("%Y%m%dT%H%M%S%.3fZ"));
-    let path = std::path::absolute(directory.join(name)).map_err(failed)?;
-    std::fs::create_dir_all(directory).map_err(failed)?;
-    let mut file =
-        tempfile::Builder::new().prefix(".keelson-partial-").tempfile_in(directory).map_err(failed)?;
-    let mut stream = member.snapshot().await?;
-    while let Some(chunk) = stream.next().await? {
-        file.write_all(&chunk).map_err(failed)?;
-    }
-    file.as_file().sync_all().map_err(failed)?;
-    keelson_backup::open(&Located::file(file.path()), &Keyring::default(), Unpack::Temporary).await?;
-    file.persist(&path).map_err(|error| failed(error.error))?;
-    session.events().step(format!("copied {} to {}", member.endpoint(), path.display()));
-    Ok(path)
+    copy_before_recovery(member, directory, jiff::Timestamp::now(), &session.events()).await
 }
