@@ -6,6 +6,7 @@ pub mod catalog;
 pub mod changes;
 pub mod history;
 mod open;
+mod owed;
 pub mod prune;
 mod resolve;
 pub mod restore;

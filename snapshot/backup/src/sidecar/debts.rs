@@ -1,39 +1,12 @@
 //! Local snapshots that a shared store missed. Whichever sidecar has them uploads them, elected or not.
 
-use jiff::Timestamp;
 use keelson_core::{Code, Events, Finding};
-use keelson_format::catalog::Listing;
-use keelson_format::safeguard::Safeguard;
 use keelson_format::tip::TipKey;
-use keelson_format::{MacKey, Origin, Recipients, Record, naming};
+use keelson_format::{MacKey, Recipients, Record, naming};
 
 use crate::save::{Capture, name_taken};
 use crate::store::{Creation, body_from, listing_incomplete, reader_of};
 use crate::{Destination, Located, catalog};
-
-/// The records in `local` that `to` is owed, newest first, each with whether its retention would keep it.
-pub(super) fn owed<'a>(
-    local: &'a Listing,
-    to: &Destination,
-    cluster_id: &str,
-    now: Timestamp,
-) -> Vec<(&'a Record, bool)> {
-    let location = to.store.location();
-    let is_owed =
-        |record: &&Record| record.summary.cluster_id == cluster_id && record.owed_to.contains(&location);
-    let (scheduled, manual): (Vec<_>, Vec<_>) =
-        local.records.iter().filter(is_owed).partition(|record| record.summary.origin == Origin::Scheduled);
-    let summaries = local.records.iter().map(|record| &record.summary);
-    let history: Vec<_> =
-        summaries.filter(|it| it.cluster_id == cluster_id && it.origin == Origin::Scheduled).collect();
-    let waiting = Vec::from_iter(scheduled.iter().map(|record| &record.summary));
-    let reasons = Safeguard::new(&history, &[], now).judge(&waiting, &to.retention, now);
-    let kept = reasons.into_iter().map(|reasons| !reasons.is_empty());
-    let mut all: Vec<_> =
-        scheduled.into_iter().zip(kept).chain(manual.into_iter().map(|it| (it, true))).collect();
-    all.sort_by_key(|(record, _)| std::cmp::Reverse(record.summary.created));
-    all
-}
 
 /// Uploads one snapshot unless `to` has it. One that has gone bad on disk, or whose name another snapshot has
 /// taken there, draws a warning and is not sent.

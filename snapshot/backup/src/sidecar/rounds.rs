@@ -21,6 +21,7 @@ use tokio::time::{Instant, sleep};
 use super::schedule::{Backoff, Turn, plus, targets};
 use super::seat::{Holder, Seat};
 use super::{Shared, debts};
+use crate::owed::{Sparing, owed_to};
 use crate::save::{Round, save_in};
 use crate::{Destination, SaveRequest, Saved, catalog, changes, prune};
 
@@ -384,17 +385,13 @@ impl Rounds {
         let (destinations, cluster_id) = (&self.shared.settings.destinations, self.cluster_id());
         let Destination { store, retention, .. } = &destinations[index];
         // These are noted before the listing, in which their debts may not show yet.
-        let mut spared = self.under_way.borrow().clone();
+        let under_way = self.under_way.borrow().clone();
         let listing = catalog::list(store.as_ref()).await?;
         let now = self.shared.now();
         self.note_newest(index, &listing);
         listing.warnings.iter().for_each(|warning| self.shared.events.warn(warning.clone()));
-        let mut pruning = prune::plan(store.as_ref(), &listing, &cluster_id, retention, now).await?;
-        let owed = destinations.iter().flat_map(|to| debts::owed(&listing, to, &cluster_id, now));
-        spared.extend(owed.filter(|(_, wanted)| *wanted).map(|(record, _)| record.summary.name.clone()));
-        for name in &spared {
-            pruning.spare(name, "not uploaded yet");
-        }
+        let sparing = Sparing::Wanted { by: destinations, under_way: &under_way };
+        let pruning = prune::plan(store.as_ref(), &listing, &cluster_id, retention, sparing, now).await?;
         prune::apply(&pruning, store.as_ref()).await?;
         for verdict in pruning.doomed() {
             self.shared.events.step(format!(
@@ -433,7 +430,7 @@ impl Rounds {
             }
             // A local store that cannot be listed is reported when a snapshot is due in it.
             let Ok(listing) = catalog::list(from.store.as_ref()).await else { continue };
-            let owed = debts::owed(&listing, to, &self.cluster_id(), self.shared.now());
+            let owed = owed_to(&listing, to, &self.cluster_id(), self.shared.now());
             self.shared.change_store(index, |store| store.owed = owed.len());
             let Some((record, wanted)) = owed.first() else { continue };
             if *wanted {

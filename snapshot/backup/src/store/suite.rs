@@ -9,6 +9,7 @@ use keelson_format::{Origin, Record, Summary, naming};
 use keelson_tests::{Fault, Minio, Relay};
 
 use super::*;
+use crate::owed::Sparing;
 use crate::{catalog, prune};
 
 type Open<'a> = &'a dyn Fn(&str) -> Arc<dyn Store>;
@@ -108,7 +109,7 @@ async fn each_cluster_lists_and_prunes_exactly_its_own(open: Open<'_>) {
     let listing = catalog::list(a.as_ref()).await.unwrap();
     assert_eq!((listing.records.len(), listing.unlisted.len()), (6, 1001));
     let (rules, now) = ("last=1".parse().unwrap(), Timestamp::from_second(1_000_000).unwrap());
-    let pruning = prune::plan(a.as_ref(), &listing, "ours", &rules, now).await.unwrap();
+    let pruning = prune::plan(a.as_ref(), &listing, "ours", &rules, Sparing::EveryDebt, now).await.unwrap();
     prune::apply(&pruning, a.as_ref()).await.unwrap();
     assert_eq!(seconds(open("a/")).await, [1, 2, 3, 12]);
     assert_eq!(seconds(open("a/b")).await, [20, 21, 22]);

@@ -1,8 +1,8 @@
 use jiff::Timestamp;
-use keelson_backup::{Destination, catalog, prune};
+use keelson_backup::Destination;
+use keelson_backup::prune::{self, Plans};
 use keelson_core::{Consent, Failure};
-use keelson_format::catalog::whose;
-use keelson_format::{Origin, Pruning, Retention};
+use keelson_format::{Pruning, Retention};
 use serde_json::json;
 
 use super::stores::{StoreFlags, cluster_id_of};
@@ -70,37 +70,9 @@ pub async fn run(args: &Args, session: &Session) -> Result<(), Failure> {
     if stores.cluster_id.is_none() {
         stores.cluster_id = cluster_id_of(&args.etcd).await?;
     }
-    let (mut listings, mut failures) = (Vec::new(), Vec::new());
-    for destination in &stores.destinations {
-        match catalog::list(destination.store.as_ref()).await {
-            Ok(listing) => listings.push((destination, listing)),
-            Err(finding) => failures.push(finding),
-        }
-    }
-    let summaries = listings.iter().flat_map(|(_, listing)| &listing.records).map(|record| &record.summary);
-    let scheduled = summaries.clone().filter(|summary| summary.origin == Origin::Scheduled);
-    let cluster_id = whose(scheduled, stores.cluster_id.as_deref()).map_err(Failure::bad_input)?;
-    // With no scheduled snapshot there is nothing to prune, and the id only words the reasons.
-    let cluster_id =
-        cluster_id.or_else(|| summaries.clone().next().map(|it| it.cluster_id.clone())).unwrap_or_default();
-
-    let mut plans = Vec::new();
-    for (destination, listing) in &listings {
-        listing.warnings.iter().for_each(|warning| session.events().warn(warning.clone()));
-        let store = destination.store.as_ref();
-        let planned = prune::plan(store, listing, &cluster_id, &destination.retention, Timestamp::now());
-        let mut pruning = match planned.await {
-            Ok(pruning) => pruning,
-            Err(finding) => {
-                failures.push(finding);
-                continue;
-            }
-        };
-        for record in listing.records.iter().filter(|record| !record.owed_to.is_empty()) {
-            pruning.spare(&record.summary.name, "not uploaded yet");
-        }
-        plans.push((store, pruning));
-    }
+    let (given, events) = (stores.cluster_id.as_deref(), session.events());
+    let Plans { cluster_id, stores: plans, mut failures } =
+        prune::plan_all(&stores.destinations, given, Timestamp::now, &events).await?;
     let doomed: usize = plans.iter().map(|(_, pruning)| pruning.doomed().count()).sum();
     let report = plans
         .iter()
@@ -116,12 +88,8 @@ pub async fn run(args: &Args, session: &Session) -> Result<(), Failure> {
         session.confirm(&[Consent::DeleteSnapshots { count: doomed, cluster_id }])?;
     }
     for (store, pruning) in plans.iter().filter(|_| !args.dry_run) {
-        match prune::apply(pruning, *store).await {
-            Ok(()) => session.events().step(format!(
-                "deleted {} from {}",
-                pruning.doomed().count(),
-                store.location()
-            )),
+        match prune::apply(pruning, store.as_ref()).await {
+            Ok(()) => events.step(format!("deleted {} from {}", pruning.doomed().count(), store.location())),
             Err(finding) => failures.push(finding),
         }
     }

@@ -1,5 +1,7 @@
 //! Applies retention to a store.
 
+mod stores;
+
 use std::collections::BTreeSet;
 
 use futures::{FutureExt, StreamExt, stream};
@@ -8,21 +10,28 @@ use keelson_core::{Code, Finding};
 use keelson_format::catalog::Listing;
 use keelson_format::{LARGEST_RECORD, Pruning, Record, Retention, Verdict, naming};
 
+pub use self::stores::{Plans, plan_all};
 use crate::changes;
+use crate::owed::Sparing;
 use crate::store::{Store, listing_incomplete};
 
 const DELETES_AT_ONCE: usize = 8;
 
 /// Lists the store's segments, and deletes nothing. `listing` is the store's.
-pub async fn plan(
+pub(crate) async fn plan(
     store: &dyn Store,
     listing: &Listing,
     cluster_id: &str,
     retention: &Retention,
+    sparing: Sparing<'_>,
     now: Timestamp,
 ) -> Result<Pruning, Finding> {
     let segments = changes::segments(store).await?;
-    Ok(Pruning::decide(listing, segments, cluster_id, retention, now))
+    let mut pruning = Pruning::decide(listing, segments, cluster_id, retention, now);
+    for name in sparing.names(listing, cluster_id, now) {
+        pruning.spare(&name, "not uploaded yet");
+    }
+    Ok(pruning)
 }
 
 pub async fn apply(pruning: &Pruning, store: &dyn Store) -> Result<(), Finding> {
@@ -113,7 +122,9 @@ mod tests {
             (vec![old, new, phantom], vec![], Err("listing-incomplete")),
         ] {
             let listing = Listing { records, unlisted, ..Listing::default() };
-            let pruning = plan(store, &listing, "ours", &"last=1".parse().unwrap(), now).await.unwrap();
+            let pruning = plan(store, &listing, "ours", &"last=1".parse().unwrap(), Sparing::EveryDebt, now)
+                .await
+                .unwrap();
             assert_eq!(apply(&pruning, store).await.map_err(|finding| finding.code.as_str()), outcome);
             assert_eq!(store.list("").await.unwrap().len(), 4);
             assert_eq!(changes::segments(store).await.unwrap().len(), 2);
