@@ -18,7 +18,7 @@ mod surroundings;
 use keelson_core::{Code, Finding};
 
 pub use open::{open, open_any};
-pub use resolve::{Located, resolve};
+pub use resolve::{Located, SnapshotForm, resolve};
 pub use save::{Delivery, Destination, SaveRequest, Saved, save};
 pub use sidecar::{MOST_LAG, OwnCluster, RefusedStore, Schedule, Sidecar};
 

@@ -1,5 +1,6 @@
 //! What a SNAPSHOT argument means.
 
+mod form;
 mod holdings;
 
 use std::path::Path;
@@ -11,6 +12,7 @@ use keelson_format::catalog::Listing;
 use keelson_format::resolve::not_found;
 use keelson_format::{Record, naming};
 
+pub use self::form::SnapshotForm;
 pub(crate) use self::holdings::Holdings;
 use crate::catalog;
 use crate::store::{Address, Directory, S3, S3Settings, Store};
@@ -47,7 +49,7 @@ impl Located {
 
     /// Whether `argument` needs no store to be looked up in.
     pub fn is_direct(argument: &str) -> bool {
-        argument.contains('/') || (argument != LATEST && Path::new(argument).is_file())
+        SnapshotForm::of(argument, false).is_direct()
     }
 
     pub fn location(&self) -> String {
@@ -91,8 +93,7 @@ pub(crate) async fn interpret(
     stores: &[Arc<dyn Store>],
     s3: &S3Settings,
 ) -> Result<Meaning, Finding> {
-    let is_direct = if stores.is_empty() { Located::is_direct(argument) } else { argument.contains('/') };
-    if !is_direct {
+    if !SnapshotForm::of(argument, !stores.is_empty()).is_direct() {
         return Ok(Meaning::Name { name: argument.to_owned(), stores: stores.to_vec() });
     }
     let located = match Address::parse(argument)? {

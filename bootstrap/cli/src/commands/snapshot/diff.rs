@@ -1,6 +1,6 @@
 //! `keelson snapshot diff`
 
-use keelson_backup::Located;
+use keelson_backup::SnapshotForm;
 use keelson_backup::history::{Difference, FieldDifference, ObjectDifference, Scope, diff};
 use keelson_core::Failure;
 use keelson_format::changes::Point;
@@ -68,15 +68,14 @@ pub async fn run(args: &Args, session: &Session) -> Result<(), Failure> {
             .scope(args.namespace.as_deref()),
     };
     let keys = at_rest_keys(args.reading.encryption_provider_config.as_deref())?;
-    // With `--from`, a bare name is the store's even if a file here has it too.
-    let is_file = |side: &Side| args.reading.stores.from.is_empty() && Located::is_direct(&side.snapshot);
-    let stores = match is_file(&args.before) && is_file(&args.after) {
+    let has_from = !args.reading.stores.from.is_empty();
+    let form = |side: &Side| SnapshotForm::of(&side.snapshot, has_from);
+    let stores = match !has_from && form(&args.before).is_direct() && form(&args.after).is_direct() {
         true => Stores { cluster_id: args.reading.stores.cluster_id.clone(), ..Stores::default() },
         false => args.reading.stores.open(session).await?,
     };
     let source = |side: &Side| {
-        let folder = if is_file(side) && !side.snapshot.contains('/') { "./" } else { "" };
-        let named = args.reading.naming(format!("{folder}{}", side.snapshot));
+        let named = args.reading.naming(form(side).spell(&side.snapshot));
         PointFlags::at(side.point).source_in(&named, &stores, session)
     };
     let (before, after, events) = (source(&args.before)?, source(&args.after)?, session.events());

@@ -1,7 +1,6 @@
 //! A snapshot, and the point in time to which it is carried forward.
 
 use keelson_backup::restore::Source;
-use keelson_backup::store::Address;
 use keelson_core::{Code, Failure, Finding};
 use keelson_format::changes::Point;
 
@@ -41,10 +40,7 @@ impl PointFlags {
         stores: &Stores,
         session: &Session,
     ) -> Result<Source, Failure> {
-        let address = Address::parse(&args.snapshot).map_err(Failure::bad_input)?;
-        if matches!(address, Address::Directory(_)) && args.snapshot.contains('/') {
-            crate::mounts::check_input(args.snapshot.as_ref()).map_err(Failure::bad_input)?;
-        }
+        let address = args.address()?;
         if args.is_latest() || self.at == Some(Point::End) {
             require_all(stores)?;
         }

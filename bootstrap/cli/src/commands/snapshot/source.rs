@@ -3,7 +3,7 @@
 use std::path::{Path, PathBuf};
 
 use keelson_backup::store::Address;
-use keelson_backup::{Located, open_any, resolve};
+use keelson_backup::{Located, SnapshotForm, open_any, resolve};
 use keelson_core::{Code, Failure, Finding, Secret};
 use keelson_format::{Keyring, Unpack, Verified};
 
@@ -51,15 +51,23 @@ impl SnapshotArgs {
     /// The stores in which a name is looked up. A path or URL needs none, and no host is reached for it.
     pub async fn open_stores(&self, session: &Session) -> Result<Stores, Failure> {
         let nowhere = self.stores.from.is_empty() && !session.config_path().exists();
-        if self.is_direct() || nowhere {
+        if self.form().is_direct() || nowhere {
             return Ok(Stores { cluster_id: self.stores.cluster_id.clone(), ..Stores::default() });
         }
         self.stores.open(session).await
     }
 
-    /// With `--from`, a bare name is the store's even if a file here has it too.
-    fn is_direct(&self) -> bool {
-        self.snapshot.contains('/') || (self.stores.from.is_empty() && Located::is_direct(&self.snapshot))
+    fn form(&self) -> SnapshotForm {
+        SnapshotForm::of(&self.snapshot, !self.stores.from.is_empty())
+    }
+
+    /// Refuses a path that was never mounted.
+    pub fn address(&self) -> Result<Address, Failure> {
+        let address = Address::parse(&self.snapshot).map_err(Failure::bad_input)?;
+        if self.form().is_direct() && matches!(address, Address::Directory(_)) {
+            mounts::check_input(Path::new(&self.snapshot)).map_err(Failure::bad_input)?;
+        }
+        Ok(address)
     }
 
     /// Whether it is the newest of all the stores, and not of one that a path or URL names.
@@ -69,11 +77,7 @@ impl SnapshotArgs {
 
     /// Every copy of it.
     pub async fn locate(&self, stores: &Stores, session: &Session) -> Result<Vec<Located>, Failure> {
-        let address = Address::parse(&self.snapshot).map_err(Failure::bad_input)?;
-        if self.is_direct() && matches!(address, Address::Directory(_)) {
-            let path = Path::new(&self.snapshot);
-            mounts::check_input(path).map_err(Failure::bad_input)?;
-        }
+        let address = self.address()?;
         if self.is_latest() {
             require_all(stores)?;
         }
