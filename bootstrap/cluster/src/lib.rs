@@ -1,28 +1,34 @@
 //! Observes a cluster's hosts and changes them.
+//!
+//! Every change goes through one loop, in `engine`, and reaches a host only through the traits of [`hosts`].
 
 pub mod addons;
-mod api;
 mod apply;
 pub mod certs;
-mod containers;
-mod diagnose;
 pub mod doctor;
+mod engine;
 pub mod files;
+mod fleet;
+mod health;
+pub mod hosts;
 pub mod images;
+mod kubeconfig;
+mod live;
 mod observe;
 pub mod preflight;
+pub mod recovery_key;
 pub mod remove;
 pub mod restore;
 mod selinux;
-mod site;
 pub mod snapshots;
 pub mod status;
 pub mod up;
-mod verify;
 
+pub use engine::Preview;
+pub use fleet::{Access, Fleet, Machine};
 use futures::{StreamExt, stream};
 use keelson_core::{Failure, Finding};
-pub use site::{Access, Machine, Request, Site, local_state};
+pub use live::{Live, local_state};
 
 /// Bounds open files and memory on large clusters, and is still every host of a small one.
 const HOSTS_AT_ONCE: usize = 50;
@@ -38,6 +44,10 @@ fn all_ok<T>(results: Vec<Result<T, Finding>>) -> Result<Vec<T>, Failure> {
     if findings.is_empty() { Ok(results.into_iter().flatten().collect()) } else { Err(findings.into()) }
 }
 
-fn now() -> i64 {
-    jiff::Timestamp::now().as_second()
+/// Does `work` for all at once, and gives every failure.
+async fn on_each<I, T>(
+    items: impl IntoIterator<Item = I>,
+    work: impl AsyncFn(I) -> Result<T, Finding>,
+) -> Result<Vec<T>, Failure> {
+    all_ok(each(items.into_iter().map(|item| work(item))).await)
 }

@@ -7,7 +7,7 @@ use keelson_addons::{Enforcing, HostFile, Policy};
 use keelson_host::Probe;
 use keelson_host::selinux::{Access, Context, Labelled};
 
-use crate::Site;
+use crate::Fleet;
 
 /// containerd gives each pod two categories of its own, and the policy treats all such pairs alike.
 pub(crate) const SOME_PODS_LEVEL: &str = "s0:c1,c2";
@@ -20,10 +20,10 @@ struct HostPolicy {
 }
 
 /// The nodes whose pods SELinux confines.
-pub(crate) fn enforcing(site: &Site) -> Enforcing {
-    let policies = site.machines.values().filter_map(|machine| {
+pub(crate) fn enforcing(fleet: &Fleet) -> Enforcing {
+    let policies = fleet.machines.values().filter_map(|machine| {
         let pod = machine.facts.selinux.as_ref().filter(|selinux| selinux.enforcing)?.pod.clone()?;
-        let policy: Arc<dyn Policy> = Arc::new(HostPolicy { probe: machine.probe.clone(), pod });
+        let policy: Arc<dyn Policy> = Arc::new(HostPolicy { probe: machine.host.probe.clone(), pod });
         Some((machine.name().to_owned(), policy))
     });
     policies.collect()

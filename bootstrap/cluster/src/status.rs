@@ -1,17 +1,21 @@
 //! Health at a glance.
 
+use std::collections::BTreeMap;
+
+use k8s_openapi::api::core::v1;
 use keelson_backup::MOST_LAG;
 use keelson_core::{Code, Failure, Finding};
-use keelson_plan::{Component, State};
+use keelson_plan::{Component, HostSeen, State};
+use keelson_spec::Node;
+use kube::ResourceExt;
 use serde::Serialize;
-use serde_json::Value;
 
-use crate::api::{self, condition, text};
+use crate::health::components::{Patience, stays_up};
+use crate::health::etcd::{self, EtcdView};
+use crate::health::{api, certificates, network, nodes};
+use crate::hosts::{Api, Host, Hosts};
 use crate::preflight::SNAPSHOTS_PORT;
-use crate::{Machine, Site, diagnose, each, now, observe};
-
-/// `status` warns this long before a certificate ends.
-const EXPIRY_NOTICE: i64 = 90 * 86_400;
+use crate::{Fleet, Machine, each, observe, recovery_key};
 
 #[derive(Debug, Serialize)]
 pub struct Status {
@@ -38,80 +42,55 @@ pub struct NodeStatus {
     pub down: Vec<Component>,
 }
 
-pub async fn status(site: &Site) -> Result<Status, Failure> {
-    let state = site.standing()?;
-    let mut findings = site.missing_hosts();
-    let listed = async {
-        site.api().await?.list("/api/v1/nodes").await.map_err(|error| error.finding("list the Nodes"))
-    };
-    let (etcd, listed) = tokio::join!(observe::etcd(site), listed);
+/// What one host of the file shows.
+#[derive(Default)]
+struct HostLook {
+    running: Vec<Component>,
+    down: Vec<Component>,
+    findings: Vec<Finding>,
+    seen: Option<HostSeen>,
+}
+
+pub async fn status<H: Hosts>(fleet: &Fleet<H>) -> Result<Status, Failure> {
+    let state = fleet.standing()?;
+    let listed = async { fleet.api().await?.nodes().await.map_err(|error| error.finding("list the Nodes")) };
+    let hosts = each(fleet.listed().map(async |machine| (machine.name(), Box::pin(host(fleet, state, machine)).await)));
+    let (view, listed, hosts, restores) = tokio::join!(Box::pin(etcd::view(fleet)), Box::pin(listed), hosts, Box::pin(observe::restores::observe(fleet)));
+    let mut findings = fleet.missing_hosts();
+    match restores {
+        Ok(restores) => findings.extend(restores.check_none_under_way().err()),
+        Err(failure) => findings.extend(failure.findings),
+    }
     findings.extend(listed.as_ref().err().cloned());
-    let mut nodes = Vec::new();
-    let looks = site.cluster.nodes.iter().map(async |node| {
-        let Some(machine) = site.machines.get(&node.name) else { return Default::default() };
-        // The file may have roles and backups that were never applied, and so have no containers to look for.
-        let roles = &node.roles & &machine.recorded_roles;
-        let has_backup = site.cluster.backup.is_some() && !state.backup_stores.is_empty();
-        components(site, machine, &Component::run_by(&roles, has_backup)).await
-    });
-    let looks = futures::future::join_all(looks).await;
-    // A node with a container down has its finding already.
-    let whole = site.cluster.nodes.iter().zip(&looks).filter(|(_, (_, down))| down.is_empty());
-    let whole = whole.filter_map(|(node, _)| site.machines.get(&node.name));
-    let rules = each(whole.map(|machine| crate::doctor::network::missing_rules(site, machine))).await;
-    let with_sidecar = site.cluster.nodes.iter().zip(&looks);
-    let with_sidecar = with_sidecar.filter(|(_, (running, _))| running.contains(&Component::Snapshots));
-    let with_sidecar: Vec<_> =
-        with_sidecar.filter_map(|(node, _)| site.machines.get(&node.name)).map(stores_behind).collect();
-    let behind = each(with_sidecar).await;
-    for (node, (running, down)) in site.cluster.nodes.iter().zip(looks) {
-        let object = listed
-            .as_ref()
-            .ok()
-            .map(|all| all.iter().find(|it| it["metadata"]["name"] == node.name.as_str()));
-        let reachable = site.machines.contains_key(&node.name);
-        findings.extend(down.iter().map(|(_, finding)| finding.clone()));
-        if let Some(object) = object.filter(|_| reachable && down.is_empty()) {
-            findings.extend(node_finding(&node.name, object));
+    let objects = listed.ok().map(|all| BTreeMap::from_iter(all.into_iter().map(|node| (node.name_any(), node))));
+    let (mut hosts, mut seen, mut nodes) = (BTreeMap::from_iter(hosts), BTreeMap::new(), Vec::new());
+    for node in &fleet.cluster.nodes {
+        let (look, object) = (hosts.remove(node.name.as_str()), objects.as_ref().map(|all| all.get(&node.name)));
+        nodes.push(describe(node, look.as_ref(), object));
+        let Some(look) = look else { continue };
+        findings.extend(look.findings);
+        // A node with a container down has its finding already, and one that has not joined gets one below.
+        if let Some(object) = object.filter(|_| look.down.is_empty() && !look.running.is_empty()) {
+            findings.extend(nodes::judge(&node.name, object));
         }
-        nodes.push(NodeStatus {
-            name: node.name.clone(),
-            address: node.address.clone(),
-            roles: node.roles.iter().map(|role| role.as_str()).collect(),
-            reachable,
-            ready: object.map(|object| object.is_some_and(api::is_ready)),
-            version: object
-                .flatten()
-                .map(|object| text(&object["status"]["nodeInfo"]["kubeletVersion"]).to_owned()),
-            running,
-            down: down.into_iter().map(|(component, _)| component).collect(),
-        });
+        seen.extend(look.seen.map(|host| (node.name.clone(), host)));
     }
-    findings.extend(etcd.seen.check_known().err().into_iter().chain(etcd.split));
-    let members = etcd.seen.members().unwrap_or_default();
-    for member in members.iter().filter(|member| !member.healthy) {
-        if !findings.iter().any(|finding| finding.host.as_ref() == Some(&member.name)) {
-            let finding =
-                Finding::error(Code::EtcdMemberDown, "this etcd member does not answer with quorum")
-                    .host(&member.name);
-            findings.push(finding.evidence(&member.peer_url).remedy("Run `keelson doctor`."));
+    let of_etcd = Box::pin(etcd_findings(fleet, &view, &findings)).await;
+    findings.extend(of_etcd);
+    findings.extend(keelson_plan::drift(&fleet.cluster, state, &seen));
+    findings.extend(certificates::expiry(state, fleet.now()).into_iter().chain(recovery_key::reminder(state)));
+    findings.extend(state.exposed_keys().into_iter().chain(rotation_under_way(state)));
+    let findings = findings.into_iter().fold(Vec::new(), |mut once, finding| {
+        if !once.contains(&finding) {
+            once.push(finding);
         }
-    }
-    findings.extend(rules.into_iter().flatten());
-    findings.extend(behind.into_iter().flatten());
-    findings.extend(expiry(site).into_iter().chain(site.recovery_reminder()).chain(state.exposed_keys()));
-    findings.extend(rotation_under_way(state));
-    let mut seen = Vec::new();
-    findings.retain(|finding| {
-        !seen.contains(finding) && {
-            seen.push(finding.clone());
-            true
-        }
+        once
     });
+    let members = view.seen.members().unwrap_or_default();
     Ok(Status {
         name: state.cluster_name.clone(),
         id: state.cluster_id.clone(),
-        kubernetes_version: state.images.kubernetes.clone(),
+        kubernetes_version: state.images.kubernetes.to_string(),
         healthy: !findings.iter().any(Finding::is_error),
         etcd_members: members.len(),
         etcd_healthy: members.iter().filter(|member| member.healthy).count(),
@@ -120,30 +99,67 @@ pub async fn status(site: &Site) -> Result<Status, Failure> {
     })
 }
 
-/// Those that run, and the others with the reason.
-async fn components(
-    site: &Site,
-    machine: &Machine,
-    expected: &[Component],
-) -> (Vec<Component>, Vec<(Component, Finding)>) {
-    let look = async |component: &Component| {
-        (*component, diagnose::crash(site, machine, *component, i64::MAX).await)
-    };
-    let mut looks = each(expected.iter().map(look)).await;
-    looks.sort_by_key(|(component, _)| *component);
-    let (mut running, mut down) = (Vec::new(), Vec::new());
-    for (component, look) in looks {
-        match look {
-            Ok(None) => running.push(component),
-            Ok(Some(finding)) | Err(finding) => down.push((component, finding)),
+/// `object` is `None` while no API server can say.
+fn describe(node: &Node, look: Option<&HostLook>, object: Option<Option<&v1::Node>>) -> NodeStatus {
+    let version = |object: &v1::Node| object.status.as_ref()?.node_info.as_ref().map(|it| it.kubelet_version.clone());
+    NodeStatus {
+        name: node.name.clone(),
+        address: node.address.clone(),
+        roles: node.roles.iter().map(|role| role.as_str()).collect(),
+        reachable: look.is_some(),
+        ready: object.map(|object| object.is_some_and(nodes::is_ready)),
+        version: object.flatten().map(|object| version(object).unwrap_or_default()),
+        running: look.map(|look| look.running.clone()).unwrap_or_default(),
+        down: look.map(|look| look.down.clone()).unwrap_or_default(),
+    }
+}
+
+async fn host<H: Hosts>(fleet: &Fleet<H>, state: &State, machine: &Machine<H>) -> HostLook {
+    // The file may have roles and backups that were never applied, and so have no containers to look for.
+    let (roles, mut look) = (&machine.node.roles & &machine.recorded_roles, HostLook::default());
+    let expected = Component::run_by(&roles, fleet.cluster.backup.is_some() && !state.backup_stores.is_empty());
+    let ask = |component: &Component| Box::pin(stays_up(fleet, machine, *component, Patience::default()));
+    let (answers, containers) = tokio::join!(futures::future::join_all(expected.iter().map(ask)), observe::containers(machine));
+    for (component, answer) in expected.into_iter().zip(answers) {
+        if answer.is_ok() { &mut look.running } else { &mut look.down }.push(component);
+        look.findings.extend(answer.err());
+    }
+    if look.down.is_empty() {
+        look.findings.extend(network::missing_rules(fleet, machine).await);
+    }
+    if look.running.contains(&Component::ApiServer) {
+        look.findings.extend(api::unready_beside_others(fleet, machine.name()).await);
+    }
+    if look.running.contains(&Component::Snapshots) {
+        look.findings.extend(stores_behind(machine).await);
+    }
+    match containers {
+        Ok(containers) => look.seen = Some(HostSeen { containers, traits: machine.traits(), ..HostSeen::default() }),
+        Err(finding) => look.findings.push(finding),
+    }
+    look
+}
+
+/// But for members whose hosts have `earlier` findings.
+async fn etcd_findings<H: Hosts>(fleet: &Fleet<H>, view: &EtcdView, earlier: &[Finding]) -> Vec<Finding> {
+    let mut findings = Vec::from_iter(view.seen.check_known().err().into_iter().chain(view.split.clone()));
+    let members = view.seen.members().unwrap_or_default();
+    for member in members.iter().filter(|member| !member.healthy) {
+        if !earlier.iter().any(|finding| finding.host.as_ref() == Some(&member.name)) {
+            let finding = Finding::error(Code::EtcdMemberDown, "this etcd member does not answer with quorum").host(&member.name);
+            findings.push(finding.evidence(&member.peer_url).remedy("Run `keelson doctor`."));
         }
     }
-    (running, down)
+    if view.split.is_none() {
+        findings.extend(etcd::data_faults(fleet, &etcd::survey(fleet, &view.answering).await));
+    }
+    findings.extend(etcd::strays(fleet, members));
+    findings
 }
 
 /// The stores that this host's sidecar records changes for, and that lack some for too long.
-async fn stores_behind(machine: &Machine) -> Option<Finding> {
-    let finding = match machine.probe.http_get(SNAPSHOTS_PORT, "/metrics").await {
+async fn stores_behind<H: Hosts>(machine: &Machine<H>) -> Option<Finding> {
+    let finding = match machine.host.http_get(SNAPSHOTS_PORT, "/metrics").await {
         Ok(Ok((_, metrics))) => {
             let lines = Some(lags_in(&metrics)).filter(|lines| !lines.is_empty())?;
             Finding::error(Code::ChangesBehind, "a backup store lacks etcd's last changes")
@@ -170,46 +186,11 @@ fn lags_in(metrics: &str) -> Vec<String> {
     metrics.lines().filter_map(complaint).collect()
 }
 
-fn node_finding(name: &str, object: Option<&Value>) -> Option<Finding> {
-    let evidence = match object {
-        Some(object) if api::is_ready(object) => return diagnose::node_trouble(object),
-        Some(object) => {
-            condition(object, "Ready").map_or("it has no status", |ready| text(&ready["message"]))
-        }
-        None => "it is not registered",
-    };
-    Some(
-        Finding::error(Code::NodeNotReady, "this node is not Ready")
-            .host(name)
-            .evidence(evidence)
-            .remedy("Run `keelson doctor`."),
-    )
-}
-
 fn rotation_under_way(state: &State) -> Option<Finding> {
     let left = Some(state.rotations_left()).filter(|left| !left.is_empty())?;
     let finding =
         Finding::warning(Code::RotationUnfinished, "a rotation is not finished, so the old key still works");
     Some(finding.evidence(left.join("\n")).remedy("Run `keelson up`, with every host reachable."))
-}
-
-/// About the certificate that ends first, if that is soon.
-pub(crate) fn expiry(site: &Site) -> Option<Finding> {
-    let (name, first) = site.state()?.certificates().min_by_key(|(_, certificate)| certificate.not_after)?;
-    let finding = match first.not_after - now() {
-        ..=0 => Finding::error(Code::CertificateExpired, format!("certificate {name} has expired")),
-        left @ ..EXPIRY_NOTICE => Finding::warning(
-            Code::CertificateExpiring,
-            format!("certificate {name} ends in {} days", left / 86_400),
-        ),
-        _ => return None,
-    };
-    let end = jiff::Timestamp::from_second(first.not_after).ok()?;
-    Some(
-        finding
-            .evidence(format!("it is valid until {end}"))
-            .remedy("Run `keelson up`; for an authority, `keelson cert rotate --ca`."),
-    )
 }
 
 #[cfg(test)]

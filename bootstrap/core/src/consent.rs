@@ -22,6 +22,14 @@ pub enum Consent {
         name: String,
         peer_url: String,
     },
+    /// Takes a member out of etcd, and has its host join again with a copy from the others.
+    ReplaceMemberData {
+        node: String,
+    },
+    ChangeDnsDomain {
+        from: String,
+        to: String,
+    },
     ChangeVersion {
         from: String,
         to: String,
@@ -102,6 +110,14 @@ impl fmt::Display for Consent {
             Self::RemoveNode { node } => write!(f, "remove node {node} from the cluster"),
             Self::DeleteNode { node } => write!(f, "delete Node {node}, which is not in the file"),
             Self::RemoveEtcdMember { name, peer_url } => write!(f, "remove etcd member {name} ({peer_url})"),
+            Self::ReplaceMemberData { node } => {
+                write!(f, "set aside the damaged etcd data of {node}, and give it a copy from the other members")
+            }
+            Self::ChangeDnsDomain { from, to } => write!(
+                f,
+                "change the cluster's domain from {from} to {to}, after which running pods must be restarted: \
+                 their tokens are refused, and they search the old domain"
+            ),
             Self::ChangeVersion { from, to } => write!(f, "change Kubernetes from {from} to {to}"),
             Self::StopSnapshots { store } => write!(f, "stop taking snapshots to {store}"),
             Self::PruneObject { addon, object } => {

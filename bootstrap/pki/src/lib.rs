@@ -1,12 +1,12 @@
-//! Authorities, certificates and kubeconfigs. No I/O and no clock: times are Unix seconds, passed in.
+//! CAs, certificates and kubeconfigs. No I/O and no clock: times are Unix seconds, passed in.
 
-mod authority;
+mod ca;
 mod keys;
 mod kubeconfig;
 
-pub use authority::{Authority, Certificate, Request, Usage, serial_of};
+pub use ca::{Ca, Certificate, Request, Usage, serial_of};
 use keelson_core::{Code, Finding};
-pub use keys::{SigningKey, random_base64, random_hex, sha256_hex};
+pub use keys::{Keys, SigningKey, SystemKeys, sha256_hex};
 pub use kubeconfig::kubeconfig;
 
 #[derive(Debug, thiserror::Error)]

@@ -1,30 +1,36 @@
 //! What was observed. It is always a little old, and what is missing from it is unknown, not absent.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::net::Ipv4Addr;
 
-use keelson_core::{Code, Finding};
+use keelson_core::{Code, Consent, Finding};
+use keelson_images::KubernetesVersion;
 
-use crate::Component;
 use crate::labels::Marks;
+use crate::restores::Restores;
+use crate::{Component, HostTraits};
 
 #[derive(Debug, Clone, Default)]
 pub struct Seen {
     /// Only the hosts that answered.
     pub hosts: BTreeMap<String, HostSeen>,
+    /// Why hosts of the file or of the record are not among them.
+    pub unreachable: BTreeMap<String, Finding>,
     pub etcd: EtcdSeen,
+    /// What is wrong with etcd's data, and no step can mend.
+    pub etcd_fault: Option<Finding>,
+    pub restores: Restores,
     /// `None` when no API server is ready.
     pub api: Option<ApiSeen>,
     /// The Kubernetes version in the state that the hosts hold, if they hold one.
-    pub stored_version: Option<String>,
+    pub stored_version: Option<KubernetesVersion>,
 }
 
 impl Seen {
     /// Whether etcd has had quorum, whatever the state says. A controller manager starts only once the API works.
-    pub fn shows_established(&self, is_holder: impl Fn(&str) -> bool) -> bool {
-        let has_served = |(name, host): (&String, &HostSeen)| {
-            is_holder(name) && host.containers.contains_key(&Component::ControllerManager)
-        };
-        self.etcd.members().is_some() || self.hosts.iter().any(has_served)
+    pub fn shows_established(&self) -> bool {
+        let has_served = |host: &HostSeen| host.is_holder && host.containers.contains_key(&Component::ControllerManager);
+        self.etcd.members().is_some() || self.hosts.values().any(has_served)
     }
 }
 
@@ -62,11 +68,19 @@ impl EtcdSeen {
 
 #[derive(Debug, Clone, Default)]
 pub struct HostSeen {
+    pub address: Option<Ipv4Addr>,
+    pub traits: HostTraits,
+    /// It is on record as holding the state. What any other host shows decides nothing about the rest.
+    pub is_holder: bool,
     pub containers: BTreeMap<Component, ContainerSeen>,
     pub missing_images: Vec<String>,
     /// 0 for a copy that is damaged, or that differs from the wanted state.
     pub state_generation: Option<u64>,
     pub has_etcd_data: bool,
+    /// Its member cannot use that data, or holds other data than the rest.
+    pub is_etcd_data_damaged: bool,
+    /// Known only of former holders. Each snapshot has the state of its time.
+    pub keeps_snapshots: bool,
     /// It has a runtime of ours, which goes last when a host is cleaned.
     pub has_runtime: bool,
 }
@@ -100,4 +114,5 @@ pub struct ApiSeen {
     pub access_granted: bool,
     /// What applying the addons would change, in words.
     pub addon_changes: Vec<String>,
+    pub addon_consents: Vec<Consent>,
 }

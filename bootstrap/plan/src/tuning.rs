@@ -41,23 +41,36 @@ impl Tuning {
         }
     }
 
-    /// etcd's heartbeat and election timeout, in milliseconds.
-    pub fn raft(self) -> (u32, u32) {
+    pub fn raft(self) -> Raft {
         match self {
-            Self::Normal => (100, 1000),
-            Self::Slow => (500, 5000),
-            Self::VerySlow => (2000, 20_000),
+            Self::Normal => Raft { heartbeat_ms: 100, election_ms: 1000 },
+            Self::Slow => Raft { heartbeat_ms: 500, election_ms: 5000 },
+            Self::VerySlow => Raft { heartbeat_ms: 2000, election_ms: 20_000 },
         }
     }
 
-    /// A controller's lease duration, renewal deadline and retry period, in seconds.
-    pub fn lease(self) -> (u32, u32, u32) {
+    pub fn leader_lease(self) -> LeaderLease {
         match self {
-            Self::Normal => (15, 10, 2),
-            Self::Slow => (60, 40, 5),
-            Self::VerySlow => (120, 90, 10),
+            Self::Normal => LeaderLease { duration: 15, renew_deadline: 10, retry_period: 2 },
+            Self::Slow => LeaderLease { duration: 60, renew_deadline: 40, retry_period: 5 },
+            Self::VerySlow => LeaderLease { duration: 120, renew_deadline: 90, retry_period: 10 },
         }
     }
+}
+
+/// etcd's timeouts.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub struct Raft {
+    pub heartbeat_ms: u32,
+    pub election_ms: u32,
+}
+
+/// A controller's, in seconds.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub struct LeaderLease {
+    pub duration: u32,
+    pub renew_deadline: u32,
+    pub retry_period: u32,
 }
 
 #[cfg(test)]

@@ -1,26 +1,13 @@
 //! Which Kubernetes version runs, and which changes of it are allowed.
 
 use keelson_core::{Code, Finding};
-use keelson_images::SystemImages;
+use keelson_images::{KubernetesVersion, SystemImages, VersionRequirement};
 
 use crate::State;
 
-fn numbers(version: &str) -> Vec<u32> {
-    version.split('.').map_while(|part| part.parse().ok()).collect()
-}
-
-pub fn is_older(version: &str, than: &str) -> bool {
-    numbers(version) < numbers(than)
-}
-
-/// Whether `version` is what the file's `1.34` or `1.34.3` asks for.
-fn satisfies(version: &str, asked: &str) -> bool {
-    numbers(version).starts_with(&numbers(asked))
-}
-
 /// The images to run. `at_hand` are the bundles', the preferred first.
 pub fn choose(
-    asked: Option<&str>,
+    asked: Option<VersionRequirement>,
     state: Option<&State>,
     at_hand: &[SystemImages],
 ) -> Result<SystemImages, Finding> {
@@ -28,20 +15,20 @@ pub fn choose(
         || state.into_iter().flat_map(|state| [Some(&state.images), state.upgrading_from.as_ref()]).flatten();
     // A running version that satisfies the file stays, though a bundle has a later patch.
     let version = (recorded().chain(at_hand))
-        .map(|images| images.kubernetes.as_str())
-        .find(|version| asked.is_none_or(|asked| satisfies(version, asked)));
-    let chosen = at_hand.iter().chain(recorded()).find(|images| Some(images.kubernetes.as_str()) == version);
+        .map(|images| images.kubernetes)
+        .find(|version| asked.is_none_or(|asked| asked.is_met_by(*version)));
+    let chosen = at_hand.iter().chain(recorded()).find(|images| Some(images.kubernetes) == version);
     let Some(chosen) = chosen else {
         return Err(not_at_hand(asked, recorded().chain(at_hand)));
     };
     if let Some(state) = state {
-        check_skew(state, &chosen.kubernetes)?;
+        check_skew(state, chosen.kubernetes)?;
     }
     Ok(chosen.clone())
 }
 
-fn not_at_hand<'a>(asked: Option<&str>, known: impl Iterator<Item = &'a SystemImages>) -> Finding {
-    let known: std::collections::BTreeSet<_> = known.map(|images| images.kubernetes.as_str()).collect();
+fn not_at_hand<'a>(asked: Option<VersionRequirement>, known: impl Iterator<Item = &'a SystemImages>) -> Finding {
+    let known: std::collections::BTreeSet<_> = known.map(|images| images.kubernetes.to_string()).collect();
     let finding = Finding::error(
         Code::VersionNotAtHand,
         match asked {
@@ -59,25 +46,24 @@ fn not_at_hand<'a>(asked: Option<&str>, known: impl Iterator<Item = &'a SystemIm
     }
 }
 
-fn check_skew(state: &State, to: &str) -> Result<(), Finding> {
-    let refuse = |from: &str, why: &str, remedy: &str| {
+fn check_skew(state: &State, to: KubernetesVersion) -> Result<(), Finding> {
+    let refuse = |from: KubernetesVersion, why: &str, remedy: &str| {
         Err(Finding::error(Code::VersionSkew, format!("cannot go from Kubernetes {from} to {to}"))
             .evidence(why)
             .remedy(remedy))
     };
-    let from = &state.images.kubernetes;
+    let from = state.images.kubernetes;
     if let Some(before) = &state.upgrading_from {
         return match to == from || to == before.kubernetes {
             true => Ok(()),
             false => {
-                refuse(&before.kubernetes, &format!("the change to {from} is unfinished"), "Finish it first.")
+                refuse(before.kubernetes, &format!("the change to {from} is unfinished"), "Finish it first.")
             }
         };
     }
-    let (old, new) = (numbers(from), numbers(to));
-    match (old.first() == new.first(), old.get(1), new.get(1)) {
-        (true, Some(old), Some(new)) if new == old || *new == old + 1 => Ok(()),
-        (true, old, new) if new < old => refuse(
+    match (from.major == to.major).then(|| i64::from(to.minor) - i64::from(from.minor)) {
+        Some(0 | 1) => Ok(()),
+        Some(..0) => refuse(
             from,
             "an older API server may not read what a newer one stored",
             "Keep this version, or restore a snapshot from before the upgrade.",
@@ -87,5 +73,49 @@ fn check_skew(state: &State, to: &str) -> Result<(), Finding> {
             "Kubernetes moves one minor version at a time",
             "Upgrade through each minor version.",
         ),
+    }
+}
+
+/// Data is served by the minor version that wrote it. A change of version is only ever the file's.
+pub fn for_data(
+    needed: KubernetesVersion,
+    asked: Option<VersionRequirement>,
+    running: Option<&SystemImages>,
+    at_hand: &[SystemImages],
+) -> Result<SystemImages, Finding> {
+    let refuse = |evidence: String, remedy: String| {
+        Finding::error(Code::SnapshotNeedsVersion, format!("this snapshot needs Kubernetes {needed}"))
+            .evidence(evidence)
+            .remedy(remedy)
+    };
+    let wanted = asked.unwrap_or(running.map_or(needed, |images| images.kubernetes).into());
+    if !wanted.is_of_minor(needed) {
+        let remedy = format!(
+            "Set `kubernetes_version: {needed}`, restore, and upgrade afterwards. Hosts that never ran it need its --bundle."
+        );
+        return Err(refuse(format!("the cluster would run {wanted}"), remedy));
+    }
+    let fitting = || running.into_iter().chain(at_hand).filter(|images| images.kubernetes.same_minor(needed));
+    let chosen = fitting().find(|images| wanted.is_met_by(images.kubernetes)).or_else(|| fitting().next());
+    chosen.cloned().ok_or_else(|| {
+        refuse("no bundle at hand carries it".into(), "Give that version's bundle with --bundle.".into())
+    })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_snapshot_from_before_an_upgrade_says_which_version_it_needs() {
+        let images = |version: &str| SystemImages { kubernetes: version.parse().unwrap(), names: Default::default() };
+        let (old, new) = (images("1.33.4"), images("1.34.3"));
+        let (both, needed) = ([new.clone(), old.clone()], old.kubernetes);
+        let refusal = for_data(needed, None, Some(&new), &both).unwrap_err();
+        assert_eq!(refusal.message, "this snapshot needs Kubernetes 1.33.4");
+        assert_eq!(for_data(needed, "1.33".parse().ok(), Some(&new), &both), Ok(old.clone()));
+        assert_eq!(for_data(needed, None, None, &both), Ok(old));
+        assert!(for_data(needed, None, None, &both[..1]).is_err());
+        assert_eq!(for_data(KubernetesVersion::new(1, 34, 1), None, Some(&new), &[]), Ok(new));
     }
 }

@@ -4,12 +4,12 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::net::Ipv4Addr;
 
 use keelson_core::Finding;
-use keelson_images::Role as Image;
+use keelson_images::{KubernetesVersion, Role as Image};
 use keelson_spec::{Cluster, Role, UpgradeStrategy};
 
 use crate::components::{self, Peers, Setting};
 use crate::labels::Marks;
-use crate::{Component, Container, HostTraits, State, version};
+use crate::{Component, Container, HostTraits, State};
 
 pub fn peer_url(address: Ipv4Addr) -> String {
     format!("https://{address}:2380")
@@ -22,12 +22,10 @@ pub struct Wanted {
     pub leaving: BTreeSet<String>,
     pub state_generation: u64,
     pub established: bool,
-    pub kubernetes: String,
+    pub kubernetes: KubernetesVersion,
     /// Until every host runs `kubernetes`.
     pub version_change: Option<VersionChange>,
     pub upgrade: UpgradeStrategy,
-    /// The image that CoreDNS runs.
-    pub dns_image: String,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -43,7 +41,6 @@ pub struct WantedNode {
     pub roles: BTreeSet<Role>,
     /// Empty for a host whose traits are unknown.
     pub containers: BTreeMap<Component, Container>,
-    pub pod_images: Vec<String>,
     pub marks: Marks,
 }
 
@@ -55,9 +52,6 @@ impl Wanted {
         traits: &BTreeMap<String, HostTraits>,
     ) -> Result<Self, Finding> {
         let peers = Peers::of(cluster, state);
-        let image = |role| components::image(cluster, state, role);
-        let mut pod_images = vec![image(Image::Pause)?];
-        pod_images.extend(cluster.dns.built_in.then_some(image(Image::CoreDns)?));
         let mut nodes = BTreeMap::new();
         for node in &cluster.nodes {
             let Some(address) = state.nodes.get(&node.name).map(|recorded| recorded.cluster_address) else {
@@ -76,7 +70,6 @@ impl Wanted {
                     .into_iter()
                     .map(|container| (container.component, container))
                     .collect(),
-                pod_images: pod_images.clone(),
                 marks: Marks::wanted(node),
             };
             nodes.insert(node.name.clone(), wanted);
@@ -86,15 +79,14 @@ impl Wanted {
             nodes,
             state_generation: state.generation,
             established: state.established,
-            kubernetes: state.images.kubernetes.clone(),
+            kubernetes: state.images.kubernetes,
             version_change: state.upgrading_from.as_ref().map(|before| {
-                match version::is_older(&state.images.kubernetes, &before.kubernetes) {
+                match state.images.kubernetes < before.kubernetes {
                     true => VersionChange::Downgrade,
                     false => VersionChange::Upgrade,
                 }
             }),
             upgrade: cluster.upgrade.clone(),
-            dns_image: image(Image::CoreDns)?,
         })
     }
 
@@ -103,9 +95,7 @@ impl Wanted {
     }
 }
 
-impl WantedNode {
-    pub fn docker_images(&self) -> Vec<String> {
-        let images: BTreeSet<_> = self.containers.values().map(|container| container.image.clone()).collect();
-        images.into_iter().collect()
-    }
+/// The image that CoreDNS runs.
+pub fn dns_image(cluster: &Cluster, state: &State) -> Result<String, Finding> {
+    components::image(cluster, state, Image::CoreDns)
 }

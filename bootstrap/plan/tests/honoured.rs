@@ -38,7 +38,7 @@ fn render_on(host: &HostTraits, file: &str) -> Rendered {
         applied_file: Secret::default(),
         addresses: cluster.nodes.iter().map(|node| (node.name.clone(), address(node))).collect(),
         images: SystemImages {
-            kubernetes: "1.34.3".into(),
+            kubernetes: "1.34.3".parse().unwrap(),
             names: Image::ALL.into_iter().map(|role| (role, format!("bundle.test/{role}:1"))).collect(),
         },
         image_digests: Default::default(),
@@ -46,10 +46,11 @@ fn render_on(host: &HostTraits, file: &str) -> Rendered {
         tuning: Tuning::Normal,
         host_keys: Default::default(),
         now: 1_800_000_000,
+        keys: &keelson_pki::SystemKeys,
     };
     let recovery =
         Recovery { recipient: "age1recovery".into(), mac_key: Secret::new("00"), confirmed: false };
-    let state = State::found(&inputs, recovery).unwrap().follow(&inputs).unwrap();
+    let state = State::create(&inputs, recovery).unwrap().follow(&inputs).unwrap();
     let traits = cluster.nodes.iter().map(|node| (node.name.clone(), host.clone())).collect();
     Rendered { wanted: Wanted::render(&cluster, &state, &traits).unwrap(), state }
 }

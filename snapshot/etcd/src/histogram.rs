@@ -4,6 +4,13 @@ use std::time::Duration;
 
 use crate::Timing;
 
+pub(crate) const WAL_FSYNC: &str = "etcd_disk_wal_fsync_duration_seconds";
+
+/// Since the member started, from the text of its metrics.
+pub fn wal_fsyncs(metrics: &str) -> Option<Timing> {
+    Histogram::parse(metrics, WAL_FSYNC)?.timing()
+}
+
 #[derive(Debug, Clone, Default, PartialEq)]
 pub(crate) struct Histogram {
     /// Each upper bound, with the number of samples at or below it.

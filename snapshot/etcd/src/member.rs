@@ -51,6 +51,13 @@ impl Status {
     }
 }
 
+/// Of a member's keys up to a revision. Two can be compared only if they start from the same compaction.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub struct Hash {
+    pub value: u32,
+    pub compacted: i64,
+}
+
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub struct Alarm {
     pub member_id: u64,
@@ -195,10 +202,9 @@ impl Member {
         within(&self.url, UPKEEP_TIMEOUT, self.client().defragment()).await.map(drop)
     }
 
-    /// The hash of the keys up to `revision`, and the compaction revision that it starts from.
-    pub async fn hash(&self, revision: i64) -> Result<(u32, i64), Error> {
+    pub async fn hash(&self, revision: i64) -> Result<Hash, Error> {
         let answer = within(&self.url, self.timeout * 8, self.client().hash_kv(revision)).await?;
-        Ok((answer.hash(), answer.compact_version()))
+        Ok(Hash { value: answer.hash(), compacted: answer.compact_version() })
     }
 
     /// The member's database and then its SHA-256, unchecked. A member without quorum sends a stale one.

@@ -7,13 +7,12 @@ use etcd_client::{Compare, CompareOp, Txn, TxnOp};
 use futures::future::join_all;
 use keelson_core::{Code, Finding, Latency, units};
 
-use crate::histogram::Histogram;
+use crate::histogram::{Histogram, WAL_FSYNC};
 use crate::{Cause, Error, Member};
 
 const PROBE_KEY: &str = "/keelson/latency";
 const WAL_GUIDANCE: Duration = Duration::from_millis(10);
 const BACKEND_GUIDANCE: Duration = Duration::from_millis(25);
-const WAL_FSYNC: &str = "etcd_disk_wal_fsync_duration_seconds";
 const BACKEND_COMMIT: &str = "etcd_disk_backend_commit_duration_seconds";
 
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]

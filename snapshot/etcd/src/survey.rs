@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use futures::future::join_all;
 use keelson_core::{Code, Finding, units};
 
-use crate::{Alarm, AlarmKind, Cause, Connection, Error, Member, Peer, Status};
+use crate::{Alarm, AlarmKind, Calls, Cause, Connection, Error, Hash, Member, Peer, Status};
 
 #[derive(Debug, Clone, Default)]
 pub struct Survey {
@@ -25,13 +25,24 @@ pub struct MemberReport {
     /// Why it gave no status, or failed a linearizable read.
     pub error: Option<Error>,
     pub quota: Option<u64>,
-    /// The hash of its keys at a revision common to all, and the compaction revision that it starts from.
-    pub hash: Option<(u32, i64)>,
+    /// At a revision common to all.
+    pub hash: Option<Hash>,
 }
 
 /// Asks all endpoints at once. A member that fails is part of the answer.
 pub async fn survey(connection: &Connection) -> Survey {
-    let looks = join_all(connection.endpoints.iter().map(|endpoint| look(endpoint, connection))).await;
+    let connecting = connection.endpoints.iter().map(|endpoint| Member::connect(endpoint, connection));
+    let connected = join_all(connecting).await;
+    let looks = connection.endpoints.iter().zip(&connected).map(|(endpoint, member)| look(endpoint, member.as_ref()));
+    compare(join_all(looks).await).await
+}
+
+/// The same, of members that are connected.
+pub async fn survey_members<M: Calls>(members: &[&M]) -> Survey {
+    compare(join_all(members.iter().map(|member| look(member.endpoint(), Ok(*member)))).await).await
+}
+
+async fn compare<M: Calls>(looks: Vec<(MemberReport, Option<&M>)>) -> Survey {
     let (mut members, handles): (Vec<_>, Vec<_>) = looks.into_iter().unzip();
     let mut unanswered = Vec::new();
     let healthy = members.iter().filter(|report| report.error.is_none());
@@ -59,10 +70,10 @@ pub async fn survey(connection: &Connection) -> Survey {
     Survey { members, peers: peers.unwrap_or_default(), alarms: alarms.unwrap_or_default(), unanswered }
 }
 
-async fn look(endpoint: &str, connection: &Connection) -> (MemberReport, Option<Member>) {
+async fn look<'a, M: Calls>(endpoint: &str, member: Result<&'a M, &Error>) -> (MemberReport, Option<&'a M>) {
     let mut report = MemberReport { endpoint: endpoint.to_owned(), ..MemberReport::default() };
     let asked = async {
-        let member = Member::connect(endpoint, connection).await?;
+        let member = member.map_err(Error::clone)?;
         Ok((member.status().await?, member))
     };
     match asked.await {
@@ -151,16 +162,28 @@ impl Survey {
         })
     }
 
-    /// Hashes can be compared only from the same compaction revision.
-    fn diverged(&self) -> Option<Finding> {
+    /// The endpoints and hashes of members that can be compared, and differ.
+    fn differing(&self) -> Option<Vec<(&str, u32)>> {
         let mut by_compaction: BTreeMap<i64, Vec<(&str, u32)>> = BTreeMap::new();
         for report in &self.members {
-            if let Some((hash, compacted)) = report.hash {
-                by_compaction.entry(compacted).or_default().push((&report.endpoint, hash));
+            if let Some(hash) = report.hash {
+                by_compaction.entry(hash.compacted).or_default().push((&report.endpoint, hash.value));
             }
         }
-        let group =
-            by_compaction.values().find(|group| group.windows(2).any(|pair| pair[0].1 != pair[1].1))?;
+        by_compaction.into_values().find(|group| group.windows(2).any(|pair| pair[0].1 != pair[1].1))
+    }
+
+    /// The endpoints whose data differs from that on which most of the cluster's voters agree.
+    pub fn outvoted(&self) -> Vec<&str> {
+        let group = self.differing().unwrap_or_default();
+        let voters = self.peers.iter().filter(|peer| !peer.learner).count().max(group.len());
+        let has_majority = |hash: u32| group.iter().filter(|(_, other)| *other == hash).count() * 2 > voters;
+        let Some(&(_, agreed)) = group.iter().find(|(_, hash)| has_majority(*hash)) else { return Vec::new() };
+        group.iter().filter(|(_, hash)| *hash != agreed).map(|(endpoint, _)| *endpoint).collect()
+    }
+
+    fn diverged(&self) -> Option<Finding> {
+        let group = self.differing()?;
         let lines: Vec<_> =
             group.iter().map(|(endpoint, hash)| format!("{endpoint}: hash {hash:08x}")).collect();
         Some(
@@ -192,11 +215,26 @@ mod tests {
     fn codes(members: &[(u64, u32, i64)]) -> Vec<&'static str> {
         let report = |&(cluster_id, hash, compacted)| MemberReport {
             status: Some(Status { cluster_id, ..Status::default() }),
-            hash: Some((hash, compacted)),
+            hash: Some(Hash { value: hash, compacted }),
             ..MemberReport::default()
         };
         let survey = Survey { members: members.iter().map(report).collect(), ..Survey::default() };
         survey.findings().iter().map(|finding| finding.code.as_str()).collect()
+    }
+
+    #[test]
+    fn only_a_majority_of_all_voters_outvotes_a_member() {
+        let outvoted = |voters: usize, hashes: &[u32]| {
+            let report = |&value: &u32| MemberReport {
+                endpoint: value.to_string(),
+                hash: Some(Hash { value, compacted: 0 }),
+                ..MemberReport::default()
+            };
+            let (members, peers) = (hashes.iter().map(report).collect(), vec![Peer::default(); voters]);
+            Survey { members, peers, ..Survey::default() }.outvoted().join(" ")
+        };
+        assert_eq!(outvoted(3, &[7, 8, 7]), "8");
+        assert_eq!([outvoted(3, &[7, 8]), outvoted(5, &[7, 7, 8]), outvoted(3, &[7, 7, 7])], [""; 3]);
     }
 
     #[test]

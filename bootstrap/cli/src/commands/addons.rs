@@ -1,9 +1,10 @@
 use keelson_addons::{Addon, Change, Options, Summary};
-use keelson_cluster::{Access, Site, addons};
+use keelson_cluster::{Access, Fleet, addons};
 use keelson_core::Failure;
+use keelson_plan::goals::AddonScope;
 use serde_json::json;
 
-use super::site;
+use super::fleet;
 use crate::session::Session;
 use crate::table::table;
 
@@ -27,15 +28,15 @@ pub async fn run(command: &Command, session: &Session) -> Result<(), Failure> {
         Command::Apply { dry_run: false, .. } => Access::Change("addons apply"),
         _ => Access::Read,
     };
-    let site = site::open(session, access).await?;
-    let outcome = Box::pin(run_on(&site, command, session)).await;
-    site.close().await;
+    let fleet = fleet::open(session, access).await?;
+    let outcome = Box::pin(run_on(&fleet, command, session)).await;
+    fleet.close().await;
     outcome
 }
 
-async fn run_on(site: &Site, command: &Command, session: &Session) -> Result<(), Failure> {
-    let wanted = addons::wanted(site).await?;
-    let client = site.kube_client().await?;
+async fn run_on(fleet: &Fleet, command: &Command, session: &Session) -> Result<(), Failure> {
+    let wanted = addons::wanted(fleet, fleet.standing()?, AddonScope::All).await?;
+    let client = fleet.kube_client().await?;
     let Command::Apply { dry_run, repair } = *command else {
         show(&keelson_addons::list(&client, &wanted).await?, session);
         return Ok(());
@@ -45,7 +46,7 @@ async fn run_on(site: &Site, command: &Command, session: &Session) -> Result<(),
         session.show(&json!({ "changes": changes }), || describe(&changes));
         return Ok(());
     }
-    let outcome = apply(site, &wanted, &changes, repair, session).await;
+    let outcome = apply(fleet, &wanted, &changes, repair, session).await;
     // After a failure the list is a courtesy, and must not replace the cause.
     match keelson_addons::list(&client, &wanted).await {
         Ok(summaries) => show(&summaries, session),
@@ -56,7 +57,7 @@ async fn run_on(site: &Site, command: &Command, session: &Session) -> Result<(),
 
 /// Without consent, all that needs none is still applied.
 async fn apply(
-    site: &Site,
+    fleet: &Fleet,
     wanted: &[Addon],
     changes: &[Change],
     repair: bool,
@@ -66,7 +67,7 @@ async fn apply(
     if session.agreement().require(&agreed).is_err() {
         agreed.clear();
     }
-    site.measuring(addons::apply(site, wanted, Options { agreed, repair, ..addons::options(site) })).await
+    fleet.measuring(addons::apply(fleet, fleet.standing()?, wanted, Options { agreed, repair, ..addons::options(fleet) })).await
 }
 
 fn describe(changes: &[Change]) -> String {

@@ -7,7 +7,7 @@ use keelson_cluster::doctor::{self, Examination};
 use keelson_core::{Code, Failure, Finding};
 use serde_json::json;
 
-use super::site;
+use super::fleet;
 use crate::mounts;
 use crate::session::Session;
 use crate::table::table;
@@ -21,9 +21,9 @@ pub struct Args {
 
 pub async fn check(session: &Session) -> Result<(), Failure> {
     // It listens on the components' ports, so it must not meet a run that is starting them.
-    let site = site::open(session, Access::Change("check")).await?;
-    let examination = Box::pin(doctor::check(&site)).await;
-    site.close().await;
+    let fleet = fleet::open(session, Access::Change("check")).await?;
+    let examination = Box::pin(doctor::check(&fleet)).await;
+    fleet.close().await;
     conclude(session, examination, None)
 }
 
@@ -31,16 +31,16 @@ pub async fn run(args: &Args, session: &Session) -> Result<(), Failure> {
     if let Some(path) = &args.report {
         check_report_path(path).map_err(Failure::bad_input)?;
     }
-    let site = site::open(session, Access::Read).await?;
-    let mut examination = Box::pin(doctor::doctor(&site)).await;
+    let fleet = fleet::open(session, Access::Read).await?;
+    let mut examination = Box::pin(doctor::doctor(&fleet)).await;
     let mut report = args.report.as_deref();
     if let Some(path) = report
-        && let Err(finding) = Box::pin(doctor::write_report(&site, &examination, path)).await
+        && let Err(finding) = Box::pin(doctor::write_report(&fleet, &examination, path)).await
     {
         examination.findings.push(finding);
         report = None;
     }
-    site.close().await;
+    fleet.close().await;
     conclude(session, examination, report)
 }
 

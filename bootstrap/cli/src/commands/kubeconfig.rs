@@ -3,11 +3,11 @@
 use std::ffi::OsString;
 use std::os::unix::process::CommandExt;
 
-use keelson_cluster::{Access, files};
+use keelson_cluster::{Access, files, kubeconfig};
 use keelson_core::{Code, Failure, Finding};
 use serde_json::{Value, json};
 
-use super::site;
+use super::fleet;
 use crate::mounts;
 use crate::session::Session;
 
@@ -20,9 +20,9 @@ pub struct Args {
 
 pub async fn run(args: &Args, session: &Session) -> Result<(), Failure> {
     if args.print {
-        let site = site::open(session, Access::Read).await?;
-        let kubeconfig = site.kubeconfig().await;
-        site.close().await;
+        let fleet = fleet::open(session, Access::Read).await?;
+        let kubeconfig = kubeconfig::issue(&fleet).await;
+        fleet.close().await;
         let kubeconfig = kubeconfig?;
         let parsed: Value = serde_json::from_str(kubeconfig.expose()).unwrap_or_default();
         session.show(&json!({ "kubeconfig": parsed }), || kubeconfig.expose().to_owned());
@@ -35,10 +35,10 @@ pub async fn run(args: &Args, session: &Session) -> Result<(), Failure> {
 
 async fn write(session: &Session) -> Result<std::path::PathBuf, Failure> {
     mounts::check_output(session.directory()).map_err(Failure::bad_input)?;
-    let site = site::open(session, Access::Read).await?;
-    let path = site.write_kubeconfig().await;
-    site.close().await;
-    path
+    let fleet = fleet::open(session, Access::Read).await?;
+    let written = kubeconfig::write(&fleet).await;
+    fleet.close().await;
+    written.map(|()| files::kubeconfig_path(session.config_path()))
 }
 
 #[derive(clap::Args)]

@@ -1,12 +1,12 @@
 use std::io::Read;
 use std::path::PathBuf;
 
-use keelson_cluster::{Access, files};
+use keelson_cluster::{Access, files, recovery_key};
 use keelson_core::{Code, Failure, Finding};
 use keelson_format::RecoveryKey;
 use serde_json::json;
 
-use super::site;
+use super::fleet;
 use crate::mounts;
 use crate::session::Session;
 
@@ -26,9 +26,9 @@ pub async fn run(command: Command, session: &Session) -> Result<(), Failure> {
         Command::Export => export(session),
         Command::Confirm { file } => {
             let copy = read_copy(file).map_err(Failure::bad_input)?;
-            let mut site = site::open(session, Access::Change("recovery-key confirm")).await?;
-            let outcome = site.confirm_recovery_key(&copy).await;
-            site.close().await;
+            let mut fleet = fleet::open(session, Access::Change("recovery-key confirm")).await?;
+            let outcome = Box::pin(recovery_key::confirm(&mut fleet, &copy, &session.agreement())).await;
+            fleet.close().await;
             outcome?;
             session.show(&json!({"confirmed": true}), || "That is this cluster's recovery key.".to_owned());
             Ok(())

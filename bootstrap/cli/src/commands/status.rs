@@ -2,14 +2,14 @@ use keelson_cluster::Access;
 use keelson_cluster::status::{NodeStatus, Status, status};
 use keelson_core::{Failure, Finding};
 
-use super::site;
+use super::fleet;
 use crate::session::Session;
 use crate::table::table;
 
 pub async fn run(session: &Session) -> Result<(), Failure> {
-    let site = site::open(session, Access::Read).await?;
-    let status = Box::pin(status(&site)).await;
-    site.close().await;
+    let fleet = fleet::open(session, Access::Read).await?;
+    let status = Box::pin(status(&fleet)).await;
+    fleet.close().await;
     let status = status?;
     session.show(&status, || text(&status));
     let (errors, warnings): (Vec<_>, Vec<_>) = status.findings.into_iter().partition(Finding::is_error);

@@ -1,12 +1,12 @@
 use std::path::PathBuf;
 
 use keelson_airgap::{Bundle, PublicKey};
-use keelson_cluster::{Access, Site, files, up};
+use keelson_cluster::{Access, Fleet, files, up};
 use keelson_core::{Code, Failure, Finding, Secret};
 use keelson_host::Host;
 use serde_json::json;
 
-use super::site;
+use super::{fleet, preview};
 use crate::mounts;
 use crate::session::Session;
 
@@ -56,36 +56,21 @@ pub async fn run(args: &Args, session: &Session) -> Result<(), Failure> {
     }
     let file = new_file.map_or_else(|| session.read_config(), |text| Ok(text.into_bytes()))?;
     let access = if args.dry_run { Access::Read } else { Access::Change("up") };
-    let mut site = site::open_file(file, session, access, args.bundles.verified()?).await?;
+    let mut fleet = fleet::open_file(file, session, access, args.bundles.verified()?).await?;
     let outcome =
-        if args.dry_run { dry_run(&mut site, session).await } else { change(&mut site, session).await };
-    site.close().await;
+        if args.dry_run { dry_run(&mut fleet, session).await } else { change(&mut fleet, session).await };
+    fleet.close().await;
     outcome
 }
 
-async fn dry_run(site: &mut Site, session: &Session) -> Result<(), Failure> {
-    let plan = Box::pin(up::dry_run(site)).await?;
-    let steps = plan.steps().map(|step| {
-        let mut fields = json!(step);
-        fields["description"] = step.to_string().into();
-        fields
-    });
-    let later = site.standing()?.rotations_left();
-    let result = json!({"steps": steps.collect::<Vec<_>>(), "later": later, "needs_consent": plan.consents});
-    session.show(&result, || {
-        let later = later.iter().map(|what| format!("then {what}"));
-        let consents = plan.consents.iter().map(|what| format!("Needs consent to {what}."));
-        let lines: Vec<_> = plan.steps().map(ToString::to_string).chain(later).chain(consents).collect();
-        if lines.is_empty() { "Nothing would change.".to_owned() } else { lines.join("\n") }
-    });
-    let findings = [site.missing_hosts(), plan.held_back].concat();
-    if findings.is_empty() { Ok(()) } else { Err(findings.into()) }
+async fn dry_run(fleet: &mut Fleet, session: &Session) -> Result<(), Failure> {
+    preview::show(Box::pin(up::dry_run(fleet, &[])).await?, session)
 }
 
-async fn change(site: &mut Site, session: &Session) -> Result<(), Failure> {
-    Box::pin(up::up(site, &session.agreement())).await?;
-    let (state, kubeconfig) = (site.standing()?, files::kubeconfig_path(session.config_path()));
-    let (name, version, nodes) = (&state.cluster_name, &state.images.kubernetes, site.cluster.nodes.len());
+async fn change(fleet: &mut Fleet, session: &Session) -> Result<(), Failure> {
+    Box::pin(up::up(fleet, &[], &session.agreement())).await?;
+    let (state, kubeconfig) = (fleet.standing()?, files::kubeconfig_path(session.config_path()));
+    let (name, version, nodes) = (&state.cluster_name, &state.images.kubernetes, fleet.cluster.nodes.len());
     let result = json!({"name": name, "kubernetes_version": version, "nodes": nodes, "kubeconfig": kubeconfig.to_string_lossy()});
     session.show(&result, || {
         let plural = if nodes == 1 { "" } else { "s" };
@@ -101,7 +86,7 @@ async fn change(site: &mut Site, session: &Session) -> Result<(), Failure> {
 async fn single_node_file(session: &Session) -> Result<Option<String>, Failure> {
     let path = session.config_path();
     if path.exists() {
-        return match site::read_cluster(session)?.1.nodes.len() {
+        return match fleet::read_cluster(session)?.1.nodes.len() {
             1 => Ok(None),
             count => Err(Failure::bad_input(
                 Finding::error(Code::Usage, format!("--single-node would overwrite {}", path.display()))

@@ -1,25 +1,24 @@
 //! Moves a node's pods away by eviction, which keeps to their disruption budgets.
 
-use std::time::Instant;
-
-use http::Method;
+use k8s_openapi::api::core::v1::Pod;
 use keelson_core::{Code, Finding, Progress, units};
 use keelson_spec::Drain;
-use serde_json::{Value, json};
+use kube::ResourceExt;
+use tokio::time::Instant;
 
 use super::Run;
-use crate::api::{Api, ApiError, absent_as_none, items, text};
 use crate::each;
+use crate::hosts::{Api, ApiError, Platform, Pods};
 
-impl Run<'_> {
+impl<H: Platform> Run<'_, H> {
     pub(super) async fn drain(&self, node: &str) -> Result<(), Finding> {
-        let options = &self.wanted.upgrade.drain_options;
+        let options = &self.wanted()?.upgrade.drain_options;
         self.cordon(node).await?;
         let started = Instant::now();
         let look = async || {
-            let evicted = match self.site.ready_api().await {
+            let evicted = match self.fleet.ready_api().await {
                 Ok(api) => evict_all(api, node, options).await,
-                Err(reason) => return Progress::Pending(reason),
+                Err(why) => return Progress::Pending(why.reason),
             };
             match evicted {
                 Ok(Left::None) => Progress::Done(()),
@@ -43,6 +42,16 @@ impl Run<'_> {
         }
         drained.map_err(|finding| finding.host(node))
     }
+
+    pub(super) async fn restart_dns(&self) -> Result<(), Finding> {
+        let restart = self.through_api(&self.fleet.events, "restart the cluster's DNS", async |api| {
+            for pod in api.pods(Pods::OfDns).await? {
+                api.delete_pod(&pod, None).await?;
+            }
+            Ok(())
+        });
+        restart.await
+    }
 }
 
 enum Left {
@@ -52,11 +61,10 @@ enum Left {
     Protected(Vec<String>),
 }
 
-async fn evict_all(api: &Api, node: &str, options: &Drain) -> Result<Left, ApiError> {
-    let mut pods = api.list(&format!("/api/v1/pods?fieldSelector=spec.nodeName%3D{node}")).await?;
+async fn evict_all(api: &impl Api, node: &str, options: &Drain) -> Result<Left, ApiError> {
+    let mut pods = api.pods(Pods::OnNode(node)).await?;
     pods.retain(must_move);
-    let name =
-        |pod: &Value| format!("{}/{}", text(&pod["metadata"]["namespace"]), text(&pod["metadata"]["name"]));
+    let name = |pod: &Pod| format!("{}/{}", pod.namespace().unwrap_or_default(), pod.name_any());
     let protected =
         pods.iter().filter_map(|pod| Some(format!("{}: {}", name(pod), protection(pod, options)?)));
     let protected: Vec<_> = protected.collect();
@@ -69,50 +77,35 @@ async fn evict_all(api: &Api, node: &str, options: &Drain) -> Result<Left, ApiEr
 }
 
 /// Gives why the pod is still there.
-async fn evict(api: &Api, pod: &Value, options: &Drain) -> String {
-    let metadata = &pod["metadata"];
-    if metadata["deletionTimestamp"].is_null() {
-        let path = format!(
-            "/api/v1/namespaces/{}/pods/{}/eviction",
-            text(&metadata["namespace"]),
-            text(&metadata["name"])
-        );
-        let eviction = json!({
-            "apiVersion": "policy/v1",
-            "kind": "Eviction",
-            "metadata": {"name": metadata["name"]},
-            "deleteOptions": {"gracePeriodSeconds": options.grace_period.map(|period| period.as_secs())},
-        });
-        if let Err(error) = absent_as_none(api.send(Method::POST, &path, Some(&eviction)).await) {
-            return error.text;
-        }
+async fn evict(api: &impl Api, pod: &Pod, options: &Drain) -> String {
+    if pod.metadata.deletion_timestamp.is_none()
+        && let Err(error) = api.evict(pod, options.grace_period).await
+    {
+        return error.text;
     }
-    match Vec::from_iter(items(&metadata["finalizers"]).map(text)).join(", ") {
-        finalizers if finalizers.is_empty() => "terminating".to_owned(),
-        finalizers => format!("terminating, with finalizers {finalizers}"),
+    match pod.finalizers() {
+        [] => "terminating".to_owned(),
+        finalizers => format!("terminating, with finalizers {}", finalizers.join(", ")),
     }
 }
 
-fn controller(pod: &Value) -> Option<&str> {
-    items(&pod["metadata"]["ownerReferences"])
-        .find(|owner| owner["controller"] == true)
-        .map(|owner| text(&owner["kind"]))
+fn controller(pod: &Pod) -> Option<&str> {
+    pod.owner_references().iter().find(|owner| owner.controller == Some(true)).map(|owner| owner.kind.as_str())
 }
 
 /// A DaemonSet's pod and a static one would come straight back, and a finished one has nothing to lose.
-fn must_move(pod: &Value) -> bool {
-    !matches!(controller(pod), Some("DaemonSet" | "Node"))
-        && !matches!(text(&pod["status"]["phase"]), "Succeeded" | "Failed")
+fn must_move(pod: &Pod) -> bool {
+    let phase = pod.status.as_ref().and_then(|status| status.phase.as_deref());
+    !matches!(controller(pod), Some("DaemonSet" | "Node")) && !matches!(phase, Some("Succeeded" | "Failed"))
 }
 
-fn protection(pod: &Value, options: &Drain) -> Option<&'static str> {
-    if !pod["metadata"]["deletionTimestamp"].is_null() {
+fn protection(pod: &Pod, options: &Drain) -> Option<&'static str> {
+    let mut volumes = pod.spec.iter().flat_map(|spec| spec.volumes.iter().flatten());
+    if pod.metadata.deletion_timestamp.is_some() {
         None
     } else if controller(pod).is_none() && !options.force {
         Some("no controller would make it again")
-    } else if items(&pod["spec"]["volumes"]).any(|volume| volume["emptyDir"].is_object())
-        && !options.delete_local_data
-    {
+    } else if volumes.any(|volume| volume.empty_dir.is_some()) && !options.delete_local_data {
         Some("it has data in an emptyDir")
     } else {
         None
@@ -121,22 +114,22 @@ fn protection(pod: &Value, options: &Drain) -> Option<&'static str> {
 
 #[cfg(test)]
 mod tests {
+    use serde_json::{Value, json};
+
     use super::*;
 
     #[test]
     fn pods_that_would_be_lost_stay_unless_the_file_allows_it() {
-        let careful =
-            Drain { force: false, delete_local_data: false, grace_period: None, timeout: Default::default() };
+        let careful = Drain { force: false, delete_local_data: false, grace_period: None, timeout: Default::default() };
         let bold = Drain { force: true, delete_local_data: true, ..careful.clone() };
+        let pod = |value: Value| serde_json::from_value::<Pod>(value).unwrap();
         let owned_by = |kind| json!({"metadata": {"ownerReferences": [{"kind": kind, "controller": true}]}});
         let mut with_data = owned_by("ReplicaSet");
         with_data["spec"] = json!({"volumes": [{"emptyDir": {}}]});
-        for pod in [json!({}), with_data] {
-            assert!(
-                must_move(&pod) && protection(&pod, &careful).is_some() && protection(&pod, &bold).is_none()
-            );
+        for pod in [json!({}), with_data].map(pod) {
+            assert!(must_move(&pod) && protection(&pod, &careful).is_some() && protection(&pod, &bold).is_none());
         }
-        assert_eq!(protection(&owned_by("ReplicaSet"), &careful), None);
-        assert!(!must_move(&owned_by("DaemonSet")) && !must_move(&json!({"status": {"phase": "Succeeded"}})));
+        assert_eq!(protection(&pod(owned_by("ReplicaSet")), &careful), None);
+        assert!(!must_move(&pod(owned_by("DaemonSet"))) && !must_move(&pod(json!({"status": {"phase": "Succeeded"}}))));
     }
 }

@@ -1,19 +1,21 @@
-//! Founds etcd, and changes its members.
+//! Creates etcd, and changes its members.
 
 use keelson_core::{Code, Finding, Progress};
-use keelson_etcd::Member;
+use keelson_etcd::Calls;
 use keelson_plan::{Component, ETCD_LOG, EtcdMember, EtcdSeen, peer_url, quorum};
 use keelson_spec::Role;
 
 use super::Run;
-use super::health::Before;
-use crate::{Machine, diagnose, now, observe};
+use super::start::Before;
+use crate::Machine;
+use crate::health::{components, etcd, starting, waiting};
+use crate::hosts::{EtcdOf, Host, Platform};
 
-impl Run<'_> {
-    pub(super) async fn found_etcd(&self, node: &str) -> Result<(), Finding> {
+impl<H: Platform> Run<'_, H> {
+    pub(super) async fn create_etcd(&self, node: &str) -> Result<(), Finding> {
         let founders =
-            self.wanted.with_role(Role::Etcd).map(|(name, it)| format!("{name}={}", peer_url(it.address)));
-        let machine = self.site.machine(node)?;
+            self.wanted()?.with_role(Role::Etcd).map(|(name, it)| format!("{name}={}", peer_url(it.address)));
+        let machine = self.fleet.machine(node)?;
         self.run_etcd(machine, founders.collect(), "new").await?;
         let (container, before) = (self.container(node, Component::Etcd)?, Before::default());
         self.warming_api_server(machine, self.await_health(machine, container, &before)).await
@@ -21,15 +23,15 @@ impl Run<'_> {
 
     /// A learner has no vote, so one that never comes up costs no quorum, and is taken out again.
     pub(super) async fn join_etcd(&self, node: &str) -> Result<(), Finding> {
-        let machine = self.site.machine(node)?;
-        let url = self.wanted.nodes.get(node).map(|wanted| peer_url(wanted.address)).unwrap_or_default();
+        let machine = self.fleet.machine(node)?;
+        let url = self.wanted()?.nodes.get(node).map(|wanted| peer_url(wanted.address)).unwrap_or_default();
         let members = self.members(node).await?;
         if !members.iter().any(|member| member.peer_url == url) {
             self.check_holds_no_member(node, &members).await?;
             self.set_etcd_data_aside(machine).await?;
         }
         let admit =
-            async |via: &Member, members: &[EtcdMember]| match members.iter().find(|it| it.peer_url == url) {
+            async |via: &EtcdOf<H>, members: &[EtcdMember]| match members.iter().find(|it| it.peer_url == url) {
                 Some(member) => Ok(member.id),
                 None => via.add_learner(&url).await,
             };
@@ -38,14 +40,14 @@ impl Run<'_> {
         if joined.is_err() && self.members(node).await?.iter().any(|member| member.id == id && member.learner)
         {
             self.remove_member(&url).await?;
-            machine.remove_container(&Component::Etcd.container_name()).await?;
-            machine.probe.remove(&machine.path("etcd/member")).await?;
+            machine.remove_container(Component::Etcd).await?;
+            machine.host.remove(&machine.path("etcd/member")).await?;
             self.events(node).step("the learner was taken out of etcd again");
         }
         joined
     }
 
-    async fn bring_up_learner(&self, machine: &Machine, id: u64, url: &str) -> Result<(), Finding> {
+    async fn bring_up_learner(&self, machine: &Machine<H>, id: u64, url: &str) -> Result<(), Finding> {
         let node = machine.name();
         let members = self.members(node).await?;
         let entry = |member: &EtcdMember| match member.name.as_str() {
@@ -55,8 +57,8 @@ impl Run<'_> {
         };
         self.run_etcd(machine, members.iter().map(entry).collect(), "existing").await?;
         let container = self.container(node, Component::Etcd)?;
-        let started = std::time::Instant::now();
-        let promote = async |via: &Member, members: &[EtcdMember]| match members
+        let started = tokio::time::Instant::now();
+        let promote = async |via: &EtcdOf<H>, members: &[EtcdMember]| match members
             .iter()
             .any(|it| it.id == id && it.learner)
         {
@@ -64,18 +66,18 @@ impl Run<'_> {
             false => Ok(()),
         };
         let look = async || {
-            if let Ok(Some(crash)) = diagnose::crash(self.site, machine, Component::Etcd, 0).await {
+            if let Ok(Some(crash)) = components::crash(self.fleet, machine, Component::Etcd, 0).await {
                 return Progress::Failed(crash);
             }
             // etcd would promote a learner that has not started while the log is short.
-            let applied = match self.site.etcd_on(node) {
+            let applied = match self.fleet.etcd_on(node) {
                 Some(learner) => learner.status().await.map(|status| status.applied_index).ok(),
                 None => None,
             };
             if applied.is_none() {
-                let blocked = diagnose::blocked(self.site, machine, container, started.elapsed()).await;
+                let blocked = starting::blocked(self.fleet, machine, container, started.elapsed()).await;
                 let received =
-                    machine.probe.list(&machine.path("etcd/member/snap")).await.unwrap_or_default();
+                    machine.host.list(&machine.path("etcd/member/snap")).await.unwrap_or_default();
                 let received: u64 = received.iter().map(|file| file.size).sum();
                 return blocked.map_or(
                     Progress::Pending(format!("it has received {received} bytes")),
@@ -89,7 +91,7 @@ impl Run<'_> {
     }
 
     pub(super) async fn move_member(&self, node: &str, url: &str) -> Result<(), Finding> {
-        let update = async |via: &Member, members: &[EtcdMember]| match members {
+        let update = async |via: &EtcdOf<H>, members: &[EtcdMember]| match members {
             [lone] => via.update_peer_url(lone.id, url).await,
             _ => Ok(()),
         };
@@ -97,35 +99,35 @@ impl Run<'_> {
     }
 
     pub(super) async fn remove_member(&self, url: &str) -> Result<(), Finding> {
-        let node = self.state.nodes.iter().find(|(_, node)| peer_url(node.cluster_address) == url);
+        let node = self.state()?.nodes.iter().find(|(_, node)| peer_url(node.cluster_address) == url);
         let node = node.map_or("etcd", |(name, _)| name);
-        let view = observe::etcd(self.site).await;
+        let view = etcd::view(self.fleet).await;
         let members = self.members(node).await?;
         quorum::may_remove(&members, url)?;
         let leads = members.iter().any(|member| member.peer_url == url && Some(member.id) == view.leader);
         let successor = members.iter().find(|member| member.healthy && member.peer_url != url);
-        if let Some((leader, successor)) = self.site.etcd_on(node).zip(successor).filter(|_| leads) {
+        if let Some((leader, successor)) = self.fleet.etcd_on(node).zip(successor).filter(|_| leads) {
             // It only spares the others an election, so a failure does not matter.
             let _ = leader.move_leader(successor.id).await;
         }
         let remove =
-            async |via: &Member, members: &[EtcdMember]| match members.iter().find(|it| it.peer_url == url) {
+            async |via: &EtcdOf<H>, members: &[EtcdMember]| match members.iter().find(|it| it.peer_url == url) {
                 Some(member) => via.remove(member.id).await,
                 None => Ok(()),
             };
         self.change_members(node, "etcd to let a member go", url, remove).await
     }
 
-    async fn run_etcd(&self, machine: &Machine, members: Vec<String>, state: &str) -> Result<(), Finding> {
+    async fn run_etcd(&self, machine: &Machine<H>, members: Vec<String>, state: &str) -> Result<(), Finding> {
         let container = self.container(machine.name(), Component::Etcd)?;
         // Only a member that is meant to start empty gets the directory without which it would not.
-        machine.probe.make_dir(&machine.path(ETCD_LOG)).await?;
+        machine.host.make_dir(&machine.path(ETCD_LOG)).await?;
         let membership = [
             format!("ETCD_INITIAL_CLUSTER={}", members.join(",")),
             format!("ETCD_INITIAL_CLUSTER_STATE={state}"),
-            format!("ETCD_INITIAL_CLUSTER_TOKEN={}", self.state.cluster_id),
+            format!("ETCD_INITIAL_CLUSTER_TOKEN={}", self.state()?.cluster_id),
         ];
-        machine.run(container, &self.state.cluster_id, &membership).await
+        machine.run(container, &self.state()?.cluster_id, &membership).await
     }
 
     /// etcd refuses a change until all members have been connected for five seconds, so this asks until it is made.
@@ -134,7 +136,7 @@ impl Run<'_> {
         node: &str,
         name: &str,
         url: &str,
-        change: impl AsyncFn(&Member, &[EtcdMember]) -> Result<T, keelson_etcd::Error>,
+        change: impl AsyncFn(&EtcdOf<H>, &[EtcdMember]) -> Result<T, keelson_etcd::Error>,
     ) -> Result<T, Finding> {
         self.wait(node, name).until(|| self.try_change(url, &change)).await
     }
@@ -143,41 +145,40 @@ impl Run<'_> {
     async fn try_change<T>(
         &self,
         url: &str,
-        change: &impl AsyncFn(&Member, &[EtcdMember]) -> Result<T, keelson_etcd::Error>,
+        change: &impl AsyncFn(&EtcdOf<H>, &[EtcdMember]) -> Result<T, keelson_etcd::Error>,
     ) -> Progress<T> {
-        let view = observe::etcd(self.site).await;
+        let view = etcd::view(self.fleet).await;
         let is_other =
-            |name: &&String| self.site.addresses.get(*name).is_none_or(|address| peer_url(*address) != url);
-        let via = view.answering.iter().find(is_other).and_then(|name| self.site.etcd_on(name));
+            |name: &&String| self.fleet.addresses.get(*name).is_none_or(|address| peer_url(*address) != url);
+        let via = view.answering.iter().find(is_other).and_then(|name| self.fleet.etcd_on(name));
         let Some((via, members)) = via.zip(view.seen.members()) else {
             return Progress::Pending("no other member has quorum".to_owned());
         };
         match change(via, members).await {
             Ok(value) => Progress::Done(value),
-            Err(error) if error.is_transient() => diagnose::etcd_failed(error),
+            Err(error) if error.is_transient() => waiting::etcd_failed(error),
             Err(error) => Progress::Failed(error.into()),
         }
     }
 
     /// Joining would stop that member, and its vote may be needed.
     async fn check_holds_no_member(&self, node: &str, members: &[EtcdMember]) -> Result<(), Finding> {
-        let Some(local) = self.site.etcd_on(node) else { return Ok(()) };
+        let Some(local) = self.fleet.etcd_on(node) else { return Ok(()) };
         let id = local.status().await.ok().map(|status| status.member_id);
-        members.iter().find(|member| Some(member.id) == id).map_or(Ok(()), |member| {
-Err(Finding::error(Code::EtcdAddressChanged, "this host is an etcd member under another address")
-.host(node)
-.evidence(format!("{} is at {}", member.name, member.peer_url))
-.remedy("Put its address back. To move it, take its etcd role away, run `up`, and give it back with the new address."))
-})
+        let Some(member) = members.iter().find(|member| Some(member.id) == id) else { return Ok(()) };
+        Err(Finding::error(Code::EtcdAddressChanged, "this host is an etcd member under another address")
+            .host(node)
+            .evidence(format!("{} is at {}", member.name, member.peer_url))
+            .remedy("Put its address back. To move it, take its etcd role away, run `up`, and give it back with the new address."))
     }
 
     /// Data of a member that etcd no longer knows cannot be used, and is kept all the same.
-    async fn set_etcd_data_aside(&self, machine: &Machine) -> Result<(), Finding> {
-        machine.remove_container(&Component::Etcd.container_name()).await?;
+    async fn set_etcd_data_aside(&self, machine: &Machine<H>) -> Result<(), Finding> {
+        machine.remove_container(Component::Etcd).await?;
         if machine.has_etcd_data().await? {
             // Within the directory, which may be a disk of its own.
-            let aside = machine.path(&format!("etcd/removed-{}", now()));
-            machine.probe.rename(&machine.path("etcd/member"), &aside).await?;
+            let aside = machine.path(&format!("etcd/removed-{}", self.fleet.now()));
+            machine.host.rename(&machine.path("etcd/member"), &aside).await?;
             self.events(machine.name()).step(format!("the data of a removed etcd member is now in {aside}"));
         }
         Ok(())
@@ -185,7 +186,7 @@ Err(Finding::error(Code::EtcdAddressChanged, "this host is an etcd member under 
 
     /// etcd's members, once one has quorum.
     pub(super) async fn members(&self, node: &str) -> Result<Vec<EtcdMember>, Finding> {
-        let look = async || match observe::etcd(self.site).await.seen {
+        let look = async || match etcd::view(self.fleet).await.seen {
             EtcdSeen::Quorum(members) => Progress::Done(members),
             EtcdSeen::NoQuorum => Progress::Pending("no member has quorum".to_owned()),
             EtcdSeen::Unknown(why) => Progress::Pending(why),

@@ -1,39 +1,55 @@
-//! Carries out a plan. Each step starts when what it waits for is done, and a failure stops only what follows it.
+//! Carries out a round. Each step starts when what it waits for is done, and a failure stops only what follows it.
 
+mod clean;
 mod drain;
 mod etcd;
 mod head_start;
-mod health;
-mod in_place;
 mod nodes;
 mod replace;
 mod resolved;
 mod secrets;
+mod start;
+mod state;
+mod swap;
+
+use std::cell::RefCell;
 
 use futures::StreamExt;
 use futures::stream::FuturesUnordered;
-use keelson_addons::{Addon, Gate, Options};
+use keelson_addons::Gate;
 use keelson_core::{Code, Events, Failure, Finding, Progress, Wait};
-use keelson_plan::{Component, Container, Plan, State, Step, Task, Wanted, access};
-pub(crate) use secrets::{reissue_token_secrets, rewrite_secrets};
+use keelson_plan::goals::{AddonScope, DoneStep, FailedStep, Round};
+use keelson_plan::state::Recorded;
+use keelson_plan::{Component, Container, State, Step, Task, VersionChange, Wanted};
+pub(crate) use swap::STAGED;
+use tokio::time::Instant;
 
-use crate::api::{Api, ApiError};
-use crate::{HOSTS_AT_ONCE, Site, diagnose};
+use crate::health::waiting;
+use crate::hosts::{AddonRun, Api, ApiError, ApiOf, Platform};
+use crate::{Fleet, HOSTS_AT_ONCE};
 
-pub(crate) struct Run<'a> {
-    site: &'a Site,
-    state: &'a State,
-    wanted: &'a Wanted,
-    addons: &'a [Addon],
-    /// What of the addons may be applied and deleted.
-    addon_options: Options,
-    /// Opens when no kubelet is still to start. Until then, a pod that no node can take may yet find one.
+pub(crate) struct Run<'a, H: Platform> {
+    fleet: &'a Fleet<H>,
+    round: &'a Round,
+    addons: AddonScope,
+    /// The new data of a swap.
+    database: Option<&'a H::Database>,
+    /// What the hosts hold, as the steps so far have left it.
+    recorded: RefCell<Recorded>,
+    /// Opens when no kubelet is still to start.
     joined: Gate,
     head_start: head_start::HeadStart,
 }
 
+pub(crate) struct Outcome {
+    pub done: Vec<DoneStep>,
+    /// In the order in which they failed, but for stalls that have ended since.
+    pub failed: Vec<FailedStep>,
+    pub recorded: Recorded,
+}
+
 #[derive(Debug, Clone, Copy, PartialEq)]
-enum Fate {
+enum TaskState {
     Waiting,
     Running,
     Done,
@@ -42,175 +58,168 @@ enum Fate {
 }
 
 /// What becomes of a waiting task, given the others.
-fn next_fate(task: &Task, fates: &[Fate]) -> Fate {
-    let is = |fate: Fate| move |id: &usize| fates[*id] == fate;
+fn next_state(task: &Task, states: &[TaskState]) -> TaskState {
+    let is = |state: TaskState| move |id: &usize| states[*id] == state;
     let (all, any) = (&task.after, &task.after_any);
-    if all.iter().any(is(Fate::Lost)) || (!any.is_empty() && any.iter().all(is(Fate::Lost))) {
-        Fate::Lost
-    } else if all.iter().all(is(Fate::Done)) && (any.is_empty() || any.iter().any(is(Fate::Done))) {
-        Fate::Running
+    if all.iter().any(is(TaskState::Lost)) || (!any.is_empty() && any.iter().all(is(TaskState::Lost))) {
+        TaskState::Lost
+    } else if all.iter().all(is(TaskState::Done)) && (any.is_empty() || any.iter().any(is(TaskState::Done))) {
+        TaskState::Running
     } else {
-        Fate::Waiting
+        TaskState::Waiting
     }
 }
 
-impl<'a> Run<'a> {
-    pub fn new(
-        site: &'a Site,
-        state: &'a State,
-        wanted: &'a Wanted,
-        addons: &'a [Addon],
-        addon_options: Options,
-    ) -> Self {
-        Self {
-            site,
-            state,
-            wanted,
-            addons,
-            addon_options,
-            joined: Gate::closed(),
-            head_start: Default::default(),
-        }
+impl<'a, H: Platform> Run<'a, H> {
+    pub fn new(fleet: &'a Fleet<H>, round: &'a Round, addons: AddonScope, database: Option<&'a H::Database>) -> Self {
+        let recorded = RefCell::new(fleet.recorded.clone());
+        Self { fleet, round, addons, database, recorded, joined: Gate::closed(), head_start: Default::default() }
     }
 
-    /// Gives the steps that failed, in the order in which they did, but for stalls that have ended since.
-    pub async fn apply<'p>(&self, plan: &'p Plan) -> Vec<(&'p Step, Failure)> {
-        let mut fates = vec![Fate::Waiting; plan.tasks.len()];
-        let mut running = FuturesUnordered::new();
-        let mut failed = Vec::new();
+    pub async fn apply(&self) -> Outcome {
+        let (tasks, round_began) = (&self.round.plan.tasks, Instant::now());
+        let mut states = vec![TaskState::Waiting; tasks.len()];
+        let (mut running, mut done, mut failed) = (FuturesUnordered::new(), Vec::new(), Vec::new());
         loop {
             // Tasks wait only for earlier ones, so one pass settles all that can be.
-            for (id, task) in plan.tasks.iter().enumerate() {
-                if fates[id] == Fate::Waiting && running.len() < HOSTS_AT_ONCE {
-                    fates[id] = next_fate(task, &fates);
-                    match (&task.step, fates[id]) {
-                        (Some(step), Fate::Running) => {
-                            running.push(async move { (id, step, Box::pin(self.step(step)).await) })
+            for (id, task) in tasks.iter().enumerate() {
+                if states[id] == TaskState::Waiting && running.len() < HOSTS_AT_ONCE {
+                    states[id] = next_state(task, &states);
+                    match (&task.step, states[id]) {
+                        (Some(step), TaskState::Running) => {
+                            running.push(async move { (id, step, round_began.elapsed(), Box::pin(self.step(step)).await) })
                         }
-                        (None, Fate::Running) => fates[id] = Fate::Done,
+                        (None, TaskState::Running) => states[id] = TaskState::Done,
                         _ => {}
                     }
                 }
             }
-            let mut starts =
-                plan.tasks.iter().zip(&fates).filter_map(|(task, fate)| match (&task.step, fate) {
-                    (Some(Step::Start { node, component }), Fate::Waiting | Fate::Running) => {
-                        Some((node.as_str(), *component))
-                    }
-                    _ => None,
-                });
-            if !starts.clone().any(|(_, component)| component == Component::Kubelet) {
-                self.joined.open();
-            }
-            if !starts
-                .any(|(node, component)| component == Component::ApiServer && Some(node) == self.pioneer())
-            {
-                self.end_head_start(Ok(()));
-            }
-            let Some((id, step, outcome)) = running.next().await else {
-                return Box::pin(self.without_resolved(failed)).await;
-            };
-            fates[id] = if outcome.is_ok() { Fate::Done } else { Fate::Lost };
+            self.open_gates(&states);
+            let Some((id, step, began, outcome)) = running.next().await else { break };
+            states[id] = if outcome.is_ok() { TaskState::Done } else { TaskState::Lost };
             match outcome {
-                Ok(()) => self.site.events.step(format!("{step}: done")),
+                Ok(()) => {
+                    self.fleet.events.step(format!("{step}: done"));
+                    done.push(DoneStep { step: step.clone(), began, ended: round_began.elapsed() });
+                }
                 Err(failure) => {
                     // Other steps may run on for long, and the findings come only after them.
                     let why = failure.findings.first().map_or("", |finding| &finding.message);
-                    self.site.events.step(format!("{step}: failed: {why}"));
-                    failed.push((step, failure));
+                    self.fleet.events.step(format!("{step}: failed: {why}"));
+                    failed.push(FailedStep { step: step.clone(), failure });
                 }
             }
         }
+        let failed = Box::pin(self.without_resolved(failed)).await;
+        Outcome { done, failed, recorded: self.recorded.take() }
     }
 
+    /// Lets go what waits for starts that have all ended, one way or another.
+    fn open_gates(&self, states: &[TaskState]) {
+        let mut starts = self.round.plan.tasks.iter().zip(states).filter_map(|(task, state)| match (&task.step, state) {
+            (Some(Step::Start { node, component }), TaskState::Waiting | TaskState::Running) => Some((node.as_str(), *component)),
+            _ => None,
+        });
+        if !starts.clone().any(|(_, component)| component == Component::Kubelet) {
+            self.joined.open();
+        }
+        let first = self.first_api_server();
+        if !starts.any(|(node, component)| component == Component::ApiServer && Some(node) == first) {
+            self.end_head_start(Ok(()));
+        }
+    }
+
+    /// Each is boxed, since together they would not fit a thread's stack.
     async fn step(&self, step: &Step) -> Result<(), Failure> {
-        let site = self.site;
+        let fleet = self.fleet;
         match step {
-            Step::WriteState { .. } => site.write_state().await?,
-            Step::SendImages { node, .. } => site.images.deliver(site, node, self.wanted).await?,
-            Step::FoundEtcd { node } => self.found_etcd(node).await?,
-            Step::RecordEstablished => site.store(&self.state.once_established()).await?,
-            Step::JoinEtcd { node } => self.join_etcd(node).await?,
-            Step::MoveMember { node, peer_url } => self.move_member(node, peer_url).await?,
-            Step::RemoveMember { peer_url, .. } => self.remove_member(peer_url).await?,
-            Step::Start { node, component } => self.start(node, *component).await?,
-            Step::GrantAccess => self.grant_access().await?,
-            Step::MarkNode { node } => {
-                if !self.is_node_marked(node).await? {
-                    self.mark_node(node).await?;
-                }
-            }
-            Step::Snapshot => {
-                crate::snapshots::before_version_change(site, self.wanted.version_change).await?
-            }
-            Step::Replace { node, components, drain } => self.replace(node, components, *drain).await?,
-            Step::Stop { node, components } => self.stop(node, components).await?,
-            Step::RemoveState { node } => {
-                let machine = site.machine(node)?;
-                machine.probe.remove(&machine.path("state")).await?;
-            }
-            Step::Drain { node } => self.drain(node).await?,
-            Step::Uncordon { node } => self.uncordon(node).await?,
-            Step::CleanHost { node } => {
-                let machine = site.machine(node)?;
-                crate::remove::sweep(site, machine).await;
-                crate::remove::clean(site, machine).await?
-            }
-            Step::DeleteNode { node } => self.delete_node(node).await?,
+            Step::WriteState { nodes } => Box::pin(self.write_state(self.state()?, nodes)).await?,
+            Step::RecordEstablished => Box::pin(self.record_established()).await?,
+            Step::RemoveState { node } => Box::pin(self.remove_state(node)).await?,
+            Step::SendImages { node, .. } => Box::pin(H::send_images(fleet, self.state()?, fleet.machine(node)?)).await?,
+            Step::CreateEtcd { node } => Box::pin(self.create_etcd(node)).await?,
+            Step::JoinEtcd { node } => Box::pin(self.join_etcd(node)).await?,
+            Step::MoveMember { node, peer_url } => Box::pin(self.move_member(node, peer_url)).await?,
+            Step::RemoveMember { peer_url, .. } => Box::pin(self.remove_member(peer_url)).await?,
+            Step::Start { node, component } => Box::pin(self.start(node, *component)).await?,
+            Step::GrantAccess => Box::pin(self.grant_access()).await?,
+            Step::MarkNode { node } => Box::pin(self.mark_node(node)).await?,
+            Step::Snapshot => Box::pin(self.snapshot()).await?,
+            Step::Replace { node, components, drain } => Box::pin(self.replace(node, components, *drain)).await?,
+            Step::Stop { node, components } => Box::pin(self.stop(node, components)).await?,
+            Step::Drain { node } => Box::pin(self.drain(node)).await?,
+            Step::Uncordon { node } => Box::pin(self.uncordon(node)).await?,
+            Step::CleanHost { node } => Box::pin(self.clean(node)).await?,
+            Step::DeleteNode { node } => Box::pin(self.delete_node(node)).await?,
             Step::ApplyAddons { .. } => {
-                let options = Options { joined: self.joined.clone(), ..self.addon_options.clone() };
-                crate::addons::apply(site, self.addons, options).await?
+                let run = AddonRun { scope: self.addons, agreed: self.round.plan.consents.clone(), joined: self.joined.clone() };
+                Box::pin(H::apply_addons(fleet, self.state()?, run)).await?
             }
+            Step::RewriteSecrets => Box::pin(self.rewrite_secrets()).await?,
+            Step::ReissueTokens => Box::pin(self.reissue_tokens()).await?,
+            Step::RestartDns => Box::pin(self.restart_dns()).await?,
+            Step::Swap(step) => Box::pin(self.swap_step(step)).await?,
         }
         Ok(())
     }
 
+    /// A plan that was made with the API down could not look. And a write that changes nothing still goes through the
+    /// admission webhooks, which may be down with it.
     async fn grant_access(&self) -> Result<(), Failure> {
-        let client = self.site.kube_client().await?;
-        if self.is_access_granted().await? {
-            return Ok(());
-        }
-        keelson_addons::apply_objects(
-            &client,
-            &access::objects().0,
-            &crate::addons::options(self.site),
-            &self.site.events,
-        )
-        .await
+        self.fleet.await_api().await?;
+        let has_access = self.through_api(&self.fleet.events, "list the components' rights", async |api| api.has_access().await);
+        if has_access.await? { Ok(()) } else { H::grant_access(self.fleet).await }
     }
 
-    fn container(&self, node: &str, component: Component) -> Result<&Container, Finding> {
-        self.wanted.nodes.get(node).and_then(|wanted| wanted.containers.get(&component)).ok_or_else(|| {
-            Finding::error(Code::Internal, format!("the plan names a {component} that is not wanted"))
-                .host(node)
-                .remedy("Run the command again.")
-        })
+    /// The way back from a change of version. It carries the state that the hosts hold, which still names the old one.
+    async fn snapshot(&self) -> Result<(), Failure> {
+        let is_downgrade = self.wanted()?.version_change == Some(VersionChange::Downgrade);
+        let (change, time) = (if is_downgrade { "downgrade" } else { "upgrade" }, self.fleet.hosts.now());
+        let name = format!("before-{change}-{}", time.strftime("%Y%m%dT%H%M%SZ"));
+        H::save_snapshot(self.fleet, self.fleet.standing()?, name).await
+    }
+
+    fn state(&self) -> Result<&'a State, Finding> {
+        self.round.state.as_ref().ok_or_else(|| lacking("state"))
+    }
+
+    fn wanted(&self) -> Result<&'a Wanted, Finding> {
+        self.round.wanted.as_ref().ok_or_else(|| lacking("containers"))
+    }
+
+    fn container(&self, node: &str, component: Component) -> Result<&'a Container, Finding> {
+        let wanted = self.wanted()?.nodes.get(node).and_then(|wanted| wanted.containers.get(&component));
+        wanted.ok_or_else(|| lacking(component.as_str()).host(node))
     }
 
     fn events(&self, node: &str) -> Events {
-        self.site.events.on(node)
+        self.fleet.events.on(node)
     }
 
     fn wait(&self, node: &str, name: impl Into<String>) -> Wait {
-        Wait::new(name, &self.site.pace, &self.events(node))
+        Wait::new(name, &self.fleet.pace, &self.events(node))
+    }
+
+    /// Does something through whichever API server is ready, again and again through restarts and conflicts.
+    /// `doing` completes "cannot …".
+    async fn through_api<T>(
+        &self,
+        events: &Events,
+        doing: &str,
+        act: impl AsyncFn(&ApiOf<H>) -> Result<T, ApiError>,
+    ) -> Result<T, Finding> {
+        let attempt = async || match self.fleet.ready_api().await {
+            Err(why) => waiting::api_unready(why),
+            Ok(api) => match act(api).await {
+                Ok(value) => Progress::Done(value),
+                Err(error) if error.is_final() => Progress::Failed(error.finding(doing)),
+                Err(error) => waiting::api_failed(error),
+            },
+        };
+        Box::pin(Wait::new(format!("the API, to {doing}"), &self.fleet.pace, events).until(&attempt)).await
     }
 }
 
-/// Does something through whichever API server is ready, again and again through restarts and conflicts.
-/// `doing` completes "cannot …".
-async fn through_api<T>(
-    site: &Site,
-    events: &Events,
-    doing: &str,
-    act: impl AsyncFn(&Api) -> Result<T, ApiError>,
-) -> Result<T, Finding> {
-    let attempt = async || match site.find_ready_api().await {
-        Err(why) => diagnose::api_unready(why),
-        Ok(api) => match act(api).await {
-            Ok(value) => Progress::Done(value),
-            Err(error) if error.is_final() => Progress::Failed(error.finding(doing)),
-            Err(error) => diagnose::api_failed(error),
-        },
-    };
-    Wait::new(format!("the API, to {doing}"), &site.pace, events).until(&attempt).await
+fn lacking(what: &str) -> Finding {
+    Finding::error(Code::Internal, format!("the plan has no {what} for this step")).remedy("Report this.")
 }

@@ -1,29 +1,36 @@
 //! Replaces what works, keeping the way back open until the successors are seen to work too.
 
-use keelson_core::{Code, Failure, Finding};
+use futures::future::{select_ok, try_join_all};
+use keelson_core::{Code, Failure, Finding, Progress};
 use keelson_plan::{Component, Container, peer_url, quorum};
+use keelson_spec::Role;
 
 use super::Run;
-use super::health::Before;
-use crate::containers::previous_name;
-use crate::{Machine, verify};
+use super::start::Before;
+use crate::Machine;
+use crate::health::components::{Patience, SETTLING, stays_up};
+use crate::health::{nodes, waiting};
+use crate::hosts::{Api, Host, Platform};
 
-impl Run<'_> {
+impl<H: Platform> Run<'_, H> {
     pub(super) async fn replace(
         &self,
         node: &str,
         components: &[Component],
         drain: bool,
     ) -> Result<(), Failure> {
-        let machine = self.site.machine(node)?;
+        let machine = self.fleet.machine(node)?;
         if components.contains(&Component::Etcd) {
             // The plan's view is old by now.
             let members = self.members(node).await?;
-            let url = self.wanted.nodes.get(node).map(|wanted| peer_url(wanted.address)).unwrap_or_default();
+            let url = self.wanted()?.nodes.get(node).map(|wanted| peer_url(wanted.address)).unwrap_or_default();
             quorum::may_restart(&members, &url).map_err(|risk| risk.host(node))?;
         }
+        if components.contains(&Component::ApiServer) {
+            self.check_another_api_server(node).await?;
+        }
         let was_ready = components.iter().any(|it| Component::NODE.contains(it))
-            && verify::is_node_ready(self.site, node).await;
+            && nodes::is_well(self.fleet, node).await;
         if drain {
             self.drain(node).await?;
         }
@@ -31,8 +38,9 @@ impl Run<'_> {
             for component in components {
                 self.swap(machine, *component).await?;
             }
+            self.await_settled(machine, components).await?;
             if was_ready {
-                verify::node_ready(self.site, machine).await?;
+                nodes::await_ready(self.fleet, machine).await?;
             }
             Ok(())
         };
@@ -49,29 +57,75 @@ impl Run<'_> {
         outcome.and(uncordoned.map_err(Failure::from))
     }
 
-    async fn swap(&self, machine: &Machine, component: Component) -> Result<(), Finding> {
+    /// What was replaced is kept until its successor has also stayed up for a while.
+    pub(super) async fn await_settled(&self, machine: &Machine<H>, components: &[Component]) -> Result<(), Finding> {
+        let settled = components.iter().map(|component| {
+            // A kubelet renews its lease before it has begun its own work.
+            let watch_for = if *component == Component::Kubelet { SETTLING } else { Default::default() };
+            Box::pin(stays_up(self.fleet, machine, *component, Patience { restarts: 0, watch_for }))
+        });
+        try_join_all(settled).await.map(drop)
+    }
+
+    /// Refuses to stop an API server that works while no other does. The file's only one has to pause.
+    pub(super) async fn check_another_api_server(&self, node: &str) -> Result<(), Finding> {
+        let others = || self.fleet.cluster.nodes_with(Role::ControlPlane).filter(|other| other.name != node);
+        let Some(own) = self.fleet.api_on(node).filter(|_| others().next().is_some()) else { return Ok(()) };
+        let servers: Vec<_> = others().filter_map(|other| self.fleet.api_on(&other.name)).collect();
+        let look = async || {
+            let why = match servers.is_empty() {
+                true => None,
+                false => match select_ok(servers.iter().map(|api| Box::pin(api.ready()))).await {
+                    Ok(_) => return Progress::Done(true),
+                    Err(why) => Some(why),
+                },
+            };
+            // A member of etcd that has just restarted makes them all unready for a moment.
+            let is_stopped = match self.fleet.machines.get(node) {
+                Some(machine) => machine.status(Component::ApiServer).await.is_ok_and(|it| it.is_none_or(|it| !it.running)),
+                None => false,
+            };
+            match why {
+                _ if is_stopped => Progress::Done(true),
+                Some(why) => waiting::api_unready(why),
+                None => Progress::Done(own.ready().await.is_err()),
+            }
+        };
+        let evidence = match self.wait(node, "another API server").until(&look).await {
+            Ok(true) => return Ok(()),
+            Ok(false) => "no other control plane of the file answered".to_owned(),
+            Err(stall) => stall.evidence,
+        };
+        Err(Finding::error(Code::ApiAtRisk, "stopping this API server would leave none that works")
+            .host(node)
+            .evidence(evidence)
+            .remedy("Bring the other control planes back, or take them out of the file. Then run `keelson up`."))
+    }
+
+    async fn swap(&self, machine: &Machine<H>, component: Component) -> Result<(), Finding> {
         let container = self.container(machine.name(), component)?;
 
         // After a run that was cut off, the one already set aside is the one that worked.
-        if machine.life(&previous_name(component)).await?.is_none() {
+        if machine.previous(component).await?.is_none() {
             machine.set_aside(component).await?;
         }
         let before = self.ensure(machine, container).await?;
         self.await_health(machine, container, &before).await
     }
 
-    pub(super) async fn roll_back(&self, machine: &Machine, components: &[Component]) -> Finding {
+    pub(super) async fn roll_back(&self, machine: &Machine<H>, components: &[Component]) -> Finding {
         let mut restored = Vec::new();
         let mut put_back = async || {
             for component in components {
-                if machine.life(&previous_name(*component)).await?.is_some() {
+                if machine.previous(*component).await?.is_some() {
                     machine.put_back(*component).await?;
+                    machine.resume(*component).await?;
                     restored.push(*component);
                 }
             }
             for component in &restored {
                 // It listens where its own flags say, not where the failed ones did.
-                let command = machine.life(&component.container_name()).await?.unwrap_or_default().command;
+                let command = machine.status(*component).await?.unwrap_or_default().arguments;
                 let previous = Container { command, ..self.container(machine.name(), *component)?.clone() };
                 self.await_health(machine, &previous, &Before::default()).await?;
             }
@@ -98,20 +152,25 @@ impl Run<'_> {
     }
 
     pub(super) async fn stop(&self, node: &str, components: &[Component]) -> Result<(), Finding> {
-        let machine = self.site.machine(node)?;
+        let machine = self.fleet.machine(node)?;
+        if components.contains(&Component::ApiServer) {
+            self.check_another_api_server(node).await?;
+        }
+        if components.contains(&Component::Etcd) {
+            self.check_not_a_member(node).await?;
+        }
         for component in components {
-            machine.remove_container(&component.container_name()).await?;
+            machine.remove_container(*component).await?;
             machine.tidy(*component, None).await?;
             if *component == Component::Etcd {
-                self.check_not_a_member(node).await?;
-                machine.probe.remove(&machine.path("etcd/member")).await?;
+                machine.host.remove(&machine.path("etcd/member")).await?;
             }
         }
         Ok(())
     }
 
     async fn check_not_a_member(&self, node: &str) -> Result<(), Finding> {
-        let url = self.wanted.nodes.get(node).map(|wanted| peer_url(wanted.address));
+        let url = self.wanted()?.nodes.get(node).map(|wanted| peer_url(wanted.address));
         if self.members(node).await?.iter().any(|member| Some(&member.peer_url) == url.as_ref()) {
             let finding =
                 Finding::error(Code::Internal, "this host is still an etcd member, so its data stays");

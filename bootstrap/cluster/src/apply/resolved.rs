@@ -3,23 +3,24 @@
 use std::time::Duration;
 
 use keelson_core::{Code, Failure, Finding, Progress};
+use keelson_plan::goals::FailedStep;
 use keelson_plan::{Component, Step};
 use tokio::time::timeout;
 
 use super::Run;
-use super::health::Before;
-use crate::{diagnose, each, verify};
+use super::start::Before;
+use crate::each;
+use crate::health::{components, nodes};
+use crate::hosts::Platform;
 
 /// For the second look at one step. What works answers well within it.
 const LOOK_LIMIT: Duration = Duration::from_secs(10);
 
-type Failed<'p> = Vec<(&'p Step, Failure)>;
-
-impl Run<'_> {
+impl<H: Platform> Run<'_, H> {
     /// Leaves out the stalls that are over. If no failure is left, the next plan has the steps that they held up.
-    pub(super) async fn without_resolved<'p>(&self, failed: Failed<'p>) -> Failed<'p> {
+    pub(super) async fn without_resolved(&self, failed: Vec<FailedStep>) -> Vec<FailedStep> {
         let mut looks = Vec::new();
-        for (step, failure) in &failed {
+        for FailedStep { step, failure } in &failed {
             looks.extend(lone_stall(failure).map(|stall| self.if_resolved(step, stall)));
         }
         let resolved: Vec<_> = each(looks).await.into_iter().flatten().collect();
@@ -29,28 +30,25 @@ impl Run<'_> {
     async fn if_resolved(&self, step: &Step, stall: &Finding) -> Option<Finding> {
         // Unless the step's work is seen to be done, the stall stands.
         timeout(LOOK_LIMIT, self.is_done(step)).await.ok()?.ok().filter(|is_done| *is_done)?;
-        self.site.events.step(format!("{step}: done after all"));
+        self.fleet.events.step(format!("{step}: done after all"));
         Some(stall.clone())
     }
 
     async fn is_done(&self, step: &Step) -> Result<bool, Finding> {
         match step {
             Step::Start { node, component } => self.has_come_up(node, *component).await,
-            Step::FoundEtcd { node } => self.has_come_up(node, Component::Etcd).await,
-            Step::SendImages { node, .. } => {
-                let Some(wanted) = self.wanted.nodes.get(node) else { return Ok(false) };
-                Ok(self.site.images.missing(self.site, self.site.machine(node)?, wanted).await?.is_empty())
-            }
+            Step::CreateEtcd { node } => self.has_come_up(node, Component::Etcd).await,
+            Step::SendImages { node, .. } => Ok(H::missing_images(self.fleet, self.state()?, self.fleet.machine(node)?).await?.is_empty()),
             _ => Ok(false),
         }
     }
 
     async fn has_come_up(&self, node: &str, component: Component) -> Result<bool, Finding> {
-        let (machine, container) = (self.site.machine(node)?, self.container(node, component)?);
+        let (machine, container) = (self.fleet.machine(node)?, self.container(node, component)?);
         let works = matches!(self.health(machine, container, &Before::default()).await, Progress::Done(()))
-            && diagnose::crash(self.site, machine, component, i64::MAX).await?.is_none()
+            && components::crash(self.fleet, machine, component, i64::MAX).await?.is_none()
             // The lease may be an earlier kubelet's.
-            && (component != Component::Kubelet || verify::is_node_ready(self.site, node).await);
+            && (component != Component::Kubelet || nodes::is_well(self.fleet, node).await);
         if works {
             machine.tidy(component, Some(&container.hash())).await?;
         }
@@ -68,10 +66,10 @@ fn lone_stall(failure: &Failure) -> Option<&Finding> {
 }
 
 /// Goes by the finding and not by the step, since API servers share the failure of the first.
-fn remaining<'p>(mut failed: Failed<'p>, resolved: &[Finding]) -> Failed<'p> {
-    failed.retain(|(_, failure)| lone_stall(failure).is_none_or(|stall| !resolved.contains(stall)));
+fn remaining(mut failed: Vec<FailedStep>, resolved: &[Finding]) -> Vec<FailedStep> {
+    failed.retain(|it| lone_stall(&it.failure).is_none_or(|stall| !resolved.contains(stall)));
     // The addons went without the nodes that a stall held up, so they get another turn.
-    if !resolved.is_empty() && failed.iter().all(|(step, _)| matches!(step, Step::ApplyAddons { .. })) {
+    if !resolved.is_empty() && failed.iter().all(|it| matches!(it.step, Step::ApplyAddons { .. })) {
         failed.clear();
     }
     failed
@@ -88,9 +86,10 @@ mod tests {
         let [stall, crash, unschedulable, rolled_back] =
             [Code::Stalled, Code::ComponentCrashed, Code::AddonUnschedulable, Code::RolledBack]
                 .map(|code| Finding::error(code, "a test"));
-        let codes = |failed: Failed<'_>, is_over: bool| -> Vec<Code> {
+        let codes = |failed: Vec<(&Step, Failure)>, is_over: bool| -> Vec<Code> {
+            let failed = failed.into_iter().map(|(step, failure)| FailedStep { step: step.clone(), failure }).collect();
             let resolved = Vec::from_iter(is_over.then(|| stall.clone()));
-            remaining(failed, &resolved).iter().map(|(_, failure)| failure.findings[0].code).collect()
+            remaining(failed, &resolved).iter().map(|it| it.failure.findings[0].code).collect()
         };
         let stalled = (&start, Failure::from(stall.clone()));
         let with_addons = vec![stalled.clone(), (&addons, unschedulable.into())];

@@ -1,29 +1,26 @@
 //! The containers on each host, and etcd.
 
 use std::collections::BTreeMap;
+use std::time::Duration;
 
-use jiff::{SignedDuration, Timestamp};
 use keelson_core::{Code, Finding, units};
 use keelson_plan::Component;
-use keelson_spec::Role;
 
 use super::{Look, count};
+use crate::health::components::{Patience, stays_up, uptime, with_log};
+use crate::health::etcd;
 use crate::preflight::some_of;
-use crate::{Machine, Site, diagnose, each, observe};
+use crate::{Fleet, Machine, each};
 
 /// A component may exit once or twice after a reboot, while what it needs starts.
 const MANY_RESTARTS: i64 = 4;
-const RECENTLY: SignedDuration = SignedDuration::from_mins(2);
+const RECENTLY: Duration = Duration::from_mins(2);
 
-pub(super) fn listed_machines(site: &Site) -> impl Iterator<Item = &Machine> {
-    site.cluster.nodes.iter().filter_map(|node| site.machines.get(&node.name))
-}
-
-pub(super) async fn containers(site: &Site) -> Look {
+pub(super) async fn containers(fleet: &Fleet) -> Look {
     let mut looks = Vec::new();
-    for machine in listed_machines(site) {
-        let expected = Component::run_by(&machine.node.roles, site.cluster.backup.is_some());
-        looks.extend(expected.into_iter().map(|component| container(site, machine, component)));
+    for machine in fleet.listed() {
+        let expected = Component::run_by(&machine.node.roles, fleet.cluster.backup.is_some());
+        looks.extend(expected.into_iter().map(|component| container(fleet, machine, component)));
     }
     let total = looks.len();
     let mut found: Vec<_> = each(looks).await.into_iter().flatten().collect();
@@ -46,24 +43,22 @@ pub(super) async fn containers(site: &Site) -> Look {
     Look::new(format!("{} run", count(total, "container")), findings)
 }
 
-async fn container(site: &Site, machine: &Machine, component: Component) -> Option<(Component, Finding)> {
-    let finding = match diagnose::crash(site, machine, component, i64::MAX).await {
-        Ok(Some(finding)) | Err(finding) => finding,
-        Ok(None) => diagnose::with_log(restarting(machine, component).await?, machine, component).await,
+async fn container(fleet: &Fleet, machine: &Machine, component: Component) -> Option<(Component, Finding)> {
+    let finding = match Box::pin(stays_up(fleet, machine, component, Patience::default())).await {
+        Err(finding) => finding,
+        Ok(()) => with_log(restarting(fleet, machine, component).await?, machine, component).await,
     };
     Some((component, finding))
 }
 
 /// One that is up at this moment, and does not stay up.
-async fn restarting(machine: &Machine, component: Component) -> Option<Finding> {
-    let found = machine.host.docker().inspect_container(&component.container_name(), None).await.ok()?;
-    let restarts = found.restart_count.filter(|restarts| *restarts >= MANY_RESTARTS)?;
-    let started: Timestamp = found.state?.started_at?.parse().ok()?;
-    let age = Timestamp::now().duration_since(started) + machine.host.engine().clock_offset;
+async fn restarting(fleet: &Fleet, machine: &Machine, component: Component) -> Option<Finding> {
+    let status = machine.status(component).await.ok()?.filter(|status| status.restarts >= MANY_RESTARTS)?;
+    let (restarts, age) = (status.restarts, uptime(fleet, machine, &status)?);
     (age < RECENTLY).then(|| {
         Finding::warning(Code::ComponentRestarting, format!("{component} keeps restarting"))
             .host(machine.name())
-            .evidence(format!("{restarts} restarts, the last {} ago", units::duration(age.unsigned_abs())))
+            .evidence(format!("{restarts} restarts, the last {} ago", units::duration(age)))
             .remedy(format!(
                 "See `docker logs {}` there. A lost lease means that etcd is slow.",
                 component.container_name()
@@ -71,31 +66,16 @@ async fn restarting(machine: &Machine, component: Component) -> Option<Finding> 
     })
 }
 
-pub(super) async fn etcd(site: &Site) -> Look {
-    let survey = keelson_etcd::survey(&site.etcd_connection()).await;
+pub(super) async fn etcd(fleet: &Fleet) -> Look {
+    let nodes: Vec<_> = fleet.etcd_members().map(|(node, _)| node.to_owned()).collect();
+    let (survey, view) = tokio::join!(etcd::survey(fleet, &nodes), etcd::view(fleet));
     if !survey.has_quorum() {
-        return Look::failed(match observe::etcd(site).await.seen.check_known() {
-            Ok(()) => diagnose::why_no_quorum(site).await,
+        return Look::failed(match view.seen.check_known() {
+            Ok(()) => etcd::why_no_quorum(fleet).await,
             Err(unknown) => unknown,
         });
     }
-    let mut findings = site.etcd_findings(&survey);
-    let is_wanted = |name: &str| site.cluster.node(name).is_some_and(|node| node.has(Role::Etcd));
-    for peer in survey.peers.iter().filter(|peer| peer.learner || !is_wanted(&peer.name)) {
-        let why = if peer.learner {
-            "it is a learner that was never promoted"
-        } else {
-            "no etcd node of the file has its name"
-        };
-        findings.push(
-            Finding::warning(
-                Code::EtcdMemberStray,
-                format!("etcd's member {} does not belong as it is", survey.name_of(peer.id)),
-            )
-            .component(Component::Etcd.as_str())
-            .evidence(format!("{why}: {}", peer.peer_urls.join(", ")))
-            .remedy("Run `keelson up`, which makes the members match the file."),
-        );
-    }
+    let strays = etcd::strays(fleet, view.seen.members().unwrap_or_default()).into_iter().map(Finding::into_warning);
+    let findings = etcd::findings(fleet, &survey).into_iter().chain(strays);
     Look::new(format!("{} with quorum, no alarm", count(survey.peers.len(), "member")), findings)
 }

@@ -1,7 +1,7 @@
 //! One look at a standing cluster, from the hosts up, which needs neither etcd nor the API to work.
 
 mod components;
-pub(crate) mod network;
+mod network;
 mod report;
 mod resolvers;
 mod scrub;
@@ -15,7 +15,7 @@ use keelson_core::{Code, Finding, units};
 pub use report::{is_report, write_report};
 use serde::Serialize;
 
-use crate::Site;
+use crate::Fleet;
 use crate::preflight::{self, Depth};
 
 /// What does not answer in this time is at fault, or stands on something that is.
@@ -76,36 +76,36 @@ async fn in_time(what: &str, look: impl Future<Output = Look>) -> Look {
 }
 
 /// Preflight alone, with the measurements that are too slow for every `up`.
-pub async fn check(site: &Site) -> Examination {
-    conclude(vec![("hosts", hosts(site, Depth::Thorough).await)])
+pub async fn check(fleet: &Fleet) -> Examination {
+    conclude(vec![("hosts", hosts(fleet, Depth::Thorough).await)])
 }
 
-pub async fn doctor(site: &Site) -> Examination {
-    let state = match site.standing() {
+pub async fn doctor(fleet: &Fleet) -> Examination {
+    let state = match fleet.standing() {
         Ok(state) => state,
         Err(failure) => {
             let cluster = Look { well: None, findings: failure.findings };
-            return conclude(vec![("hosts", hosts(site, Depth::Bystander).await), ("cluster", cluster)]);
+            return conclude(vec![("hosts", hosts(fleet, Depth::Bystander).await), ("cluster", cluster)]);
         }
     };
     let (hosts, components, etcd, (api, nodes, addons), reports, resolvers, backups) = tokio::join!(
-        Box::pin(hosts(site, Depth::Bystander)),
-        Box::pin(in_time("the hosts' Docker engines", components::containers(site))),
-        Box::pin(in_time("etcd", components::etcd(site))),
-        Box::pin(workloads::through_the_api(site)),
-        network::reports(site),
-        Box::pin(in_time("the hosts' files", resolvers::check(site))),
-        Box::pin(in_time("the snapshot sidecars", upkeep::backups(site))),
+        Box::pin(hosts(fleet, Depth::Bystander)),
+        Box::pin(in_time("the hosts' Docker engines", components::containers(fleet))),
+        Box::pin(in_time("etcd", components::etcd(fleet))),
+        Box::pin(workloads::through_the_api(fleet)),
+        network::reports(fleet),
+        Box::pin(in_time("the hosts' files", resolvers::check(fleet))),
+        Box::pin(in_time("the snapshot sidecars", upkeep::backups(fleet))),
     );
     let mut broken: BTreeSet<_> = components.broken_hosts().collect();
     let (etcd, backups) = (etcd.sparing(&broken), backups.sparing(&broken));
     broken.extend(hosts.broken_hosts());
     let (api, nodes) = (api.sparing(&broken), nodes.sparing(&broken));
     broken.extend(nodes.broken_hosts());
-    let (network, dns) = network::judge(site, &reports, &broken);
+    let (network, dns) = network::judge(fleet, &reports, &broken);
     let looks = vec![
         ("hosts", hosts),
-        ("certificates", upkeep::certificates(site, state)),
+        ("certificates", upkeep::certificates(fleet, state)),
         ("components", components),
         ("etcd", etcd),
         ("api", api),
@@ -119,16 +119,16 @@ pub async fn doctor(site: &Site) -> Examination {
     conclude(looks)
 }
 
-async fn hosts(site: &Site, depth: Depth) -> Look {
-    let subjects = match site.subjects().await {
+async fn hosts(fleet: &Fleet, depth: Depth) -> Look {
+    let subjects = match preflight::subjects(fleet).await {
         Ok(subjects) => subjects,
         Err(failure) => {
-            return Look { well: None, findings: [site.missing_hosts(), failure.findings].concat() };
+            return Look { well: None, findings: [fleet.missing_hosts(), failure.findings].concat() };
         }
     };
-    let found = preflight::run(&site.cluster, &subjects, depth, &site.events).await;
+    let found = preflight::run(&fleet.cluster, &subjects, depth, &fleet.events).await;
     let well = format!("ports, disks, clocks, kernels and addresses of {}", count(subjects.len(), "host"));
-    Look::new(well, [site.missing_hosts(), found].concat())
+    Look::new(well, [fleet.missing_hosts(), found].concat())
 }
 
 fn conclude(looks: Vec<(&'static str, Look)>) -> Examination {

@@ -4,14 +4,13 @@ use std::cmp::Reverse;
 use std::collections::{BTreeMap, BTreeSet};
 
 use keelson_core::node::{NetworkReport, Reach};
-use keelson_core::{Code, Finding};
-use keelson_plan::Component;
+use keelson_core::Finding;
 use keelson_plan::state::holds_state;
 
-use super::components::listed_machines;
 use super::{Look, count};
 use crate::preflight::{self, some_of};
-use crate::{Machine, Site, each, verify};
+use crate::health::network::{self, silent_agent};
+use crate::{Fleet, Machine, each};
 
 type Report<'a> = (&'a Machine, Result<NetworkReport, String>);
 
@@ -21,10 +20,10 @@ pub(super) struct Reports<'a> {
     firewall_instructions: Option<String>,
 }
 
-pub(super) async fn reports(site: &Site) -> Reports<'_> {
+pub(super) async fn reports(fleet: &Fleet) -> Reports<'_> {
     let mut asking = Vec::new();
-    for machine in listed_machines(site) {
-        asking.push(async move { (machine, verify::report(machine, site.cluster.dns.built_in).await) });
+    for machine in fleet.listed() {
+        asking.push(async move { (machine, network::report(machine, fleet.cluster.dns.built_in).await) });
     }
     let of_agents = each(asking).await;
     let any_fails = of_agents.iter().filter_map(|(_, report)| report.as_ref().ok()).any(|report| {
@@ -32,15 +31,15 @@ pub(super) async fn reports(site: &Site) -> Reports<'_> {
             || report.dns_error.is_some()
             || report.peers.iter().any(|peer| peer.reach != Reach::Works)
     });
-    let firewall_instructions = if any_fails { preflight::firewall_instructions(site).await } else { None };
+    let firewall_instructions = if any_fails { preflight::firewall_instructions(fleet).await } else { None };
     Reports { of_agents, firewall_instructions }
 }
 
 /// The pod network, and DNS. A node that is cut off fails every pair that it is in, and is named once.
-pub(super) fn judge(site: &Site, reports: &Reports, broken: &BTreeSet<String>) -> (Look, Look) {
+pub(super) fn judge(fleet: &Fleet, reports: &Reports, broken: &BTreeSet<String>) -> (Look, Look) {
     let mut findings = Vec::new();
     let mut blamed: BTreeSet<&str> =
-        broken.iter().chain(site.unreachable.keys()).map(String::as_str).collect();
+        broken.iter().chain(fleet.unreachable.keys()).map(String::as_str).collect();
     let mut heard = Vec::new();
     for (machine, report) in reports.of_agents.iter().filter(|(machine, _)| !broken.contains(machine.name()))
     {
@@ -63,74 +62,45 @@ pub(super) fn judge(site: &Site, reports: &Reports, broken: &BTreeSet<String>) -
     });
     for (machine, report) in &heard {
         let traffic = NetworkReport { api_error: None, dns_error: None, ..(*report).clone() };
-        if let Some(finding) = verify::judge(site, &traffic, |peer| !blamed.contains(peer)) {
+        if let Some(finding) = network::judge(fleet, &traffic, |peer| !blamed.contains(peer)) {
             blamed.insert(machine.name());
             findings.push(finding.host(machine.name()));
         }
     }
     // Its API servers may be on any node that is at fault.
     if blamed.is_empty() {
-        findings.extend(once_for_all(site, &heard, |report| report.api_error.is_some()));
+        findings.extend(once_for_all(fleet, &heard, |report| report.api_error.is_some()));
     }
     let all_well = blamed.is_empty() && findings.is_empty();
     let pairs = heard.iter().map(|(_, report)| report.peers.len()).sum();
-    let well = match site.cluster.network.built_in {
+    let well = match fleet.cluster.network.built_in {
         Some(_) => format!("full-sized packets pass on {}", count(pairs, "path")),
         None => "left to an addon".to_owned(),
     };
-    let mut dns = if !site.cluster.dns.built_in {
+    let mut dns = if !fleet.cluster.dns.built_in {
         Look::new("left to an addon", [])
     } else if all_well {
-        let finding = once_for_all(site, &heard, |report| report.dns_error.is_some());
+        let finding = once_for_all(fleet, &heard, |report| report.dns_error.is_some());
         Look::new(format!("answers on {}", count(heard.len(), "node")), finding)
     } else {
         // Its pods may be on any node.
         Look::default()
     };
     for findings in [&mut findings, &mut dns.findings] {
-        verify::name_firewalls(findings, reports.firewall_instructions.as_deref());
+        network::name_firewalls(findings, reports.firewall_instructions.as_deref());
     }
     (Look { well: all_well.then_some(well), findings }, dns)
 }
 
 /// One finding for a Service, however many nodes it fails on.
 fn once_for_all(
-    site: &Site,
+    fleet: &Fleet,
     heard: &[(&Machine, &NetworkReport)],
     fails: fn(&NetworkReport) -> bool,
 ) -> Option<Finding> {
     let failing: Vec<_> = heard.iter().filter(|(_, report)| fails(report)).collect();
     let (machine, report) = failing.first()?;
-    let finding = verify::judge(site, report, |_| false)?.host(machine.name());
+    let finding = network::judge(fleet, report, |_| false)?.host(machine.name());
     let nodes = some_of(failing.iter().map(|(machine, _)| machine.name()));
     Some(Finding { evidence: format!("{}\nit fails on {nodes}", finding.evidence), ..finding })
-}
-
-/// For `status`: whether a node whose containers all run also has the rules that they are there to keep.
-pub(crate) async fn missing_rules(site: &Site, machine: &Machine) -> Option<Finding> {
-    match verify::report(machine, false).await {
-        Ok(NetworkReport { services_error, policy_error, .. }) => {
-            let rules = NetworkReport { services_error, policy_error, ..NetworkReport::default() };
-            Some(verify::judge(site, &rules, |_| false)?.host(machine.name()))
-        }
-        Err(why) => Some(silent_agent(machine, &why)),
-    }
-}
-
-pub(crate) fn no_services(why: &str) -> Finding {
-    Finding::error(Code::ServiceRulesMissing, "Services and the cluster's DNS do not work on this node")
-        .component(Component::Proxy.as_str())
-        .evidence(why)
-        .remedy(
-            "The agent restarts kube-proxy for this, once an API server answers. If it lasts, see \
-             `docker logs keelson-kube-proxy` on the host, and `docker restart keelson-kube-proxy`.",
-        )
-}
-
-fn silent_agent(machine: &Machine, why: &str) -> Finding {
-    Finding::error(Code::AgentSilent, "the agent runs, and gives no report on the pod network")
-        .host(machine.name())
-        .component(Component::Agent.as_str())
-        .evidence(why)
-        .remedy("See `docker logs keelson-agent` on the host, and `docker restart keelson-agent`.")
 }

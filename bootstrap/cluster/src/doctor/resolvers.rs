@@ -6,19 +6,18 @@ use keelson_host::Facts;
 use keelson_plan::Resolver;
 
 use super::Look;
-use super::components::listed_machines;
 use crate::preflight::some_of;
-use crate::{Machine, Site, each};
+use crate::{Machine, Fleet, each};
 
 /// Where containerd keeps each pod's `hostname` and `resolv.conf`.
 const SANDBOXES: &str = "containerd/io.containerd.grpc.v1.cri/sandboxes";
 
-pub(super) async fn check(site: &Site) -> Look {
-    if site.cluster.kubelet.extras.args.contains_key("resolv-conf") {
+pub(super) async fn check(fleet: &Fleet) -> Look {
+    if fleet.cluster.kubelet.extras.args.contains_key("resolv-conf") {
         return Look::new("set by the cluster file", []);
     }
-    let dns_follows_host = site.cluster.dns.built_in && site.cluster.dns.upstreams.is_empty();
-    let looks: Vec<_> = listed_machines(site).map(|machine| on(machine, dns_follows_host)).collect();
+    let dns_follows_host = fleet.cluster.dns.built_in && fleet.cluster.dns.upstreams.is_empty();
+    let looks: Vec<_> = fleet.listed().map(|machine| on(machine, dns_follows_host)).collect();
     Look::new("pods have their hosts' name servers", each(looks).await.into_iter().flatten())
 }
 
@@ -31,13 +30,13 @@ async fn on(machine: &Machine, dns_follows_host: bool) -> Option<Finding> {
 }
 
 async fn text(machine: &Machine, path: &str) -> Option<String> {
-    String::from_utf8(machine.probe.read(path).await.ok()??).ok()
+    String::from_utf8(machine.host.probe.read(path).await.ok()??).ok()
 }
 
 /// A pod keeps the copy that it was started with.
 async fn servers_of_dns_pod(machine: &Machine) -> Option<Vec<String>> {
     let directory = &machine.path(SANDBOXES);
-    let sandboxes = machine.probe.list(directory).await.ok()?;
+    let sandboxes = machine.host.probe.list(directory).await.ok()?;
     let looks = sandboxes.into_iter().map(|sandbox| async move {
         let hostname = text(machine, &format!("{directory}/{}/hostname", sandbox.name)).await?;
         hostname.strip_prefix("coredns-")?;

@@ -6,27 +6,27 @@ use keelson_core::{Code, Finding, units};
 use keelson_plan::{Component, State};
 use keelson_spec::Role;
 
-use super::components::listed_machines;
 use super::{Look, count};
 use crate::preflight::SNAPSHOTS_PORT;
-use crate::{Machine, Site, each, status};
+use crate::health::certificates::expiry;
+use crate::{Fleet, Machine, each};
 
 fn span(seconds: i64) -> String {
     units::duration(Duration::from_secs(seconds.unsigned_abs()))
 }
 
-pub(super) fn certificates(site: &Site, state: &State) -> Look {
+pub(super) fn certificates(fleet: &Fleet, state: &State) -> Look {
     let first = state.certificates().map(|(_, certificate)| certificate.not_after).min().unwrap_or_default();
     let all = count(state.certificates().count(), "certificate");
-    Look::new(format!("{all}, the first to expire in {}", span(first - crate::now())), status::expiry(site))
+    Look::new(format!("{all}, the first to expire in {}", span(first - fleet.now())), expiry(state, fleet.now()))
 }
 
-pub(super) async fn backups(site: &Site) -> Look {
-    if site.cluster.backup.is_none() {
+pub(super) async fn backups(fleet: &Fleet) -> Look {
+    if fleet.cluster.backup.is_none() {
         return Look::new("switched off in the cluster file", []);
     }
     let asking: Vec<_> =
-        listed_machines(site).filter(|machine| machine.node.has(Role::Etcd)).map(sidecar).collect();
+        fleet.listed().filter(|machine| machine.node.has(Role::Etcd)).map(sidecar).collect();
     let (mut newest, mut findings) = (None, Vec::new());
     for answer in each(asking).await {
         match answer {
@@ -35,14 +35,14 @@ pub(super) async fn backups(site: &Site) -> Look {
         }
     }
     let well = newest.map_or("the first snapshot is being taken".to_owned(), |made| {
-        format!("the newest snapshot is {} old", span(crate::now() - made))
+        format!("the newest snapshot is {} old", span(fleet.now() - made))
     });
     Look::new(well, findings)
 }
 
 /// When its newest snapshot was made.
 async fn sidecar(machine: &Machine) -> Result<Option<i64>, Finding> {
-    let get = |path| machine.probe.http_get(SNAPSHOTS_PORT, path);
+    let get = |path| machine.host.probe.http_get(SNAPSHOTS_PORT, path);
     let (health, metrics) = tokio::try_join!(get("/healthz"), get("/metrics"))?;
     let evidence = match health {
         Ok((200, _)) => return Ok(metrics.ok().and_then(|(_, metrics)| last_success(&metrics))),

@@ -1,18 +1,20 @@
 //! `bundle load`: images alone, to hosts with or without a cluster.
 
 use keelson_airgap::{Delivered, Digests, Wanted as Names, await_kept};
-use keelson_core::{Failure, Finding};
+use keelson_core::{Agreement, Failure, Finding};
 use keelson_images::SystemImages;
 use keelson_plan::Component;
+use keelson_plan::goals::Goal;
 use serde::Serialize;
 
 use super::offline::wrong_architectures;
 use super::record::after_load;
-use super::{for_node, keep_manifests, manifests, members, target};
-use crate::{Machine, Site, containers, each};
+use super::{for_node, keep_manifests, target};
+use crate::fleet::MANIFESTS;
+use crate::hosts::Host;
+use crate::{Fleet, Machine, each, engine};
 
 #[derive(Debug, Clone, Serialize)]
-#[non_exhaustive]
 pub struct Loaded {
     pub host: String,
     pub images: usize,
@@ -23,26 +25,26 @@ pub struct Loaded {
 /// Returns the hosts that took their images, and why the others did not.
 ///
 /// With `prune`, the stores keep only the bundles' images and those that the cluster itself runs.
-pub async fn load(site: &Site, prune: bool) -> Result<(Vec<Loaded>, Vec<Finding>), Failure> {
-    let foreign = wrong_architectures(site);
+pub async fn load(fleet: &mut Fleet, prune: bool, agreement: &Agreement<'_>) -> Result<(Vec<Loaded>, Vec<Finding>), Failure> {
+    let foreign = wrong_architectures(fleet);
     if !foreign.is_empty() {
         return Err(foreign.into());
     }
     // A host that was left out would keep the images, and hand its manifests back to the others.
-    if prune && !site.missing_hosts().is_empty() {
-        return Err(site.missing_hosts().into());
+    if prune && !fleet.missing_hosts().is_empty() {
+        return Err(fleet.missing_hosts().into());
     }
-    let images = &site.images;
+    let images = &fleet.hosts.images;
     let system =
         images.library.bundles().iter().take(images.given.max(1)).find_map(|bundle| bundle.system_images());
     let system = system.as_ref();
-    let next = after_load(site, system, prune).await?;
+    let next = after_load(fleet, system, prune).await?;
     if next.is_some() {
-        site.check_majority()?;
+        fleet.check_majority()?;
     }
 
-    let (mut taken, mut findings) = (Vec::new(), site.missing_hosts());
-    for outcome in each(members(site).map(|machine| give(site, machine, system))).await {
+    let (mut taken, mut findings) = (Vec::new(), fleet.missing_hosts());
+    for outcome in each(fleet.listed().map(|machine| give(fleet, machine, system))).await {
         match outcome {
             Ok(host) => taken.push(host),
             Err(finding) => findings.push(finding),
@@ -50,61 +52,62 @@ pub async fn load(site: &Site, prune: bool) -> Result<(Vec<Loaded>, Vec<Finding>
     }
     // The record names only what some host has, and nothing is pruned while the record still asks for it.
     if let Some(next) = next.filter(|_| !taken.is_empty()) {
-        site.store_on_holders(&next)
+        Box::pin(engine::pursue(fleet, &Goal::Record(Box::new(next)), agreement, None))
             .await
             .map_err(|failure| [findings.clone(), failure.findings].concat())?;
     }
     let mut loaded = Vec::new();
-    for outcome in each(taken.into_iter().map(|host| finish(site, host, prune))).await {
+    for outcome in each(taken.into_iter().map(|host| finish(fleet, host, prune))).await {
         match outcome {
             Ok(host) => loaded.push(host),
             Err(finding) => findings.push(finding),
         }
     }
     loaded.sort_by(|a, b| a.host.cmp(&b.host));
-    findings.extend(keep_manifests(site).await);
+    findings.extend(keep_manifests(fleet).await);
     Ok((loaded, findings))
 }
 
 /// A host whose store has the bundle's images.
-struct Taken<'a> {
-    machine: &'a Machine,
+struct Taken {
+    node: String,
     names: Names,
     sent: Delivered,
 }
 
-async fn give<'a>(
-    site: &Site,
-    machine: &'a Machine,
+async fn give(
+    fleet: &Fleet,
+    machine: &Machine,
     system: Option<&SystemImages>,
-) -> Result<Taken<'a>, Finding> {
-    let library = &site.images.library;
+) -> Result<Taken, Finding> {
+    let library = &fleet.hosts.images.library;
     let mut names =
-        system.map_or_else(Names::default, |system| for_node(&site.cluster, &machine.node, system));
-    names.pods.extend(site.images.bundled_applications());
+        system.map_or_else(Names::default, |system| for_node(&fleet.cluster, &machine.node, system));
+    names.pods.extend(fleet.hosts.images.bundled_applications());
     // What only a registry has is left to `up`. What the host has is offered too, so that damage is mended.
     names.docker.retain(|name| library.has(name));
     names.pods.retain(|name| library.has(name));
-    let sent = library.deliver(&target(machine), &names, &Digests::new(), &[], &site.events).await?;
-    Ok(Taken { machine, names, sent })
+    let sent = library.deliver(&target(machine), &names, &Digests::new(), &[], &fleet.events).await?;
+    Ok(Taken { node: machine.name().to_owned(), names, sent })
 }
 
-async fn finish(site: &Site, taken: Taken<'_>, prune: bool) -> Result<Loaded, Finding> {
-    let Taken { machine, names, sent } = taken;
-    let (library, own) = (&site.images.library, target(machine));
+async fn finish(fleet: &Fleet, taken: Taken, prune: bool) -> Result<Loaded, Finding> {
+    let Taken { node, names, sent } = taken;
+    let machine = fleet.machine(&node)?;
+    let (library, own) = (&fleet.hosts.images.library, target(machine));
     let all = [names.docker, names.pods.clone()].concat();
     if prune {
         let running =
-            site.state().into_iter().flat_map(|state| [Some(&state.images), state.upgrading_from.as_ref()]);
-        let running = running.flatten().map(|system| for_node(&site.cluster, &machine.node, system));
+            fleet.state().into_iter().flat_map(|state| [Some(&state.images), state.upgrading_from.as_ref()]);
+        let running = running.flatten().map(|system| for_node(&fleet.cluster, &machine.node, system));
         let running = running.flat_map(|names| [names.docker, names.pods].concat());
-        library.prune(&own, &running.chain(all.clone()).collect::<Vec<_>>(), &site.events).await?;
-        machine.probe.remove(&machine.path(manifests::DIRECTORY)).await?;
+        library.prune(&own, &running.chain(all.clone()).collect::<Vec<_>>(), &fleet.events).await?;
+        machine.host.probe.remove(&machine.path(MANIFESTS)).await?;
     }
-    let listed = containers::list(&machine.host).await?;
+    let listed = machine.host.containers().await?;
     let runs = |part: Component| listed.iter().any(|it| it.running && it.name == part.container_name());
     if runs(Component::Agent) && runs(Component::Containerd) {
-        await_kept(&own, &names.pods, &site.events).await?;
+        await_kept(&own, &names.pods, &fleet.events).await?;
     }
     Ok(Loaded { host: machine.name().to_owned(), images: all.len(), sent })
 }

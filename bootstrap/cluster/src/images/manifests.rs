@@ -6,30 +6,27 @@ use keelson_airgap::{Bundle, Digest};
 use keelson_core::Finding;
 use keelson_plan::state::holds_state;
 
-use super::members;
-use crate::{Machine, Site};
-
-/// They may hold Secrets and are applied as an administrator, so no worker keeps or gives them.
-pub(super) const DIRECTORY: &str = "state/addon-manifests";
+use crate::fleet::MANIFESTS;
+use crate::{Machine, Fleet};
 
 fn path(machine: &Machine, url: &str) -> String {
-    machine.path(&format!("{DIRECTORY}/{}", Digest::of(url.as_bytes()).hex()))
+    machine.path(&format!("{MANIFESTS}/{}", Digest::of(url.as_bytes()).hex()))
 }
 
 /// The hosts that the file gives the state to. Some may still be workers.
-fn keepers(site: &Site) -> impl Iterator<Item = &Machine> {
-    members(site).filter(|machine| holds_state(&machine.node.roles))
+fn keepers(fleet: &Fleet) -> impl Iterator<Item = &Machine> {
+    fleet.listed().filter(|machine| holds_state(&machine.node.roles))
 }
 
 /// The file's URLs that need not be downloaded: from the bundles, else as an earlier bundle had them.
-pub(crate) async fn manifests(site: &Site) -> Result<BTreeMap<String, Vec<u8>>, Finding> {
+pub(crate) async fn manifests(fleet: &Fleet) -> Result<BTreeMap<String, Vec<u8>>, Finding> {
     let bundled: BTreeMap<_, _> =
-        site.images.library.bundles().iter().rev().flat_map(Bundle::manifests).collect();
+        fleet.hosts.images.library.bundles().iter().rev().flat_map(Bundle::manifests).collect();
     let mut found = BTreeMap::new();
-    for url in keelson_addons::urls(&site.cluster) {
+    for url in keelson_addons::urls(&fleet.cluster) {
         let bytes = match bundled.get(&keelson_addons::bundle_key(url)) {
             Some(bytes) => Some(bytes.clone()),
-            None => kept(site, url).await?,
+            None => kept(fleet, url).await?,
         };
         found.extend(bytes.map(|bytes| (url.to_owned(), bytes)));
     }
@@ -37,10 +34,10 @@ pub(crate) async fn manifests(site: &Site) -> Result<BTreeMap<String, Vec<u8>>, 
 }
 
 /// `None` only if every host was read: the URL may by now give something else than the copy that was applied.
-async fn kept(site: &Site, url: &str) -> Result<Option<Vec<u8>>, Finding> {
+async fn kept(fleet: &Fleet, url: &str) -> Result<Option<Vec<u8>>, Finding> {
     let mut unread = None;
-    for machine in members(site).filter(|machine| machine.holds_state()) {
-        match machine.probe.read(&path(machine, url)).await {
+    for machine in fleet.listed().filter(|machine| machine.holds_state()) {
+        match machine.host.probe.read(&path(machine, url)).await {
             Ok(Some(bytes)) => return Ok(Some(bytes)),
             Ok(None) => {}
             Err(finding) => unread = Some(finding),
@@ -49,27 +46,19 @@ async fn kept(site: &Site, url: &str) -> Result<Option<Vec<u8>>, Finding> {
     unread.map_or(Ok(None), Err)
 }
 
-/// Call it before the state is written: what a host put here as a worker would be believed afterwards.
-pub(crate) async fn clear_newcomers(site: &Site) -> Result<(), Finding> {
-    for machine in keepers(site).filter(|machine| !machine.holds_state()) {
-        machine.probe.remove(&machine.path(DIRECTORY)).await?;
-    }
-    Ok(())
-}
-
 /// Returns what went wrong.
-pub(crate) async fn keep_manifests(site: &Site) -> Vec<Finding> {
-    let found = match manifests(site).await {
+pub(crate) async fn keep_manifests(fleet: &Fleet) -> Vec<Finding> {
+    let found = match manifests(fleet).await {
         Ok(found) => found,
         Err(finding) => return vec![finding],
     };
     let mut findings = Vec::new();
     for (url, bytes) in found {
-        for machine in keepers(site) {
+        for machine in keepers(fleet) {
             let path = path(machine, &url);
             // A copy that cannot be read is written again.
-            if !machine.probe.read(&path).await.is_ok_and(|kept| kept.as_ref() == Some(&bytes)) {
-                findings.extend(machine.probe.write(&path, &bytes).await.err());
+            if !machine.host.probe.read(&path).await.is_ok_and(|kept| kept.as_ref() == Some(&bytes)) {
+                findings.extend(machine.host.probe.write(&path, &bytes).await.err());
             }
         }
     }

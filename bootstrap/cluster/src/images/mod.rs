@@ -10,16 +10,16 @@ use keelson_airgap::{Bundle, Library, Target, Wanted as Names};
 use keelson_core::{Code, Events, Finding};
 use keelson_host::Host;
 use keelson_images::{Role, SystemImages};
-use keelson_plan::{Wanted, WantedNode};
+use keelson_plan::{Component, State};
 use keelson_spec::{Cluster, Node, Registry};
 use tokio::sync::OnceCell;
 
 pub use self::load::{Loaded, load};
-pub(crate) use self::manifests::{clear_newcomers, keep_manifests, manifests};
+pub(crate) use self::manifests::{keep_manifests, manifests};
 pub(crate) use self::offline::{await_applications, check};
 use self::record::{HostStore, Record};
-pub(crate) use self::record::{applications, digests};
-use crate::{Machine, Site};
+pub(crate) use self::record::next_record;
+use crate::{Machine, Fleet};
 
 const SEED: &str = "localhost/keelson/seed:";
 
@@ -73,36 +73,24 @@ impl Images {
             .remedy("Run the keelson image instead, or give --bundle FILE.")
         })
     }
+}
 
-    pub async fn missing(
-        &self,
-        site: &Site,
-        machine: &Machine,
-        node: &WantedNode,
-    ) -> Result<Vec<String>, Finding> {
-        let missing = self.lacking(site, machine, node, &Record::of(site).await?).await?;
-        Ok([missing.docker, missing.pods].concat())
-    }
+pub(crate) async fn missing(fleet: &Fleet, state: &State, machine: &Machine) -> Result<Vec<String>, Finding> {
+    let missing = lacking(fleet, state, machine, &Record::of(fleet, Some(state)).await?).await?;
+    Ok([missing.docker, missing.pods].concat())
+}
 
-    pub async fn deliver(&self, site: &Site, name: &str, wanted: &Wanted) -> Result<(), Finding> {
-        let Some(node) = wanted.nodes.get(name) else { return Ok(()) };
-        let (machine, record) = (site.machine(name)?, Record::of(site).await?);
-        let missing = self.lacking(site, machine, node, &record).await?;
-        let (own, peers) = (target(machine), targets(site));
-        self.library.deliver(&own, &missing, &record.digests, &peers, &site.events).await.map(drop)
-    }
+pub(crate) async fn deliver(fleet: &Fleet, state: &State, machine: &Machine) -> Result<(), Finding> {
+    let record = Record::of(fleet, Some(state)).await?;
+    let missing = lacking(fleet, state, machine, &record).await?;
+    let (own, peers) = (target(machine), targets(fleet));
+    fleet.hosts.images.library.deliver(&own, &missing, &record.digests, &peers, &fleet.events).await.map(drop)
+}
 
-    async fn lacking(
-        &self,
-        site: &Site,
-        machine: &Machine,
-        node: &WantedNode,
-        record: &Record,
-    ) -> Result<Names, Finding> {
-        let pods = [node.pod_images.clone(), record.supply(site).await?.at_hand].concat();
-        let names = Names { docker: node.docker_images(), pods };
-        self.library.missing(&target(machine), &names, &record.digests).await
-    }
+async fn lacking(fleet: &Fleet, state: &State, machine: &Machine, record: &Record) -> Result<Names, Finding> {
+    let mut names = for_node(&fleet.cluster, &machine.node, &state.images);
+    names.pods.extend(record.supply(fleet).await?.at_hand);
+    fleet.hosts.images.library.missing(&target(machine), &names, &record.digests).await
 }
 
 /// Among a host's images. One of this release speaks this binary's protocol for certain.
@@ -113,15 +101,11 @@ fn choose_seed(tags: impl Iterator<Item = String>) -> Option<String> {
 
 /// The system images of a node's roles. Unlike a plan, this needs no state.
 fn for_node(cluster: &Cluster, node: &Node, system: &SystemImages) -> Names {
+    let components = Component::run_by(&node.roles, cluster.backup.is_some());
     let is_needed = |role| match role {
-        Role::Seed => false,
-        Role::Node | Role::Proxy | Role::Pause => true,
+        Role::Pause => true,
         Role::CoreDns => cluster.dns.built_in,
-        Role::Etcd => node.has(keelson_spec::Role::Etcd),
-        Role::Snapshots => node.has(keelson_spec::Role::Etcd) && cluster.backup.is_some(),
-        Role::ApiServer | Role::ControllerManager | Role::Scheduler => {
-            node.has(keelson_spec::Role::ControlPlane)
-        }
+        _ => components.iter().any(|component| component.image() == role),
     };
     let mut names = Names::default();
     for (role, name) in system.clone().overridden(&cluster.system_images).names {
@@ -129,22 +113,19 @@ fn for_node(cluster: &Cluster, node: &Node, system: &SystemImages) -> Names {
             if role.runs_in_pods() { &mut names.pods } else { &mut names.docker }.push(name);
         }
     }
+    names.docker.sort();
+    names.docker.dedup();
     names
 }
 
-/// The hosts of the file that answered.
-fn members(site: &Site) -> impl Iterator<Item = &Machine> {
-    site.machines.values().filter(|machine| site.cluster.node(machine.name()).is_some())
-}
-
-fn targets(site: &Site) -> Vec<Target<'_>> {
-    site.machines.values().map(target).collect()
+fn targets(fleet: &Fleet) -> Vec<Target<'_>> {
+    fleet.machines.values().map(target).collect()
 }
 
 fn target(machine: &Machine) -> Target<'_> {
     Target {
-        host: &machine.host,
-        probe: &machine.probe,
+        host: &machine.host.connection,
+        probe: &machine.host.probe,
         data_dir: &machine.data_dir,
         docker_socket: &machine.node.docker_socket,
         holds_state: machine.holds_state(),

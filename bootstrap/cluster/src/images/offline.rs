@@ -3,60 +3,61 @@
 use keelson_addons::Addon;
 use keelson_core::{Code, Failure, Finding};
 use keelson_images::same_image;
+use keelson_plan::State;
 use keelson_spec::Role;
 
 use super::record::Record;
-use super::{for_node, members, target, targets};
-use crate::api::{items, text};
-use crate::{Machine, Site, all_ok, each};
+use super::{for_node, target, targets};
+use crate::hosts::Api;
+use crate::{Machine, Fleet, all_ok, each};
 
 /// Names every host that cannot run the bundles' images, and every image that nothing at hand has.
-pub(crate) async fn check(site: &Site, addons: &[Addon]) -> Result<(), Failure> {
-    let record = Record::of(site).await?;
-    let lost = record.supply(site).await?.lost;
+pub(crate) async fn check(fleet: &Fleet, state: &State, addons: &[Addon]) -> Result<(), Failure> {
+    let record = Record::of(fleet, Some(state)).await?;
+    let lost = record.supply(fleet).await?.lost;
     if !lost.is_empty() {
-        site.events.warn(
+        fleet.events.warn(
             Finding::warning(Code::ImageLost, "no host has these application images as they were loaded")
                 .evidence(lost.join("\n"))
                 .remedy("Run `keelson bundle load` with their bundle, or with --prune and a bundle of those still needed."),
         );
     }
-    let has_bundle = site.images.given > 0;
+    let has_bundle = fleet.hosts.images.given > 0;
     let has_way_out = |it: &Machine| it.facts.routes.iter().any(|route| route.destination.prefix_len() == 0);
-    let pulls = !site.cluster.system_images.is_empty() || addons.iter().any(|it| !it.images().is_empty());
-    if !has_bundle && (!pulls || members(site).any(has_way_out)) {
+    let pulls = !fleet.cluster.system_images.is_empty() || addons.iter().any(|it| !it.images().is_empty());
+    if !has_bundle && (!pulls || fleet.listed().any(has_way_out)) {
         return Ok(());
     }
-    let system = &site.standing()?.images;
+    let system = &state.images;
     let lacking = async |it: &Machine| {
-        let names = for_node(&site.cluster, &it.node, system);
-        site.images.library.missing(&target(it), &names, &record.digests).await
+        let names = for_node(&fleet.cluster, &it.node, system);
+        fleet.hosts.images.library.missing(&target(it), &names, &record.digests).await
     };
-    let lacking = all_ok(each(members(site).map(lacking)).await)?;
-    let pulled = on_nodes(site).await;
+    let lacking = all_ok(each(fleet.listed().map(lacking)).await)?;
+    let pulled = on_nodes(fleet).await;
     let names: Vec<_> = (addons.iter().flat_map(Addon::images))
         .filter(|name| !is_pulled(name, &pulled))
         .chain(lacking.into_iter().flat_map(|names| [names.docker, names.pods].concat()))
         .collect();
     let mut errors = Vec::new();
-    match site.images.library.check_available(&names, &record.digests, &targets(site)).await {
+    match fleet.hosts.images.library.check_available(&names, &record.digests, &targets(fleet)).await {
         Ok(()) => {}
         // A host with no default route may still reach a registry on its own network.
-        Err(absent) if !has_bundle || site.cluster.waived_checks.contains(absent.code.as_str()) => {
-            site.events.warn(absent)
+        Err(absent) if !has_bundle || fleet.cluster.waived_checks.contains(absent.code.as_str()) => {
+            fleet.events.warn(absent)
         }
         Err(absent) => errors.push(absent),
     }
-    errors.extend(wrong_architectures(site));
+    errors.extend(wrong_architectures(fleet));
     if errors.is_empty() { Ok(()) } else { Err(errors.into()) }
 }
 
-pub(super) fn wrong_architectures(site: &Site) -> Vec<Finding> {
+pub(super) fn wrong_architectures(fleet: &Fleet) -> Vec<Finding> {
     let check =
-        |it: &Machine| site.images.library.check_architecture(it.name(), &it.host.engine().arch).err();
+        |it: &Machine| fleet.hosts.images.library.check_architecture(it.name(), &it.host.connection.engine().arch).err();
     let took_no_seed =
-        site.missing_hosts().into_iter().filter(|finding| finding.code == Code::WrongArchitecture);
-    members(site).filter_map(check).chain(took_no_seed).collect()
+        fleet.missing_hosts().into_iter().filter(|finding| finding.code == Code::WrongArchitecture);
+    fleet.listed().filter_map(check).chain(took_no_seed).collect()
 }
 
 /// What a node's kubelet says that containerd has, from whatever source.
@@ -67,20 +68,17 @@ struct Pulled {
 }
 
 /// One for each node of the file. Without an API nothing counts as pulled, which can only make the check stricter.
-async fn on_nodes(site: &Site) -> Vec<Pulled> {
-    let nodes = async { site.ready_api().await.ok()?.list("/api/v1/nodes").await.ok() };
+async fn on_nodes(fleet: &Fleet) -> Vec<Pulled> {
+    let nodes = async { fleet.ready_api().await.ok()?.nodes().await.ok() };
     let nodes = nodes.await.unwrap_or_default();
     let mut pulled = Vec::new();
-    for node in &site.cluster.nodes {
-        let own = nodes.iter().filter(|it| text(&it["metadata"]["name"]) == node.name);
-        let images = own.flat_map(|it| items(&it["status"]["images"]));
+    for node in &fleet.cluster.nodes {
+        let own = nodes.iter().filter(|it| it.metadata.name.as_ref() == Some(&node.name));
+        let images = own.flat_map(|it| it.status.iter().flat_map(|status| status.images.iter().flatten()));
         pulled.push(Pulled {
-            holds_state: site.machines.get(&node.name).is_some_and(|machine| machine.holds_state()),
+            holds_state: fleet.machines.get(&node.name).is_some_and(|machine| machine.holds_state()),
             runs_workloads: node.has(Role::Worker),
-            names: images
-                .flat_map(|image| items(&image["names"]))
-                .map(|name| text(name).to_owned())
-                .collect(),
+            names: images.flat_map(|image| image.names.iter().flatten().cloned()).collect(),
         });
     }
     pulled
@@ -95,8 +93,8 @@ fn is_pulled(name: &str, nodes: &[Pulled]) -> bool {
 }
 
 /// Waits until every node's containerd has the chosen application images. Returns why some have not.
-pub(crate) async fn await_applications(site: &Site, chosen: impl Fn(&str) -> bool) -> Vec<Finding> {
-    let supply = async { Record::of(site).await?.supply(site).await };
+pub(crate) async fn await_applications(fleet: &Fleet, state: &State, chosen: impl Fn(&str) -> bool) -> Vec<Finding> {
+    let supply = async { Record::of(fleet, Some(state)).await?.supply(fleet).await };
     let names: Vec<_> = match supply.await {
         Ok(supply) => supply.at_hand.into_iter().filter(|name| chosen(name)).collect(),
         Err(finding) => return vec![finding],
@@ -105,8 +103,8 @@ pub(crate) async fn await_applications(site: &Site, chosen: impl Fn(&str) -> boo
         return Vec::new();
     }
     let imported =
-        async |it: &Machine| keelson_airgap::await_kept(&target(it), &names, &site.events).await.err();
-    each(members(site).map(imported)).await.into_iter().flatten().collect()
+        async |it: &Machine| keelson_airgap::await_kept(&target(it), &names, &fleet.events).await.err();
+    each(fleet.listed().map(imported)).await.into_iter().flatten().collect()
 }
 
 #[cfg(test)]

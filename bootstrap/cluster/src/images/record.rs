@@ -11,7 +11,8 @@ use keelson_images::{Reference, Role, SystemImages};
 use keelson_plan::State;
 
 use super::target;
-use crate::{Machine, Site, each};
+use crate::hosts::ImageRecord;
+use crate::{Machine, Fleet, each};
 
 /// By canonical name.
 type Listing = BTreeMap<String, Stored>;
@@ -36,29 +37,25 @@ pub(super) struct Supply {
     pub lost: Vec<String>,
 }
 
-/// The state's next `image_digests`, for a cluster that is to run `system`.
-pub(crate) async fn digests(site: &Site, system: &SystemImages) -> Result<BTreeMap<String, String>, Finding> {
-    let needed = Record::of(site).await?.needed(site, Some(system)).await?;
-    Ok(settled(site.state().map(|state| &state.image_digests), needed))
-}
-
-/// The state's next `application_images`.
-pub(crate) async fn applications(site: &Site) -> Result<BTreeSet<String>, Finding> {
-    Ok(Record::of(site).await?.applications)
+/// For a cluster that goes from `base` to running `system`.
+pub(crate) async fn next_record(fleet: &Fleet, base: Option<&State>, system: &SystemImages) -> Result<ImageRecord, Finding> {
+    let record = Record::of(fleet, base).await?;
+    let needed = record.needed(fleet, base, Some(system)).await?;
+    Ok(ImageRecord { digests: settled(base.map(|state| &state.image_digests), needed), applications: record.applications })
 }
 
 /// The state once the bundles are loaded. `None` if there is no cluster, or its record stays as it is.
 pub(super) async fn after_load(
-    site: &Site,
+    fleet: &Fleet,
     system: Option<&SystemImages>,
     prune: bool,
 ) -> Result<Option<State>, Finding> {
-    let Some(state) = site.state() else { return Ok(None) };
-    let mut record = Record::of(site).await?;
+    let Some(state) = fleet.state() else { return Ok(None) };
+    let mut record = Record::of(fleet, Some(state)).await?;
     if prune {
-        record.applications = bundled_applications(site);
+        record.applications = bundled_applications(fleet);
     }
-    let needed = record.needed(site, system).await?;
+    let needed = record.needed(fleet, Some(state), system).await?;
     let next = state.changed(|next| {
         next.image_digests = if prune { needed } else { settled(Some(&state.image_digests), needed) };
         next.application_images = Some(record.applications);
@@ -69,18 +66,18 @@ pub(super) async fn after_load(
 
 impl Record {
     /// The state's, with the applications of the bundles at hand. A bundle's digests come before the record's.
-    pub async fn of(site: &Site) -> Result<Self, Finding> {
-        let mut record = site.state().map_or_else(Self::default, |state| Self {
+    pub async fn of(fleet: &Fleet, state: Option<&State>) -> Result<Self, Finding> {
+        let mut record = state.map_or_else(Self::default, |state| Self {
             digests: state.image_digests.clone(),
             applications: state.application_images.clone().unwrap_or_default(),
         });
-        let has_record = site.state().is_some_and(|state| state.application_images.is_some());
+        let has_record = state.is_some_and(|state| state.application_images.is_some());
         // A restore onto hosts with no cluster brings a record that knows nothing of what they were loaded with.
-        let began_with_cluster = site.stored_state().is_some();
+        let began_with_cluster = fleet.state().is_some();
         if !has_record || !began_with_cluster {
-            record.learn(&believed(stores(site).await)?);
+            record.learn(&believed(stores(fleet).await)?);
         }
-        record.applications.extend(bundled_applications(site));
+        record.applications.extend(bundled_applications(fleet));
         Ok(record)
     }
 
@@ -92,30 +89,30 @@ impl Record {
     }
 
     /// The digests of the applications, of `system`, and of the system images that the cluster runs now.
-    async fn needed(&self, site: &Site, system: Option<&SystemImages>) -> Result<Digests, Finding> {
+    async fn needed(&self, fleet: &Fleet, state: Option<&State>, system: Option<&SystemImages>) -> Result<Digests, Finding> {
         let running =
-            site.state().into_iter().flat_map(|state| [Some(&state.images), state.upgrading_from.as_ref()]);
+            state.into_iter().flat_map(|state| [Some(&state.images), state.upgrading_from.as_ref()]);
         let roles = running.chain([system]).flatten().flat_map(|images| &images.names);
         // The seed goes straight into Docker, and no store has it.
         let system_names = roles.filter(|(role, _)| **role != Role::Seed).map(|(_, name)| name);
-        let overrides = canonical(site.cluster.system_images.values());
+        let overrides = canonical(fleet.cluster.system_images.values());
         let names = canonical(system_names.chain(&overrides).chain(&self.applications));
         let mut needed = Digests::new();
         for name in names {
-            let mut digest = site.images.library.digest(&name).or_else(|| self.digests.get(&name).cloned());
+            let mut digest = fleet.hosts.images.library.digest(&name).or_else(|| self.digests.get(&name).cloned());
             // One from a registry reaches the stores only after this, and would change the state again next time.
             if digest.is_none() && !overrides.contains(&name) {
-                digest = agreed(&name, &believed(stores(site).await)?);
+                digest = agreed(&name, &believed(stores(fleet).await)?);
             }
             needed.extend(digest.map(|digest| (name, digest)));
         }
         Ok(needed)
     }
 
-    pub async fn supply(&self, site: &Site) -> Result<Supply, Finding> {
+    pub async fn supply(&self, fleet: &Fleet) -> Result<Supply, Finding> {
         let mut supply = Supply::default();
         for name in &self.applications {
-            let is_at_hand = site.images.library.has(name) || self.is_stored(name, stores(site).await)?;
+            let is_at_hand = fleet.hosts.images.library.has(name) || self.is_stored(name, stores(fleet).await)?;
             if is_at_hand { &mut supply.at_hand } else { &mut supply.lost }.push(name.clone());
         }
         Ok(supply)
@@ -133,8 +130,8 @@ impl Record {
     }
 }
 
-fn bundled_applications(site: &Site) -> BTreeSet<String> {
-    canonical(site.images.bundled_applications().iter())
+fn bundled_applications(fleet: &Fleet) -> BTreeSet<String> {
+    canonical(fleet.hosts.images.bundled_applications().iter())
 }
 
 /// A name that is none is left for the delivery to refuse.
@@ -142,12 +139,12 @@ fn canonical<'a>(names: impl Iterator<Item = &'a String>) -> BTreeSet<String> {
     names.map(|name| name.parse::<Reference>().map_or_else(|_| name.clone(), |it| it.canonical())).collect()
 }
 
-async fn stores(site: &Site) -> &[HostStore] {
+async fn stores(fleet: &Fleet) -> &[HostStore] {
     let read = async |machine: &Machine| HostStore {
         holds_state: machine.holds_state(),
         listing: keelson_airgap::stored(&target(machine)).await,
     };
-    site.images.stores.get_or_init(|| Box::pin(each(site.machines.values().map(read)))).await
+    fleet.hosts.images.stores.get_or_init(|| Box::pin(each(fleet.machines.values().map(read)))).await
 }
 
 /// What the hosts with the state list. Fails if one of them could not be read.

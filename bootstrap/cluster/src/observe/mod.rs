@@ -1,166 +1,159 @@
-//! Looks at the hosts, etcd and the API. It changes nothing.
+//! Looks at the hosts, etcd and the API, as far as a goal needs. It changes nothing.
 
-mod etcd;
+pub mod restores;
 
 use std::collections::BTreeMap;
 
-use keelson_addons::{Addon, Change};
-use keelson_core::{Failure, Finding};
+use k8s_openapi::api::core::v1::{self, Node};
+use keelson_core::{Code, Failure, Finding};
+use keelson_plan::goals::{AddonScope, Looks};
 use keelson_plan::labels::{CORDONED, Marks, OWNED};
-use keelson_plan::{ApiSeen, Component, ContainerSeen, ETCD_LOG, HostSeen, Seen, Wanted, access};
+use keelson_plan::{ApiSeen, Component, ContainerSeen, HostSeen, Seen, State};
 use keelson_spec::Taint;
-use serde_json::Value;
+use kube::ResourceExt;
 
-pub use self::etcd::{etcd, etcd_when_known};
-use crate::api::{Api, ApiError, items, text};
-use crate::containers::{self, previous_name};
-use crate::{Machine, Site, all_ok, each};
+use crate::health::etcd::{self, EtcdView};
+use crate::health::log::{self, LOG_LINES};
+use crate::hosts::{Api, ApiOf, Host, Hosts, Platform};
+use crate::{Fleet, Machine, each};
 
-pub struct Observation {
-    pub seen: Seen,
-    /// What applying the addons would change. Empty while no API server can say.
-    pub addon_changes: Vec<Change>,
-}
-
-/// An election takes a second or two, and what is taken for down is restarted all at once.
-const LOOKS_BEFORE_DOWN: usize = 4;
-
-pub async fn observe(site: &Site, wanted: &Wanted, addons: &[Addon]) -> Result<Observation, Failure> {
-    for _ in 1..LOOKS_BEFORE_DOWN {
-        let observed = look(site, wanted, addons).await?;
-        let is_at_risk = |(name, host): (&String, &HostSeen)| {
-            let wanted = wanted.nodes.get(name).into_iter().flat_map(|node| &node.containers);
-            wanted.filter(|(component, _)| matches!(component, Component::Etcd | Component::ApiServer)).any(
-                |(component, wanted)| {
-                    host.containers
-                        .get(component)
-                        .is_some_and(|seen| !seen.works && seen.hash != wanted.hash())
-                },
-            )
-        };
-        if !observed.seen.hosts.iter().any(is_at_risk) {
-            return Ok(observed);
-        }
-        await_election(site).await?;
-    }
-    look(site, wanted, addons).await
-}
-
-/// Gives etcd the time that it may need to elect a leader.
-pub async fn await_election(site: &Site) -> Result<(), Failure> {
-    let (_, election_timeout) = site.standing()?.tuning.raft();
-    tokio::time::sleep(std::time::Duration::from_millis(u64::from(election_timeout) * 2)).await;
-    Ok(())
-}
-
-async fn look(site: &Site, wanted: &Wanted, addons: &[Addon]) -> Result<Observation, Failure> {
-    let hosts = each(site.machines.values().map(|machine| host(site, machine, wanted)));
-    let (hosts, etcd) = tokio::join!(hosts, etcd_when_known(site));
-    let etcd = etcd?;
-    if let Some(split) = etcd.split {
-        return Err(split.into());
-    }
-    let mut hosts: BTreeMap<_, _> = all_ok(hosts)?.into_iter().collect();
-    for (name, host) in &mut hosts {
-        if let Some(container) = host.containers.get_mut(&Component::Etcd) {
-            container.works &= etcd.answering.contains(name);
-        }
-    }
-    let serving =
-        hosts.iter().find(|(_, host)| host.containers.get(&Component::ApiServer).is_some_and(|it| it.works));
-    let (api, addon_changes) = match serving.and_then(|(name, _)| site.api_on(name)) {
-        Some(api) => cluster(api, addons).await.map(|(seen, changes)| (Some(seen), changes))?,
-        None => (None, Vec::new()),
+/// `state` is the one that the goal works from. A worker that stops answering is left out from here on.
+pub async fn observe<H: Platform>(fleet: &mut Fleet<H>, looks: Looks, state: Option<&State>) -> Result<Seen, Failure> {
+    let (found, restores, view) = {
+        let fleet = &*fleet;
+        let look = async |machine: &Machine<H>| (machine.name().to_owned(), Box::pin(host(fleet, machine, looks, state)).await);
+        let restores = async { if looks.restores { restores::observe(fleet).await } else { Ok(Default::default()) } };
+        let view = async { if looks.etcd { Some(Box::pin(etcd::view(fleet)).await) } else { None } };
+        tokio::join!(each(fleet.machines.values().map(look)), Box::pin(restores), view)
     };
-    let stored_version = site.stored_state().map(|state| state.images.kubernetes);
-    Ok(Observation { seen: Seen { hosts, etcd: etcd.seen, api, stored_version }, addon_changes })
+    let (mut hosts, mut failures) = (BTreeMap::new(), Vec::new());
+    for (name, seen) in found {
+        match seen {
+            Ok(seen) => drop(hosts.insert(name, seen)),
+            Err(why) if fleet.machines.get(&name).is_some_and(Machine::is_worker) => fleet.leave_out(&name, why),
+            Err(why) => failures.push(why),
+        }
+    }
+    if !failures.is_empty() {
+        return Err(failures.into());
+    }
+    let mut seen = Seen {
+        hosts,
+        unreachable: fleet.unreachable.clone(),
+        restores: restores?,
+        stored_version: fleet.state().map(|state| state.images.kubernetes),
+        ..Seen::default()
+    };
+    let Some(view) = view else { return Ok(seen) };
+    for (name, host) in &mut seen.hosts {
+        host.containers.entry(Component::Etcd).and_modify(|it| it.works &= view.answering.contains(name));
+    }
+    if let Some((state, addons)) = state.zip(looks.cluster) {
+        let serves = |host: &HostSeen| host.containers.get(&Component::ApiServer).is_some_and(|it| it.works);
+        let api = seen.hosts.iter().find(|(_, host)| serves(host)).and_then(|(name, _)| fleet.api_on(name));
+        let in_api = async {
+            match api {
+                Some(api) => Box::pin(cluster(fleet, api, state, addons)).await.map(Some),
+                None => Ok(None),
+            }
+        };
+        let (api, ()) = tokio::join!(in_api, Box::pin(note_etcd_data(fleet, &view, &mut seen)));
+        seen.api = api?;
+    }
+    seen.etcd_fault = view.split.or(seen.etcd_fault);
+    seen.etcd = view.seen;
+    Ok(seen)
 }
 
-async fn host(site: &Site, machine: &Machine, wanted: &Wanted) -> Result<(String, HostSeen), Finding> {
+async fn host<H: Platform>(fleet: &Fleet<H>, machine: &Machine<H>, looks: Looks, state: Option<&State>) -> Result<HostSeen, Finding> {
+    let mut seen = HostSeen {
+        address: fleet.addresses.get(machine.name()).copied(),
+        traits: machine.traits(),
+        is_holder: machine.holds_state(),
+        ..HostSeen::default()
+    };
+    let containers = async { if looks.containers { containers(machine).await } else { Ok(BTreeMap::new()) } };
     let missing = async {
-        match wanted.nodes.get(machine.name()) {
-            Some(node) => site.images.missing(site, machine, node).await,
+        let needs_images = looks.images && (looks.cluster.is_some() || !machine.is_worker());
+        match state.filter(|_| needs_images && fleet.cluster.node(machine.name()).is_some()) {
+            Some(state) => H::missing_images(fleet, state, machine).await,
             None => Ok(Vec::new()),
         }
     };
-    let (listed, state, has_etcd_data, missing_images) = tokio::try_join!(
-        containers::list(&machine.host),
-        machine.read_state(),
-        machine.has_etcd_data(),
-        missing
-    )?;
-    let mut containers = BTreeMap::new();
-    for component in Component::ALL {
-        let named = |name: String| listed.iter().find(|container| container.name == name);
-        let (current, previous) = (named(component.container_name()), named(previous_name(component)));
-        let mut works = current.is_some_and(|container| container.running);
-        if let Some(api) = site.api_on(machine.name()).filter(|_| works && component == Component::ApiServer)
-        {
-            works = api.ready().await.is_ok();
-        }
-        if current.or(previous).is_some() {
-            let hash = current.map_or("", |container| container.hash()).to_owned();
-            containers.insert(component, ContainerSeen { hash, works, unsettled: previous.is_some() });
-        }
-    }
-    let has_runtime = machine.probe.exists(&machine.path("runtime")).await?;
-    // Two runs that were cut off can each have written their own state under one number.
-    let is_wanted = |copy: &keelson_plan::State| Some(copy) == site.state();
-    let state_generation = state.map(|copy| copy.ok().filter(is_wanted).map_or(0, |copy| copy.generation));
-    Ok((
-        machine.name().to_owned(),
-        HostSeen { containers, missing_images, state_generation, has_etcd_data, has_runtime },
-    ))
-}
-
-impl Machine {
-    /// The directory alone is there before a member first starts.
-    pub(crate) async fn has_etcd_data(&self) -> Result<bool, Finding> {
-        Ok(self.probe.list(&self.path(ETCD_LOG)).await?.iter().any(|file| file.name.ends_with(".wal")))
-    }
-}
-
-async fn cluster(api: &Api, addons: &[Addon]) -> Result<(ApiSeen, Vec<Change>), Finding> {
-    let lists = async {
-        let lists = tokio::try_join!(api.list("/api/v1/nodes"), has_access(api));
-        lists.map_err(|error| error.finding("list the Nodes"))
+    let Some(state) = state.filter(|_| looks.cluster.is_some()) else {
+        (seen.containers, seen.missing_images) = tokio::try_join!(containers, missing)?;
+        return Ok(seen);
     };
-    let ((nodes, access_granted), changes) =
-        tokio::try_join!(lists, keelson_addons::pending(&api.client, addons))?;
-    let name = |node: &Value| text(&node["metadata"]["name"]).to_owned();
-    let seen = ApiSeen {
-        nodes: nodes.iter().map(|node| (name(node), marks(node))).collect(),
-        cordoned: nodes
-            .iter()
-            .filter(|node| node["metadata"]["annotations"][CORDONED].is_string())
-            .map(name)
-            .collect(),
+    let runtime = machine.path("runtime");
+    let copy;
+    (seen.containers, seen.missing_images, copy, seen.has_etcd_data, seen.has_runtime) =
+        tokio::try_join!(containers, missing, machine.read_state(), machine.has_etcd_data(), machine.host.exists(&runtime))?;
+    seen.state_generation = copy.map(|copy| copy.ok().filter(|copy| copy == state).map_or(0, |copy| copy.generation));
+    if let Some((server, api)) = seen.containers.get_mut(&Component::ApiServer).zip(fleet.api_on(machine.name())) {
+        server.works = server.works && api.ready().await.is_ok();
+    }
+    if state.former_holders.contains_key(machine.name()) {
+        let snapshots = machine.host.list(&keelson_plan::snapshot_directory(&fleet.cluster)).await?;
+        seen.keeps_snapshots = snapshots.iter().any(|entry| !entry.is_dir);
+    }
+    Ok(seen)
+}
+
+/// Each that runs counts as working.
+pub async fn containers<H: Hosts>(machine: &Machine<H>) -> Result<BTreeMap<Component, ContainerSeen>, Finding> {
+    let listed = machine.host.containers().await?;
+    let named = |name: String| listed.iter().find(|container| container.name == name);
+    let seen = |component: Component| {
+        let (current, previous) = (named(component.container_name()), named(component.previous_name()));
+        current.or(previous)?;
+        let (hash, works) = current.map_or(("", false), |container| (container.hash(), container.running));
+        Some((component, ContainerSeen { hash: hash.to_owned(), works, unsettled: previous.is_some() }))
+    };
+    Ok(Component::ALL.into_iter().filter_map(seen).collect())
+}
+
+/// Only a quorum can say that one member's data is at fault, and give it other data.
+async fn note_etcd_data<H: Platform>(fleet: &Fleet<H>, view: &EtcdView, seen: &mut Seen) {
+    if view.seen.members().is_none() || view.split.is_some() {
+        return;
+    }
+    let mut damaged = Vec::new();
+    if view.answering.len() > 1 {
+        let survey = etcd::survey(fleet, &view.answering).await;
+        damaged = etcd::outvoted(fleet, &survey);
+        let diverged = etcd::data_faults(fleet, &survey).into_iter().find(|finding| finding.code == Code::EtcdDiverged);
+        seen.etcd_fault = diverged.filter(|_| damaged.is_empty());
+    }
+    for (name, host) in &mut seen.hosts {
+        let is_down = host.has_etcd_data && host.containers.get(&Component::Etcd).is_some_and(|member| !member.works);
+        host.is_etcd_data_damaged = damaged.contains(name);
+        if let Some(machine) = fleet.machines.get(name).filter(|_| is_down) {
+            let log = machine.host.log_tail(&Component::Etcd.container_name(), LOG_LINES).await;
+            host.is_etcd_data_damaged = log::etcd_data_fault(&log).is_some();
+        }
+    }
+}
+
+async fn cluster<H: Platform>(fleet: &Fleet<H>, api: &ApiOf<H>, state: &State, addons: AddonScope) -> Result<ApiSeen, Failure> {
+    let lists = async { Ok(tokio::try_join!(api.nodes(), api.has_access()).map_err(|error| error.finding("list the Nodes"))?) };
+    let ((nodes, access_granted), changes) = tokio::try_join!(lists, H::addon_changes(fleet, state, addons))?;
+    Ok(ApiSeen {
+        nodes: nodes.iter().map(|node| (node.name_any(), marks(node))).collect(),
+        cordoned: nodes.iter().filter(|node| node.annotations().contains_key(CORDONED)).map(Node::name_any).collect(),
         access_granted,
-        addon_changes: changes.iter().map(ToString::to_string).collect(),
-    };
-    Ok((seen, changes))
+        addon_consents: changes.iter().filter_map(|change| change.consent.clone()).collect(),
+        addon_changes: changes.into_iter().map(|change| change.description).collect(),
+    })
 }
 
-/// Whether the cluster has all of the components' rights, as this release writes them.
-pub async fn has_access(api: &Api) -> Result<bool, ApiError> {
-    let (objects, digest) = access::objects();
-    let [roles, bindings] = ["clusterroles", "clusterrolebindings"].map(|kind| {
-        format!("/apis/rbac.authorization.k8s.io/v1/{kind}?labelSelector={}%3D{digest}", access::LABEL)
-    });
-    let (roles, bindings) = tokio::try_join!(api.list(&roles), api.list(&bindings))?;
-    Ok(roles.len() + bindings.len() == objects.len())
+pub fn marks(node: &Node) -> Marks {
+    Marks { labels: node.labels().clone(), taints: taints(node).map(taint).collect(), owned: node.annotations().get(OWNED).cloned() }
 }
 
-pub fn marks(node: &Value) -> Marks {
-    let labels = node["metadata"]["labels"].as_object().into_iter().flatten();
-    Marks {
-        labels: labels.map(|(key, value)| (key.clone(), text(value).to_owned())).collect(),
-        taints: items(&node["spec"]["taints"]).map(taint).collect(),
-        owned: node["metadata"]["annotations"][OWNED].as_str().map(str::to_owned),
-    }
+pub fn taints(node: &Node) -> impl Iterator<Item = &v1::Taint> {
+    node.spec.iter().flat_map(|spec| spec.taints.iter().flatten())
 }
 
-pub fn taint(taint: &Value) -> Taint {
-    let field = |name: &str| text(&taint[name]).to_owned();
-    Taint { key: field("key"), value: field("value"), effect: field("effect") }
+pub fn taint(taint: &v1::Taint) -> Taint {
+    Taint { key: taint.key.clone(), value: taint.value.clone().unwrap_or_default(), effect: taint.effect.clone() }
 }

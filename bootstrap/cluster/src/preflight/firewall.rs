@@ -13,7 +13,7 @@ use keelson_spec::{Cluster, Node, Role};
 use super::ports::{self, BRIDGE, ETCD_CLIENTS, ETCD_PEERS, KUBELET, TUNNEL};
 use super::some_of;
 use super::survey::Survey;
-use crate::{Site, each};
+use crate::{Fleet, each};
 
 /// Pods may use any port, and this is the canaries'.
 const BETWEEN_PODS: Port = Port::Tcp(7);
@@ -205,17 +205,17 @@ pub fn check(cluster: &Cluster, survey: &Survey) -> Vec<Finding> {
 }
 
 /// For a standing cluster whose pod network fails. Either end of a path may be at fault, so all hosts are asked.
-pub(crate) async fn instructions_for_all(site: &Site) -> Option<String> {
+pub(crate) async fn instructions_for_all(fleet: &Fleet) -> Option<String> {
     let mut all = Vec::new();
-    for node in &site.cluster.nodes {
-        all.extend(site.addresses.get(&node.name).map(|address| Member { node, address: *address }));
+    for node in &fleet.cluster.nodes {
+        all.extend(fleet.addresses.get(&node.name).map(|address| Member { node, address: *address }));
     }
     let (all, mut asking) = (&all, Vec::new());
     for member in all {
-        let Some(machine) = site.machines.get(&member.node.name) else { continue };
+        let Some(machine) = fleet.machines.get(&member.node.name) else { continue };
         asking.push(async move {
-            let found = obstacles(&site.cluster, *member, &machine.facts, &machine.probe, all).await;
-            instructions(&site.cluster, &member.node.name, &found.all())
+            let found = obstacles(&fleet.cluster, *member, &machine.facts, &machine.host.probe, all).await;
+            instructions(&fleet.cluster, &member.node.name, &found.all())
         });
     }
     let mut texts: Vec<_> = each(asking).await.into_iter().flatten().collect();

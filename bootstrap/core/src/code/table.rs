@@ -490,6 +490,12 @@ codes! {
         EtcdJoinHeld = "etcd-join-held",
             "etcd admits no member while one is down.",
             "Bring that one back, or take it out of the file.";
+        ApiAtRisk = "api-at-risk",
+            "Stopping an API server would leave none that works, although the file has another.",
+            "Bring the other control planes back, or take them out of the file.";
+        ClusterDiffers = "cluster-differs",
+            "The cluster does not run what the file, read by this keelson, says.",
+            "See `keelson up --dry-run`, and run `keelson up`.";
         QuorumAtRisk = "quorum-at-risk",
             "Restarting or removing a member would leave no healthy majority.",
             "Bring back the others first.";
@@ -554,7 +560,7 @@ codes! {
             "A certificate ends within 90 days.",
             "Run `keelson up`, or `cert rotate`.";
         CertificateExpired = "certificate-expired",
-            "A certificate has ended.",
+            "A certificate or a CA has expired.",
             "The same; both work with the API down.";
         CertificateNotIssued = "certificate-not-issued",
             "A key or certificate could not be made.",
@@ -571,6 +577,9 @@ codes! {
         EtcdStateUnknown = "etcd-state-unknown",
             "A member has a leader, and calls to it fail. Nothing is restarted on so little.",
             "Run the command again, or `keelson doctor`.";
+        EtcdDataDamaged = "etcd-data-damaged",
+            "A member cannot open its data, or that data is no longer of this cluster.",
+            "While the others have quorum, `keelson up` replaces it. Otherwise restore a snapshot.";
         EtcdDataMissing = "etcd-data-missing",
             "A member's data is gone, as when its disk is not mounted, so Docker does not start it.",
             "Mount the disk and run `keelson up`, or restore a snapshot.";

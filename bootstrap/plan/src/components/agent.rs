@@ -1,6 +1,5 @@
 use keelson_core::Finding;
 use keelson_core::node::{AgentConfig, AgentNetwork, Vxlan};
-use keelson_images::Role as Image;
 use keelson_spec::{Backend, Extras, Role};
 use serde_json::json;
 
@@ -36,7 +35,7 @@ pub fn container(setting: &Setting) -> Result<Container, Finding> {
         dns_domain: cluster.dns.domain.clone(),
         proxy_modules: proxy_modules(&cluster.kube_proxy),
     };
-    let mut agent = Builder::new(setting, Component::Agent, Image::Node)?;
+    let mut agent = Builder::new(setting, Component::Agent)?;
     agent.keelson(&["node", "agent", "--data-dir", &cluster.data_dir()]);
     agent.file("agent.json", format!("{:#}", json!(config)));
     agent.kubeconfig(Identity::Agent)?;

@@ -1,16 +1,16 @@
 use keelson_core::Finding;
-use keelson_images::Role as Image;
+use keelson_images::KubernetesVersion;
 use keelson_spec::Audit;
 use serde_json::json;
 
 use super::builder::Builder;
 use super::{Setting, admission};
 use crate::state::Identity;
-use crate::{Component, Container, ENCRYPTION_FILE, access, version};
+use crate::{Component, Container, ENCRYPTION_FILE, access};
 
 pub fn container(setting: &Setting) -> Result<Container, Finding> {
     let Setting { cluster, state, .. } = setting;
-    let mut api = Builder::new(setting, Component::ApiServer, Image::ApiServer)?;
+    let mut api = Builder::new(setting, Component::ApiServer)?;
     // Spends less of its start collecting garbage, for half as much heap again.
     if !cluster.api_server.extras.env.iter().any(|entry| entry.starts_with("GOGC=")) {
         api.container.env.push("GOGC=200".to_owned());
@@ -27,7 +27,7 @@ pub fn container(setting: &Setting) -> Result<Container, Finding> {
     api.flag("shutdown-watch-termination-grace-period", "1s");
     api.flag("shutdown-send-retry-after", true);
 
-    let authority = &state.kubernetes_authority;
+    let authority = &state.kubernetes_ca;
     api.identity(Identity::ApiServer, "tls-cert-file", "tls-private-key-file")?;
     let chain = authority
         .bridges
@@ -40,7 +40,7 @@ pub fn container(setting: &Setting) -> Result<Container, Finding> {
     let servers: Vec<_> =
         setting.peers.etcd.iter().map(|address| format!("https://{address}:2379")).collect();
     api.flag("etcd-servers", servers.join(","));
-    api.file_flag("etcd-cafile", "etcd-ca.crt", state.etcd_authority.bundle());
+    api.file_flag("etcd-cafile", "etcd-ca.crt", state.etcd_ca.bundle());
     api.identity(Identity::ApiToEtcd, "etcd-certfile", "etcd-keyfile")?;
     if state.tuning != crate::Tuning::Normal {
         api.flag("etcd-healthcheck-timeout", "15s");
@@ -91,7 +91,7 @@ fn aggregation(api: &mut Builder, setting: &Setting) -> Result<(), Finding> {
     api.file_flag(
         "requestheader-client-ca-file",
         "front-proxy-ca.crt",
-        setting.state.front_proxy_authority.bundle(),
+        setting.state.front_proxy_ca.bundle(),
     );
     api.flag("requestheader-allowed-names", Identity::FrontProxy.name());
     api.flag("requestheader-username-headers", "X-Remote-User");
@@ -109,7 +109,7 @@ fn limit_anonymous_callers(api: &mut Builder, setting: &Setting) {
     }
     // Only a configuration file can name paths. It is refused beside OIDC flags, and before Kubernetes 1.32.
     let has_oidc_flags = flags().any(|flag| flag.starts_with("oidc-"));
-    if has_oidc_flags || version::is_older(&setting.state.images.kubernetes, "1.32") {
+    if has_oidc_flags || setting.state.images.kubernetes < KubernetesVersion::new(1, 32, 0) {
         return api.flag("anonymous-auth", false);
     }
     let paths = ["/healthz", "/livez", "/readyz"].map(|path| json!({"path": path}));

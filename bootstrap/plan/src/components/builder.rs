@@ -4,13 +4,12 @@ use std::collections::BTreeMap;
 
 use keelson_core::node::files_link;
 use keelson_core::{Finding, Secret};
-use keelson_images::Role as Image;
 use keelson_spec::Extras;
 use serde_json::Value;
 
 use super::Setting;
 use crate::state::Identity;
-use crate::{Component, Container, FILES_MOUNT};
+use crate::{Component, Container, DockerSettings, FILES_MOUNT};
 
 pub(super) struct Builder<'a> {
     setting: &'a Setting<'a>,
@@ -20,22 +19,23 @@ pub(super) struct Builder<'a> {
 
 impl<'a> Builder<'a> {
     /// Runs the program that has the component's name, where upstream's images have it.
-    pub fn new(setting: &'a Setting<'a>, component: Component, image: Image) -> Result<Self, Finding> {
+    pub fn new(setting: &'a Setting<'a>, component: Component) -> Result<Self, Finding> {
         let container = Container {
             component,
-            image: setting.image(image)?,
+            image: setting.image(component.image())?,
             command: vec![format!("/usr/local/bin/{component}")],
             env: Vec::new(),
             binds: Vec::new(),
             required_directory: None,
             files: BTreeMap::new(),
+            docker: DockerSettings::of(component, setting.traits),
         };
         Ok(Self { setting, container, flags: BTreeMap::new() })
     }
 
     /// Runs the program of the component's name in the host's file system, through the launcher.
     pub fn launched(setting: &'a Setting<'a>, component: Component) -> Result<Self, Finding> {
-        let mut builder = Self::new(setting, component, Image::Node)?;
+        let mut builder = Self::new(setting, component)?;
         builder.keelson(&[
             "node",
             "run",

@@ -1,17 +1,17 @@
 //! The controller manager and the scheduler.
 
 use keelson_core::Finding;
-use keelson_images::Role as Image;
 use keelson_spec::Extras;
 
 use super::Setting;
 use super::builder::Builder;
 use crate::state::Identity;
+use crate::tuning::LeaderLease;
 use crate::{Component, Container};
 
 pub fn manager(setting: &Setting) -> Result<Container, Finding> {
     let Setting { cluster, state, .. } = setting;
-    let mut manager = Builder::new(setting, Component::ControllerManager, Image::ControllerManager)?;
+    let mut manager = Builder::new(setting, Component::ControllerManager)?;
     elected_client(&mut manager, setting, Identity::ControllerManager, &cluster.controller_manager)?;
     manager.flag("cluster-name", &cluster.name);
     manager.flag("allocate-node-cidrs", true);
@@ -28,7 +28,7 @@ pub fn manager(setting: &Setting) -> Result<Container, Finding> {
         "service-account.key",
         state.service_account.private.expose(),
     );
-    let authority = &state.kubernetes_authority;
+    let authority = &state.kubernetes_ca;
     manager.file_flag("root-ca-file", "ca.crt", authority.bundle());
     manager.file_flag("cluster-signing-cert-file", "signer.crt", &authority.signer.0.pem);
     manager.file_flag("cluster-signing-key-file", "signer.key", authority.signer.0.key.expose());
@@ -39,7 +39,7 @@ pub fn manager(setting: &Setting) -> Result<Container, Finding> {
 }
 
 pub fn scheduler(setting: &Setting) -> Result<Container, Finding> {
-    let mut scheduler = Builder::new(setting, Component::Scheduler, Image::Scheduler)?;
+    let mut scheduler = Builder::new(setting, Component::Scheduler)?;
     elected_client(&mut scheduler, setting, Identity::Scheduler, &setting.cluster.scheduler)?;
     Ok(scheduler.finish(&setting.cluster.scheduler))
 }
@@ -57,12 +57,12 @@ fn elected_client(
     builder.flag("bind-address", "127.0.0.1");
     builder.flag("profiling", false);
     builder.identity(identity, "tls-cert-file", "tls-private-key-file")?;
-    builder.file_flag("client-ca-file", "ca.crt", setting.state.kubernetes_authority.bundle());
+    builder.file_flag("client-ca-file", "ca.crt", setting.state.kubernetes_ca.bundle());
     // Otherwise it exits if it starts before the API server has published the front proxy's authority.
     builder.flag("authentication-skip-lookup", true);
     // The three constrain each other, so a user who sets one takes over all.
-    let (duration, renew, retry) = setting.state.tuning.lease();
-    let lease = [("lease-duration", duration), ("renew-deadline", renew), ("retry-period", retry)]
+    let LeaderLease { duration, renew_deadline, retry_period } = setting.state.tuning.leader_lease();
+    let lease = [("lease-duration", duration), ("renew-deadline", renew_deadline), ("retry-period", retry_period)]
         .map(|(name, seconds)| (format!("leader-elect-{name}"), format!("{seconds}s")));
     if !lease.iter().any(|(flag, _)| extras.args.contains_key(flag)) {
         lease.iter().for_each(|(flag, value)| builder.flag(flag, value));

@@ -2,16 +2,16 @@
 //! step that founds or joins passes it, and one member more or less restarts nobody.
 
 use keelson_core::Finding;
-use keelson_images::Role as Image;
 
 use super::Setting;
 use super::builder::Builder;
 use crate::state::Identity;
+use crate::tuning::Raft;
 use crate::{Component, Container, ETCD_LOG, peer_url};
 
 pub fn container(setting: &Setting) -> Result<Container, Finding> {
     let Setting { cluster, address, state, .. } = setting;
-    let mut etcd = Builder::new(setting, Component::Etcd, Image::Etcd)?;
+    let mut etcd = Builder::new(setting, Component::Etcd)?;
     etcd.container.binds.push(format!("{}/etcd:/var/lib/etcd", cluster.data_dir()));
     // A founder keeps its founding settings for as long as its container lasts. Started at boot without its
     // disk, it would found an empty cluster.
@@ -26,25 +26,27 @@ pub fn container(setting: &Setting) -> Result<Container, Finding> {
     etcd.flag("listen-metrics-urls", "http://127.0.0.1:2381");
     for side in ["", "peer-"] {
         etcd.identity(Identity::Etcd, &format!("{side}cert-file"), &format!("{side}key-file"))?;
-        etcd.file_flag(&format!("{side}trusted-ca-file"), "etcd-ca.crt", state.etcd_authority.bundle());
+        etcd.file_flag(&format!("{side}trusted-ca-file"), "etcd-ca.crt", state.etcd_ca.bundle());
         etcd.flag(&format!("{side}client-cert-auth"), true);
     }
     etcd.flag("snapshot-count", 10_000);
     // The API server's watch cache needs these to stay current on quiet resources.
     etcd.flag("experimental-watch-progress-notify-interval", "5s");
-    let (heartbeat, election) = raft_timeouts(setting);
-    etcd.flag("heartbeat-interval", heartbeat);
-    etcd.flag("election-timeout", election);
+    let Raft { heartbeat_ms, election_ms } = raft_timeouts(setting);
+    etcd.flag("heartbeat-interval", heartbeat_ms);
+    etcd.flag("election-timeout", election_ms);
     Ok(etcd.finish(&cluster.etcd))
 }
 
 /// etcd wants at least five heartbeats in an election timeout, so one that the user sets moves the other.
-fn raft_timeouts(setting: &Setting) -> (u32, u32) {
+fn raft_timeouts(setting: &Setting) -> Raft {
     let set = |name| setting.cluster.etcd.args.get(name).and_then(|value| value.parse::<u32>().ok());
-    let (heartbeat, election) = setting.state.tuning.raft();
+    let tuned = setting.state.tuning.raft();
     match (set("heartbeat-interval"), set("election-timeout")) {
-        (Some(heartbeat), _) => (heartbeat, election.max(heartbeat.saturating_mul(10)).min(50_000)),
-        (None, Some(election)) => (heartbeat.min(election / 5).max(1), election),
-        (None, None) => (heartbeat, election),
+        (Some(heartbeat_ms), _) => {
+            Raft { heartbeat_ms, election_ms: tuned.election_ms.max(heartbeat_ms.saturating_mul(10)).min(50_000) }
+        }
+        (None, Some(election_ms)) => Raft { heartbeat_ms: tuned.heartbeat_ms.min(election_ms / 5).max(1), election_ms },
+        (None, None) => tuned,
     }
 }

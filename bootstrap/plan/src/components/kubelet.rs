@@ -1,14 +1,15 @@
 use keelson_core::Finding;
 use keelson_core::node::{CONTAINERD_SOCKET, KUBELET_DIR};
+use keelson_images::KubernetesVersion;
 use serde_json::json;
 
 use super::Setting;
 use super::builder::{Builder, merge};
 use crate::state::Identity;
-use crate::{Component, Container, Resolver, version};
+use crate::{Component, Container, Resolver};
 
 /// The first Kubernetes whose kubelet has no `--containerd`.
-const WITHOUT_CADVISOR_FLAGS: &str = "1.37";
+const WITHOUT_CADVISOR_FLAGS: KubernetesVersion = KubernetesVersion::new(1, 37, 0);
 
 pub fn container(setting: &Setting) -> Result<Container, Finding> {
     let Setting { cluster, traits, .. } = setting;
@@ -34,7 +35,7 @@ pub fn container(setting: &Setting) -> Result<Container, Finding> {
         "rotateCertificates": true,
         "authentication": {
             "anonymous": {"enabled": false},
-            "x509": {"clientCAFile": kubelet.file("ca.crt", setting.state.kubernetes_authority.bundle())},
+            "x509": {"clientCAFile": kubelet.file("ca.crt", setting.state.kubernetes_ca.bundle())},
         },
         "authorization": {"mode": "Webhook"},
         "volumePluginDir": format!("{KUBELET_DIR}/volumeplugins"),
@@ -60,7 +61,7 @@ pub fn container(setting: &Setting) -> Result<Container, Finding> {
     kubelet.flag("hostname-override", &setting.node.name);
     kubelet.flag("node-ip", setting.address);
     // cAdvisor does not follow the runtime's endpoint. It would ask Docker's containerd, which knows no pod's name.
-    if version::is_older(&setting.state.images.kubernetes, WITHOUT_CADVISOR_FLAGS) {
+    if setting.state.images.kubernetes < WITHOUT_CADVISOR_FLAGS {
         kubelet.flag("containerd", CONTAINERD_SOCKET);
     }
     if cluster.external_cloud_provider {

@@ -22,7 +22,7 @@ use keelson_spec::{Cluster, Node, Role};
 pub use self::bound::bound_paths;
 pub use self::snapshots::{snapshot_directory, snapshot_recipients};
 use crate::state::Identity;
-use crate::{CgroupDriver, Container, HostTraits, State};
+use crate::{CgroupDriver, Component, Container, HostTraits, State};
 
 /// The addresses of the nodes with each role, sorted, so that reordering the file restarts nothing.
 pub(crate) struct Peers {
@@ -60,26 +60,18 @@ pub(crate) struct Setting<'a> {
 
 impl Setting<'_> {
     pub fn containers(&self) -> Result<Vec<Container>, Finding> {
-        let mut all = vec![
-            containerd::container(self)?,
-            agent::container(self)?,
-            kubelet::container(self)?,
-            proxy::container(self)?,
-        ];
-        if self.node.has(Role::Etcd) {
-            all.push(etcd::container(self)?);
-            all.extend(
-                self.cluster.backup.as_ref().map(|backup| snapshots::container(self, backup)).transpose()?,
-            );
-        }
-        if self.node.has(Role::ControlPlane) {
-            all.extend([
-                api_server::container(self)?,
-                controllers::manager(self)?,
-                controllers::scheduler(self)?,
-            ]);
-        }
-        Ok(all)
+        let render = |component| match component {
+            Component::Etcd => Some(etcd::container(self)),
+            Component::ApiServer => Some(api_server::container(self)),
+            Component::ControllerManager => Some(controllers::manager(self)),
+            Component::Scheduler => Some(controllers::scheduler(self)),
+            Component::Containerd => Some(containerd::container(self)),
+            Component::Agent => Some(agent::container(self)),
+            Component::Kubelet => Some(kubelet::container(self)),
+            Component::Proxy => Some(proxy::container(self)),
+            Component::Snapshots => self.cluster.backup.as_ref().map(|backup| snapshots::container(self, backup)),
+        };
+        Component::run_by(&self.node.roles, true).into_iter().filter_map(render).collect()
     }
 
     fn image(&self, role: Image) -> Result<String, Finding> {
@@ -97,7 +89,7 @@ impl Setting<'_> {
     /// Every node reaches the API on loopback: its own server, or the agent's proxy.
     fn kubeconfig(&self, identity: Identity) -> Result<Secret, Finding> {
         let server = [("local".to_owned(), format!("https://127.0.0.1:{}", keelson_core::node::API_PORT))];
-        let trusted = self.state.kubernetes_authority.bundle();
+        let trusted = self.state.kubernetes_ca.bundle();
         Ok(keelson_pki::kubeconfig(&server, &trusted, identity.name(), self.leaf(identity)?))
     }
 

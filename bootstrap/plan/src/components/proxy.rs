@@ -1,5 +1,4 @@
 use keelson_core::Finding;
-use keelson_images::Role as Image;
 
 use super::Setting;
 use super::builder::Builder;
@@ -9,7 +8,7 @@ use crate::{Component, Container};
 const HOST_RUN: &str = "/host/run";
 
 pub fn container(setting: &Setting) -> Result<Container, Finding> {
-    let mut proxy = Builder::new(setting, Component::Proxy, Image::Proxy)?;
+    let mut proxy = Builder::new(setting, Component::Proxy)?;
     let kubeconfig = proxy.kubeconfig(Identity::Proxy)?;
     proxy.flag("kubeconfig", kubeconfig);
     proxy.flag("hostname-override", &setting.node.name);

@@ -1,7 +1,6 @@
 //! The snapshot sidecar. The state is mounted and not copied in, so a change of it restarts nothing.
 
 use keelson_core::Finding;
-use keelson_images::Role as Image;
 use keelson_spec::{Backup, Cluster, Extras, Retention, S3};
 use serde_json::{Value, json};
 
@@ -40,7 +39,7 @@ pub fn container(setting: &Setting, backup: &Backup) -> Result<Container, Findin
         "state_directory": state_directory,
         "etcd": {
             "endpoint": "https://127.0.0.1:2379",
-            "ca": state.etcd_authority.bundle(),
+            "ca": state.etcd_ca.bundle(),
             "cert": leaf.pem,
             "key": leaf.key,
         },
@@ -52,7 +51,7 @@ pub fn container(setting: &Setting, backup: &Backup) -> Result<Container, Findin
         "record_changes": backup.record_changes,
         "listen": [format!("127.0.0.1:{PORT}"), format!("{address}:{PORT}")],
     });
-    let mut sidecar = Builder::new(setting, Component::Snapshots, Image::Snapshots)?;
+    let mut sidecar = Builder::new(setting, Component::Snapshots)?;
     sidecar.keelson(&["snapshot", "schedule"]);
     sidecar.file_flag("settings", "snapshots.json", format!("{settings:#}"));
     // At the host's own paths, so that logs and metrics name those.

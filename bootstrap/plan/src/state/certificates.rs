@@ -1,10 +1,11 @@
 //! Which certificates each node has, and when one is issued again.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::net::Ipv4Addr;
 
-use keelson_pki::{Authority, Certificate, PkiError, Request, Usage};
-use keelson_spec::{Cluster, Node, Role};
+use keelson_core::{Code, Finding};
+use keelson_pki::{Ca, Certificate, Keys, PkiError, Request, Usage};
+use keelson_spec::{Cluster, Node};
 use serde::{Deserialize, Serialize};
 
 use crate::{Component, State, access};
@@ -13,19 +14,21 @@ use crate::{Component, State, access};
 const LEAF_LIFETIME: i64 = 5 * 365 * 86_400;
 /// An administrator's certificate leaves the hosts, so it is shorter.
 const ADMIN_LIFETIME: i64 = 365 * 86_400;
+/// A name that only the API servers' certificates have.
+pub const API_SERVICE: &str = "kubernetes.default.svc";
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub struct Trust {
-    pub signer: Authority,
+    pub signer: Ca,
     /// During a rotation: the successor, then the predecessor.
-    pub also_trusted: Option<Authority>,
+    pub also_trusted: Option<Ca>,
     /// Each authority signed by the one before it, for pods that read their trust only at start.
     pub bridges: Vec<String>,
 }
 
 impl Trust {
-    pub(super) fn generate(issuer: Issuer, now: i64) -> Result<Self, PkiError> {
-        Ok(Self { signer: Authority::generate(issuer.name(), now)?, also_trusted: None, bridges: Vec::new() })
+    pub(super) fn generate(issuer: Issuer, keys: &dyn Keys, now: i64) -> Result<Self, PkiError> {
+        Ok(Self { signer: keys.ca(issuer.name(), now)?, also_trusted: None, bridges: Vec::new() })
     }
 
     /// PEM. Sorted, so that it does not change when the two swap places.
@@ -79,29 +82,39 @@ pub enum Identity {
     Agent,
 }
 
-/// Each identity's stored name, its authority, its user, and the role that has it (`None`: every node).
-const IDENTITIES: [(Identity, &str, Issuer, Component, Option<Role>); 12] = {
+struct Entry {
+    identity: Identity,
+    /// As it is stored.
+    name: &'static str,
+    issuer: Issuer,
+    user: Component,
+}
+
+const fn entry(identity: Identity, name: &'static str, issuer: Issuer, user: Component) -> Entry {
+    Entry { identity, name, issuer, user }
+}
+
+const IDENTITIES: [Entry; 12] = {
     use {Component as C, Identity as I, Issuer::*};
-    const CONTROL: Option<Role> = Some(Role::ControlPlane);
     [
-        (I::Etcd, "etcd", Etcd, C::Etcd, Some(Role::Etcd)),
-        (I::Snapshots, "snapshots", Etcd, C::Snapshots, Some(Role::Etcd)),
-        (I::ApiServer, "kube-apiserver", Kubernetes, C::ApiServer, CONTROL),
-        (I::ApiToEtcd, "kube-apiserver-etcd-client", Etcd, C::ApiServer, CONTROL),
-        (I::ApiToKubelet, "kube-apiserver-kubelet-client", Kubernetes, C::ApiServer, CONTROL),
-        (I::FrontProxy, "front-proxy-client", FrontProxy, C::ApiServer, CONTROL),
-        (I::ControllerManager, "kube-controller-manager", Kubernetes, C::ControllerManager, CONTROL),
-        (I::Scheduler, "kube-scheduler", Kubernetes, C::Scheduler, CONTROL),
-        (I::KubeletServer, "kubelet-server", Kubernetes, C::Kubelet, None),
-        (I::Kubelet, "kubelet", Kubernetes, C::Kubelet, None),
-        (I::Proxy, "kube-proxy", Kubernetes, C::Proxy, None),
-        (I::Agent, "agent", Kubernetes, C::Agent, None),
+        entry(I::Etcd, "etcd", Etcd, C::Etcd),
+        entry(I::Snapshots, "snapshots", Etcd, C::Snapshots),
+        entry(I::ApiServer, "kube-apiserver", Kubernetes, C::ApiServer),
+        entry(I::ApiToEtcd, "kube-apiserver-etcd-client", Etcd, C::ApiServer),
+        entry(I::ApiToKubelet, "kube-apiserver-kubelet-client", Kubernetes, C::ApiServer),
+        entry(I::FrontProxy, "front-proxy-client", FrontProxy, C::ApiServer),
+        entry(I::ControllerManager, "kube-controller-manager", Kubernetes, C::ControllerManager),
+        entry(I::Scheduler, "kube-scheduler", Kubernetes, C::Scheduler),
+        entry(I::KubeletServer, "kubelet-server", Kubernetes, C::Kubelet),
+        entry(I::Kubelet, "kubelet", Kubernetes, C::Kubelet),
+        entry(I::Proxy, "kube-proxy", Kubernetes, C::Proxy),
+        entry(I::Agent, "agent", Kubernetes, C::Agent),
     ]
 };
 
 impl Identity {
     pub fn name(self) -> &'static str {
-        IDENTITIES[self as usize].1
+        IDENTITIES[self as usize].name
     }
 
     /// The identity with which a component serves TLS, and on which port.
@@ -141,9 +154,8 @@ impl Identity {
 }
 
 fn api_names(cluster: &Cluster) -> Vec<String> {
-    let service = "kubernetes.default.svc";
-    let mut names = ["kubernetes", "kubernetes.default", service].map(str::to_owned).to_vec();
-    names.push(format!("{service}.{}", cluster.dns.domain));
+    let mut names = ["kubernetes", "kubernetes.default", API_SERVICE].map(str::to_owned).to_vec();
+    names.push(format!("{API_SERVICE}.{}", cluster.dns.domain));
     names.extend(cluster.network.service_range.hosts().next().map(|first| first.to_string()));
     names.extend(
         cluster.api_address.iter().filter_map(|address| address.split(':').next()).map(str::to_owned),
@@ -155,17 +167,17 @@ fn api_names(cluster: &Cluster) -> Vec<String> {
 impl State {
     pub fn trust(&self, issuer: Issuer) -> &Trust {
         match issuer {
-            Issuer::Kubernetes => &self.kubernetes_authority,
-            Issuer::Etcd => &self.etcd_authority,
-            Issuer::FrontProxy => &self.front_proxy_authority,
+            Issuer::Kubernetes => &self.kubernetes_ca,
+            Issuer::Etcd => &self.etcd_ca,
+            Issuer::FrontProxy => &self.front_proxy_ca,
         }
     }
 
     pub(super) fn trust_mut(&mut self, issuer: Issuer) -> &mut Trust {
         match issuer {
-            Issuer::Kubernetes => &mut self.kubernetes_authority,
-            Issuer::Etcd => &mut self.etcd_authority,
-            Issuer::FrontProxy => &mut self.front_proxy_authority,
+            Issuer::Kubernetes => &mut self.kubernetes_ca,
+            Issuer::Etcd => &mut self.etcd_ca,
+            Issuer::FrontProxy => &mut self.front_proxy_ca,
         }
     }
 
@@ -179,87 +191,115 @@ impl State {
         authorities.chain(self.leaves.iter().map(|(name, leaf)| (name.as_str(), &leaf.certificate)))
     }
 
+    /// The cluster's domain, as its API servers are named in it, and any other that the file adds to their names.
+    pub(super) fn dns_domains(&self) -> BTreeSet<&str> {
+        let names = self.leaves.values().flat_map(|leaf| &leaf.request.hosts);
+        names.filter_map(|name| name.strip_prefix(API_SERVICE)?.strip_prefix('.')).collect()
+    }
+
+    /// Nothing that an expired CA signs is accepted, so only a new one helps.
+    pub fn check_cas(&self, now: i64) -> Result<(), Finding> {
+        let expired = Issuer::ALL.into_iter().filter(|issuer| self.trust(*issuer).signer.0.not_after <= now);
+        match Vec::from_iter(expired.map(Issuer::name)).join(", ") {
+            names if names.is_empty() => Ok(()),
+            names => Err(Finding::error(Code::CertificateExpired, "the cluster's CA has expired")
+                .evidence(format!("by this machine's clock, no certificate from {names} is valid"))
+                .remedy("If that clock is right, run `keelson cert rotate --ca`.")),
+        }
+    }
+
     /// A fresh certificate for a kubeconfig. Its rights come from a binding, and so can be taken away.
-    pub fn kubeconfig_user(&self, now: i64) -> Result<Certificate, PkiError> {
+    pub fn kubeconfig_user(&self, keys: &dyn Keys, now: i64) -> Result<Certificate, PkiError> {
         let request = Request::client("kube-admin", Some(access::ADMINS));
-        self.kubernetes_authority.signer.issue(&request, now, ADMIN_LIFETIME)
+        keys.issue(&self.kubernetes_ca.signer, &request, now, ADMIN_LIFETIME)
     }
 
     /// A fresh client certificate with every right, for keelson's own calls to the API or etcd. It is not kept.
-    pub fn admin(&self, issuer: Issuer, now: i64) -> Result<Certificate, PkiError> {
-        self.trust(issuer).signer.issue(
-            &Request::client("kube-admin", Some("system:masters")),
-            now,
-            ADMIN_LIFETIME,
-        )
+    pub fn admin(&self, issuer: Issuer, keys: &dyn Keys, now: i64) -> Result<Certificate, PkiError> {
+        let request = Request::client("kube-admin", Some("system:masters"));
+        keys.issue(&self.trust(issuer).signer, &request, now, ADMIN_LIFETIME)
     }
 
     /// Issues the certificates of these components anew, for `lifetime` seconds or the usual time.
-    pub fn renew(
+    pub(super) fn renew(
         &mut self,
         components: &[Component],
-        now: i64,
         lifetime: Option<i64>,
+        keys: &dyn Keys,
+        now: i64,
     ) -> Result<(), PkiError> {
-        for (_, name, issuer, ..) in IDENTITIES.iter().filter(|entry| components.contains(&entry.3)) {
+        for Entry { name, issuer, .. } in IDENTITIES.iter().filter(|entry| components.contains(&entry.user)) {
             let signer = self.trust(*issuer).signer.clone();
             let suffix = format!("/{name}");
             for (_, leaf) in self.leaves.iter_mut().filter(|(key, _)| key.ends_with(&suffix)) {
-                *leaf = issue(&signer, leaf.request.clone(), now, lifetime.unwrap_or(LEAF_LIFETIME))?;
+                *leaf = issue(keys, &signer, leaf.request.clone(), now, lifetime.unwrap_or(LEAF_LIFETIME))?;
             }
         }
         Ok(())
+    }
+
+    /// The certificates that the file asks for, and that are missing or have other names.
+    pub(crate) fn leaves_to_issue(&self, cluster: &Cluster) -> Vec<String> {
+        let differs = |wanted: &WantedLeaf| self.leaves.get(&wanted.key).is_none_or(|it| it.request != wanted.request);
+        self.wanted_leaves(cluster).into_iter().filter(differs).map(|wanted| wanted.key).collect()
+    }
+
+    fn wanted_leaves(&self, cluster: &Cluster) -> Vec<WantedLeaf> {
+        let mut wanted = Vec::new();
+        for node in &cluster.nodes {
+            let Some(recorded) = self.nodes.get(&node.name) else { continue };
+            let own = IDENTITIES.iter().filter(|entry| entry.user.role().is_none_or(|role| node.has(role)));
+            wanted.extend(own.map(|entry| WantedLeaf {
+                key: format!("{}/{}", node.name, entry.name),
+                issuer: entry.issuer,
+                request: entry.identity.request(cluster, node, recorded.cluster_address),
+            }));
+        }
+        wanted
     }
 
     /// Keeps each leaf that is still right and issues the others.
     pub(super) fn issue_leaves(
         &mut self,
         cluster: &Cluster,
+        keys: &dyn Keys,
         now: i64,
         renew_old: bool,
     ) -> Result<(), PkiError> {
         let mut leaves = BTreeMap::new();
-        for node in &cluster.nodes {
-            let Some(address) = self.nodes.get(&node.name).map(|recorded| recorded.cluster_address) else {
-                continue;
+        for WantedLeaf { key, issuer, request } in self.wanted_leaves(cluster) {
+            let signer = &self.trust(issuer).signer;
+            let leaf = match self.leaves.get(&key) {
+                Some(leaf) if leaf.serves(&request, signer) && !(renew_old && leaf.is_old(signer, now)) => leaf.clone(),
+                _ => issue(keys, signer, request, now, LEAF_LIFETIME)?,
             };
-            for (identity, name, issuer, _, role) in IDENTITIES {
-                if role.is_some_and(|role| !node.has(role)) {
-                    continue;
-                }
-                let key = format!("{}/{name}", node.name);
-                let (signer, request) =
-                    (&self.trust(issuer).signer, identity.request(cluster, node, address));
-                let leaf = match self.leaves.get(&key) {
-                    Some(leaf)
-                        if leaf.serves(&request, signer) && !(renew_old && leaf.is_old(signer, now)) =>
-                    {
-                        leaf.clone()
-                    }
-                    _ => issue(signer, request, now, LEAF_LIFETIME)?,
-                };
-                leaves.insert(key, leaf);
-            }
+            leaves.insert(key, leaf);
         }
         self.leaves = leaves;
         Ok(())
     }
 }
 
+struct WantedLeaf {
+    key: String,
+    issuer: Issuer,
+    request: Request,
+}
+
 impl Leaf {
-    fn serves(&self, request: &Request, signer: &Authority) -> bool {
+    fn serves(&self, request: &Request, signer: &Ca) -> bool {
         self.request == *request && self.issuer_serial == signer.0.serial
     }
 
     /// In the last fifth of its life, and a new one would last longer.
-    fn is_old(&self, signer: &Authority, now: i64) -> bool {
+    fn is_old(&self, signer: &Ca, now: i64) -> bool {
         let Certificate { issued, not_after, .. } = self.certificate;
         not_after - now <= (not_after - issued) / 5 && not_after < signer.0.not_after
     }
 }
 
-fn issue(signer: &Authority, request: Request, now: i64, lifetime: i64) -> Result<Leaf, PkiError> {
-    let certificate = signer.issue(&request, now, lifetime)?;
+fn issue(keys: &dyn Keys, signer: &Ca, request: Request, now: i64, lifetime: i64) -> Result<Leaf, PkiError> {
+    let certificate = keys.issue(signer, &request, now, lifetime)?;
     Ok(Leaf { request, issuer_serial: signer.0.serial.clone(), certificate })
 }
 
@@ -267,6 +307,6 @@ fn issue(signer: &Authority, request: Request, now: i64, lifetime: i64) -> Resul
 mod tests {
     #[test]
     fn the_table_is_in_the_order_of_the_enum() {
-        assert!(super::IDENTITIES.iter().enumerate().all(|(index, entry)| entry.0 as usize == index));
+        assert!(super::IDENTITIES.iter().enumerate().all(|(index, entry)| entry.identity as usize == index));
     }
 }

@@ -5,7 +5,7 @@ use std::net::Ipv4Addr;
 
 use keelson_core::{Code, Consent, Finding, Secret};
 use keelson_images::SystemImages;
-use keelson_pki::{PkiError, SigningKey, random_hex};
+use keelson_pki::{Keys, PkiError};
 use keelson_spec::Cluster;
 use serde::{Deserialize, Serialize};
 
@@ -32,15 +32,17 @@ pub struct Inputs<'a> {
     pub tuning: Tuning,
     pub host_keys: BTreeMap<String, String>,
     pub now: i64,
+    pub keys: &'a dyn Keys,
 }
 
 impl State {
     /// The state of a new cluster, before [`State::follow`] has given it nodes.
-    pub fn found(inputs: &Inputs, recovery: Recovery) -> Result<Self, PkiError> {
+    pub fn create(inputs: &Inputs, recovery: Recovery) -> Result<Self, PkiError> {
+        let keys = inputs.keys;
         Ok(Self {
             format: FORMAT,
             generation: 0,
-            cluster_id: random_hex(8)?,
+            cluster_id: keys.random_hex(8)?,
             cluster_name: inputs.cluster.name.clone(),
             established: false,
             pod_range: inputs.cluster.network.pod_range,
@@ -57,15 +59,15 @@ impl State {
             applied_file: Secret::default(),
             backup_stores: BTreeSet::new(),
             recovery,
-            kubernetes_authority: Trust::generate(Issuer::Kubernetes, inputs.now)?,
-            etcd_authority: Trust::generate(Issuer::Etcd, inputs.now)?,
-            front_proxy_authority: Trust::generate(Issuer::FrontProxy, inputs.now)?,
-            authority_rotation: None,
+            kubernetes_ca: Trust::generate(Issuer::Kubernetes, keys, inputs.now)?,
+            etcd_ca: Trust::generate(Issuer::Etcd, keys, inputs.now)?,
+            front_proxy_ca: Trust::generate(Issuer::FrontProxy, keys, inputs.now)?,
+            ca_rotation: None,
             leaves: BTreeMap::new(),
-            service_account: SigningKey::generate()?,
+            service_account: keys.signing_key()?,
             token_key_rotation: None,
             earlier_token_keys: Vec::new(),
-            encryption_keys: vec![EncryptionKey::generate()?],
+            encryption_keys: vec![EncryptionKey::generate(keys)?],
             custom_encryption: None,
             key_rotation: None,
         })
@@ -97,16 +99,20 @@ impl State {
             next.applied_file = inputs.applied_file.clone();
             next.backup_stores = backup_stores(cluster);
             next.custom_encryption = cluster.api_server.custom_encryption.clone();
-            Ok(next.issue_leaves(cluster, inputs.now, true)?)
+            Ok(next.issue_leaves(cluster, inputs.keys, inputs.now, true)?)
         })
     }
 
     /// What going from this state to `next` would do that needs consent.
     pub fn consents_for(&self, next: &State) -> Vec<Consent> {
-        let (from, to) = (self.images.kubernetes.clone(), next.images.kubernetes.clone());
+        let (from, to) = (self.images.kubernetes.to_string(), next.images.kubernetes.to_string());
         let version = (from != to).then_some(Consent::ChangeVersion { from, to });
+        let (before, after) = (self.dns_domains(), next.dns_domains());
+        let dropped = before.difference(&after).next().filter(|_| self.established);
+        let domain = (dropped.zip(after.difference(&before).next()))
+            .map(|(from, to)| Consent::ChangeDnsDomain { from: from.to_string(), to: to.to_string() });
         let stores = self.backup_stores.difference(&next.backup_stores).cloned();
-        version.into_iter().chain(stores.map(|store| Consent::StopSnapshots { store })).collect()
+        version.into_iter().chain(domain).chain(stores.map(|store| Consent::StopSnapshots { store })).collect()
     }
 
     /// The cluster would route a node's own traffic to pods or Services. One that stands there already may stay.

@@ -18,7 +18,7 @@ pub struct FormerHolder {
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub enum KeyKind {
-    Authority,
+    Ca,
     ServiceAccount,
     Encryption,
 }
@@ -26,7 +26,7 @@ pub enum KeyKind {
 impl KeyKind {
     fn description(self) -> &'static str {
         match self {
-            Self::Authority => "the certificate authorities' keys",
+            Self::Ca => "the certificate authorities' keys",
             Self::ServiceAccount => "the key that signs service-account tokens",
             Self::Encryption => "the key that encrypts Secrets",
         }
@@ -34,7 +34,7 @@ impl KeyKind {
 
     fn rotation_flag(self) -> &'static str {
         match self {
-            Self::Authority => "--ca",
+            Self::Ca => "--ca",
             Self::ServiceAccount => "--service-account-key",
             Self::Encryption => "--encryption-key",
         }
@@ -52,7 +52,7 @@ impl State {
         let trusts = Issuer::ALL.map(|issuer| self.trust(issuer));
         let authorities = trusts.iter().flat_map(|trust| trust.also_trusted.iter().chain([&trust.signer]));
         let digest = |public: &str| keelson_pki::sha256_hex(public.as_bytes());
-        (authorities.map(|authority| key(KeyKind::Authority, &authority.0.serial)))
+        (authorities.map(|authority| key(KeyKind::Ca, &authority.0.serial)))
             .chain(self.token_verifiers().map(|public| key(KeyKind::ServiceAccount, &digest(public))))
             .chain(self.encryption_keys.iter().map(|it| key(KeyKind::Encryption, &it.name)))
             .collect()

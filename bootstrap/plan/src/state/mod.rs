@@ -8,13 +8,15 @@ mod belief;
 mod certificates;
 mod evolve;
 mod exposure;
+mod recorded;
+mod restored;
 mod rotation;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::net::Ipv4Addr;
 
 pub use belief::{StateCopy, believe};
-pub use certificates::{Identity, Issuer, Leaf, Trust};
+pub use certificates::{API_SERVICE, Identity, Issuer, Leaf, Trust};
 pub use evolve::{Inputs, Recovery};
 pub use exposure::{FormerHolder, KeyKind};
 use ipnet::Ipv4Net;
@@ -22,7 +24,9 @@ use keelson_core::{Code, Finding, Secret};
 use keelson_images::SystemImages;
 use keelson_pki::SigningKey;
 use keelson_spec::{Credential, Login, Node, Role};
-pub use rotation::{AuthorityRotation, EncryptionKey, KeyRotation, TokenKeyRotation};
+pub use recorded::{Recorded, check_majority};
+pub use restored::{forget_lost_hosts, merge};
+pub use rotation::{CaRotation, EncryptionKey, KeyRotation, Rotation, TokenKeyRotation};
 use serde::{Deserialize, Serialize};
 use serde_json::json;
 
@@ -64,10 +68,14 @@ pub struct State {
     /// The backup stores of the applied file.
     pub backup_stores: BTreeSet<String>,
     pub recovery: Recovery,
-    pub kubernetes_authority: Trust,
-    pub etcd_authority: Trust,
-    pub front_proxy_authority: Trust,
-    pub authority_rotation: Option<AuthorityRotation>,
+    #[serde(rename = "kubernetes_authority")]
+    pub kubernetes_ca: Trust,
+    #[serde(rename = "etcd_authority")]
+    pub etcd_ca: Trust,
+    #[serde(rename = "front_proxy_authority")]
+    pub front_proxy_ca: Trust,
+    #[serde(rename = "authority_rotation")]
+    pub ca_rotation: Option<CaRotation>,
     /// By `<node>/<identity>`.
     pub leaves: BTreeMap<String, Leaf>,
     pub service_account: SigningKey,

@@ -1,21 +1,34 @@
 //! Changes that take several rolls. Each phase reaches every host before the next begins, and the
 //! phase is in the state, so an interrupted rotation is finished by the next `up`.
 
-use keelson_core::Secret;
-use keelson_pki::{Authority, PkiError, SigningKey, random_base64, random_hex};
+use keelson_core::{Code, Finding, Secret};
+use keelson_pki::{Keys, PkiError, SigningKey};
 use keelson_spec::Cluster;
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
-use super::{Issuer, State};
+use super::{Issuer, State, Trust};
+use crate::Component;
+
+/// What an operator can ask to have replaced.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub enum Rotation {
+    /// The certificates of these components, for so many seconds or the usual time.
+    Leaves { components: Vec<Component>, lifetime: Option<i64> },
+    Ca,
+    ServiceAccountKey,
+    EncryptionKey,
+}
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "kebab-case")]
-pub enum AuthorityRotation {
+pub enum CaRotation {
     /// Everyone learns to trust the new authorities.
     Trusting,
     /// Everyone gets a certificate from them. The old ones are dropped after that.
     Signing,
+    /// The old ones had expired, so there is no overlap. Whatever still has their certificates serves nobody.
+    Replacing,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
@@ -44,36 +57,57 @@ pub struct EncryptionKey {
 }
 
 impl EncryptionKey {
-    pub(super) fn generate() -> Result<Self, PkiError> {
-        Ok(Self { name: format!("keelson-{}", random_hex(4)?), secret: random_base64(32)? })
+    pub(super) fn generate(keys: &dyn Keys) -> Result<Self, PkiError> {
+        Ok(Self { name: format!("keelson-{}", keys.random_hex(4)?), secret: keys.random_base64(32)? })
+    }
+}
+
+impl Rotation {
+    /// Under the operator's own configuration, a new encryption key of ours would encrypt nothing.
+    pub fn check(&self, cluster: &Cluster) -> Result<(), Finding> {
+        let api = &cluster.api_server;
+        let setting = match self {
+            Self::EncryptionKey if api.extras.args.contains_key("encryption-provider-config") => {
+                "services.kube-api.extra_args.encryption-provider-config"
+            }
+            Self::EncryptionKey if api.custom_encryption.is_some() => {
+                "services.kube-api.secrets_encryption_config.custom_config"
+            }
+            _ => return Ok(()),
+        };
+        Err(Finding::error(Code::EncryptionKeyNotOurs, "the cluster's encryption keys are your own")
+            .line(cluster.lines.of(setting))
+            .evidence(format!("the file sets {setting}"))
+            .remedy("Add a key to that configuration, run `keelson up`, and store the Secrets again with kubectl."))
     }
 }
 
 impl State {
-    /// Does nothing while one is under way.
-    pub fn begin_authority_rotation(&mut self, now: i64) -> Result<(), PkiError> {
-        if self.authority_rotation.is_none() {
-            for issuer in Issuer::ALL {
-                self.trust_mut(issuer).also_trusted = Some(Authority::generate(issuer.name(), now)?);
+    /// The rotation of a key that is under way goes on, and no second one begins.
+    pub fn begin(&mut self, rotation: &Rotation, cluster: &Cluster, keys: &dyn Keys, now: i64) -> Result<(), PkiError> {
+        match rotation {
+            Rotation::Leaves { components, lifetime } => self.renew(components, *lifetime, keys, now)?,
+            Rotation::Ca if self.check_cas(now).is_err() => {
+                for issuer in Issuer::ALL {
+                    *self.trust_mut(issuer) = Trust::generate(issuer, keys, now)?;
+                }
+                self.ca_rotation = Some(CaRotation::Replacing);
+                self.issue_leaves(cluster, keys, now, false)?;
             }
-            self.authority_rotation = Some(AuthorityRotation::Trusting);
-        }
-        Ok(())
-    }
-
-    /// Does nothing while one is under way.
-    pub fn begin_key_rotation(&mut self) -> Result<(), PkiError> {
-        if self.key_rotation.is_none() {
-            self.encryption_keys.push(EncryptionKey::generate()?);
-            self.key_rotation = Some(KeyRotation::Reading);
-        }
-        Ok(())
-    }
-
-    /// Does nothing while one is under way.
-    pub fn begin_token_key_rotation(&mut self) -> Result<(), PkiError> {
-        if self.token_key_rotation.is_none() {
-            self.token_key_rotation = Some(TokenKeyRotation::Trusting { successor: SigningKey::generate()? });
+            Rotation::Ca if self.ca_rotation.is_none() => {
+                for issuer in Issuer::ALL {
+                    self.trust_mut(issuer).also_trusted = Some(keys.ca(issuer.name(), now)?);
+                }
+                self.ca_rotation = Some(CaRotation::Trusting);
+            }
+            Rotation::EncryptionKey if self.key_rotation.is_none() => {
+                self.encryption_keys.push(EncryptionKey::generate(keys)?);
+                self.key_rotation = Some(KeyRotation::Reading);
+            }
+            Rotation::ServiceAccountKey if self.token_key_rotation.is_none() => {
+                self.token_key_rotation = Some(TokenKeyRotation::Trusting { successor: keys.signing_key()? });
+            }
+            Rotation::Ca | Rotation::EncryptionKey | Rotation::ServiceAccountKey => {}
         }
         Ok(())
     }
@@ -96,7 +130,7 @@ impl State {
 
     /// What the rotations under way have still to do, in words.
     pub fn rotations_left(&self) -> Vec<&'static str> {
-        let authorities = self.authority_rotation.map(|_| {
+        let authorities = self.ca_rotation.map(|_| {
             "finish the rotation of the certificate authorities, which restarts every component and ends earlier kubeconfigs"
         });
         let tokens = self.token_key_rotation.as_ref().map(|_| {
@@ -119,7 +153,7 @@ impl State {
 
     /// Moves on to the next phase of whatever is under way. Call it only when every host matches this
     /// state and, in [`KeyRotation::Writing`], the Secrets have been written again.
-    pub fn advance(&mut self, cluster: &Cluster, now: i64) -> Result<(), PkiError> {
+    pub fn advance(&mut self, cluster: &Cluster, keys: &dyn Keys, now: i64) -> Result<(), PkiError> {
         self.upgrading_from = None;
         self.key_rotation = match self.key_rotation {
             Some(KeyRotation::Reading) => {
@@ -136,16 +170,16 @@ impl State {
             self.earlier_token_keys.push(predecessor.clone());
             self.token_key_rotation = Some(TokenKeyRotation::Signing { predecessor });
         }
-        let phase = self.authority_rotation.take();
+        let phase = self.ca_rotation.take();
         for issuer in Issuer::ALL {
             let trust = self.trust_mut(issuer);
-            if let (Some(AuthorityRotation::Trusting), Some(successor)) = (phase, trust.also_trusted.take()) {
-                trust.bridges.push(trust.signer.vouch_for(&successor, now)?);
+            if let (Some(CaRotation::Trusting), Some(successor)) = (phase, trust.also_trusted.take()) {
+                trust.bridges.push(keys.cross_sign(&trust.signer, &successor, now)?);
                 trust.also_trusted = Some(std::mem::replace(&mut trust.signer, successor));
-                self.authority_rotation = Some(AuthorityRotation::Signing);
+                self.ca_rotation = Some(CaRotation::Signing);
             }
         }
-        self.issue_leaves(cluster, now, false)
+        self.issue_leaves(cluster, keys, now, false)
     }
 
     /// The API servers' EncryptionConfiguration. Under a custom one, our keys still read what they wrote.
@@ -167,5 +201,22 @@ impl State {
         }
         let config = json!({"apiVersion": "apiserver.config.k8s.io/v1", "kind": "EncryptionConfiguration", "resources": entries});
         Secret::new(format!("{config:#}"))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_our_own_encryption_key_is_rotated() {
+        let check = |api: &str| {
+            let node = "{address: 192.0.2.1, user: u, role: [controlplane, etcd, worker]}";
+            let file = format!("nodes: [{node}]\nservices: {{kube-api: {{{api}}}}}");
+            Rotation::EncryptionKey.check(&keelson_spec::read(file.as_bytes(), &[]).cluster.unwrap())
+        };
+        assert_eq!(check(""), Ok(()));
+        let refusal = check("extra_args: {encryption-provider-config: /etc/keys.yaml}").unwrap_err();
+        assert_eq!((refusal.code.as_str(), refusal.line), ("encryption-key-not-ours", Some(2)));
     }
 }

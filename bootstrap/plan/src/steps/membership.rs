@@ -17,6 +17,22 @@ pub(super) struct Formed {
     pub members: Vec<EtcdMember>,
 }
 
+/// A host that is to become a voter.
+#[derive(PartialEq, Eq, PartialOrd, Ord)]
+struct Joining<'a> {
+    turn: Turn,
+    node: &'a str,
+    peer_url: String,
+    has_usable_data: bool,
+}
+
+#[derive(PartialEq, Eq, PartialOrd, Ord)]
+enum Turn {
+    /// A voter that never ran, or the one learner that etcd allows. Nobody else is admitted beside it.
+    HalfJoined,
+    New,
+}
+
 impl<'a> Planner<'a> {
     pub(super) fn form_etcd(&mut self) -> Result<Formed, Finding> {
         match self.seen.etcd.members() {
@@ -46,7 +62,7 @@ impl<'a> Planner<'a> {
         for (name, _, host) in hosts {
             let step = match host.has_etcd_data {
                 true => Step::Start { node: name.into(), component: Component::Etcd },
-                false => Step::FoundEtcd { node: name.into() },
+                false => Step::CreateEtcd { node: name.into() },
             };
             let id = self.add(step, prepared.clone(), &[]);
             self.started.insert((name, Component::Etcd), id);
@@ -81,8 +97,9 @@ impl<'a> Planner<'a> {
         let mut joining = Vec::new();
         for (name, node, host) in self.hosts_with(Role::Etcd) {
             let url = peer_url(node.address);
+            let has_usable_data = host.has_etcd_data && !host.is_etcd_data_damaged;
             match formed.members.iter_mut().find(|member| member.peer_url == url) {
-                Some(member) if !member.learner && host.has_etcd_data => {
+                Some(member) if !member.learner && has_usable_data => {
                     if self.gap(name, Component::Etcd) == Gap::Start {
                         let start = Step::Start { node: name.into(), component: Component::Etcd };
                         let id = self.add(start, self.prepared(name), &[]);
@@ -91,25 +108,30 @@ impl<'a> Planner<'a> {
                         member.healthy = true;
                     }
                 }
-                // A voter that never ran, or the one learner that etcd allows, goes first.
-                member => joining.push((
-                    member.is_none_or(|it| it.started && !it.learner),
-                    name,
-                    url,
-                    host.has_etcd_data,
-                )),
+                member => {
+                    let is_half_joined = member.as_ref().is_some_and(|it| it.learner || !it.started);
+                    if host.is_etcd_data_damaged && member.is_some_and(|it| !it.learner) {
+                        self.plan.consents.push(Consent::ReplaceMemberData { node: name.into() });
+                    }
+                    let turn = if is_half_joined { Turn::HalfJoined } else { Turn::New };
+                    joining.push(Joining { turn, node: name, peer_url: url, has_usable_data });
+                }
             }
         }
         joining.sort();
         for member in formed.members.clone() {
             let lost_its_data =
-                member.started && joining.iter().any(|(.., url, data)| *url == member.peer_url && !data);
+                member.started && joining.iter().any(|it| it.peer_url == member.peer_url && !it.has_usable_data);
             if lost_its_data || (!self.is_wanted(&member) && (member.learner || !member.healthy)) {
                 let after = formed.changes.clone();
                 formed.changes.extend(self.remove_member(&mut formed.members, &member, after));
             }
         }
-        for (_, name, url, _) in joining {
+        for Joining { node: name, peer_url: url, .. } in joining {
+            // Its removal was held back, and it cannot start afresh under the same ID.
+            if formed.members.iter().any(|it| it.peer_url == url && it.started && !it.learner) {
+                continue;
+            }
             let unhealthy = formed
                 .members
                 .iter()

@@ -4,12 +4,14 @@ mod membership;
 mod roll;
 mod startup;
 mod step;
+mod swap_step;
 
 use std::collections::BTreeMap;
 
 use keelson_core::{Code, Consent, Finding};
 use keelson_spec::Role;
 pub use step::Step;
+pub use swap_step::SwapStep;
 
 use crate::state::holds_state;
 use crate::{Component, HostSeen, Seen, VersionChange, Wanted, WantedNode};
@@ -34,6 +36,25 @@ pub struct Plan {
 }
 
 impl Plan {
+    /// Each step after the one before.
+    pub fn in_order(steps: impl IntoIterator<Item = Step>) -> Self {
+        Self::in_stages(steps.into_iter().map(|step| vec![step]))
+    }
+
+    /// The steps of a stage at once, and after all of the stage before.
+    pub fn in_stages(stages: impl IntoIterator<Item = Vec<Step>>) -> Self {
+        let mut tasks: Vec<Task> = Vec::new();
+        for stage in stages {
+            let (first, after) = (tasks.len(), Vec::from_iter(tasks.len().checked_sub(1)));
+            let task = |step| Task { step: Some(step), after: after.clone(), after_any: Vec::new() };
+            tasks.extend(stage.into_iter().map(task));
+            if tasks.len() > first + 1 {
+                tasks.push(Task { step: None, after: (first..tasks.len()).collect(), after_any: Vec::new() });
+            }
+        }
+        Self { tasks, ..Self::default() }
+    }
+
     pub fn steps(&self) -> impl Iterator<Item = &Step> {
         self.tasks.iter().filter_map(|task| task.step.as_ref())
     }
@@ -94,6 +115,7 @@ pub fn plan(wanted: &Wanted, seen: &Seen) -> Result<Plan, Finding> {
         planner.retire(removed, &serving)
     });
     planner.apply_addons(&serving, settled);
+    planner.plan.consents.extend(seen.api.iter().flat_map(|api| api.addon_consents.clone()));
     match planner.plan.held_back.first() {
         // Half a removal would drain and shut out a node that then has to stay.
         Some(risk) if !wanted.leaving.is_empty() => Err(risk.clone()),
@@ -206,8 +228,7 @@ impl<'a> Planner<'a> {
     /// The state names a new version before anything runs it. So a snapshot from before that write holds only the
     /// old version's data, and a change that is resumed takes none again.
     fn needs_snapshot(&self) -> Result<bool, Finding> {
-        let stored = self.seen.stored_version.as_ref();
-        let Some(stored) = stored.filter(|it| **it != self.wanted.kubernetes && self.wanted.established)
+        let Some(stored) = self.seen.stored_version.filter(|it| *it != self.wanted.kubernetes && self.wanted.established)
         else {
             return Ok(false);
         };

@@ -2,6 +2,7 @@ use std::fmt;
 
 use serde::Serialize;
 
+use super::SwapStep;
 use crate::Component;
 
 /// One change. Each can run twice, and ends only once what it did is seen to work.
@@ -16,7 +17,8 @@ pub enum Step {
         images: Vec<String>,
     },
     /// Starts an etcd member of a new cluster.
-    FoundEtcd {
+    #[serde(rename = "found-etcd")]
+    CreateEtcd {
         node: String,
     },
     /// Notes in the state that etcd has had quorum, before anything writes to it.
@@ -74,13 +76,21 @@ pub enum Step {
     ApplyAddons {
         changes: Vec<String>,
     },
+    /// Has the API servers store every Secret again, and so under their newest key.
+    RewriteSecrets,
+    /// Has each Secret that holds a service account's token get a new one.
+    ReissueTokens,
+    /// Its pods read the CA only when they start.
+    RestartDns,
+    #[serde(untagged)]
+    Swap(SwapStep),
 }
 
 impl Step {
     pub fn node(&self) -> Option<&str> {
         match self {
             Self::SendImages { node, .. }
-            | Self::FoundEtcd { node }
+            | Self::CreateEtcd { node }
             | Self::JoinEtcd { node }
             | Self::MoveMember { node, .. }
             | Self::Start { node, .. }
@@ -97,7 +107,11 @@ impl Step {
             | Self::RemoveMember { .. }
             | Self::GrantAccess
             | Self::Snapshot
-            | Self::ApplyAddons { .. } => None,
+            | Self::ApplyAddons { .. }
+            | Self::RewriteSecrets
+            | Self::ReissueTokens
+            | Self::RestartDns
+            | Self::Swap(_) => None,
         }
     }
 }
@@ -112,7 +126,7 @@ impl fmt::Display for Step {
         match self {
             Self::WriteState { nodes } => write!(f, "write the cluster state to {}", nodes.join(", ")),
             Self::SendImages { images, .. } => write!(f, "send {} of its images", images.len()),
-            Self::FoundEtcd { .. } => write!(f, "start etcd as a founding member"),
+            Self::CreateEtcd { .. } => write!(f, "start etcd as a founding member"),
             Self::RecordEstablished => write!(f, "record that etcd is established"),
             Self::JoinEtcd { .. } => write!(f, "join etcd"),
             Self::MoveMember { peer_url, .. } => write!(f, "move etcd to {peer_url}"),
@@ -131,6 +145,10 @@ impl fmt::Display for Step {
             Self::Uncordon { .. } => write!(f, "uncordon"),
             Self::CleanHost { .. } => write!(f, "remove keelson's containers and data"),
             Self::DeleteNode { .. } => write!(f, "delete the Node"),
+            Self::RewriteSecrets => write!(f, "store every Secret again, under the new key"),
+            Self::ReissueTokens => write!(f, "give the service accounts' Secrets new tokens"),
+            Self::RestartDns => write!(f, "restart the cluster's DNS"),
+            Self::Swap(step) => step.fmt(f),
             Self::ApplyAddons { changes } if changes.is_empty() => write!(f, "apply the addons"),
             Self::ApplyAddons { changes } => write!(f, "apply the addons: {}", changes.join("; ")),
         }

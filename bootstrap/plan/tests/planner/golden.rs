@@ -50,6 +50,18 @@ fn container_hashes_are_as_frozen() {
     assert_frozen("golden-hashes.txt", &text);
 }
 
+#[test]
+fn how_docker_runs_a_container_is_in_its_hash() {
+    let state = State::parse(include_bytes!("state-2.json")).unwrap();
+    let traits = BTreeMap::from([("n1".to_owned(), HostTraits::default())]);
+    let wanted = Wanted::render(&cluster(&[(1, ALL)], ""), &state, &traits).unwrap();
+    for container in wanted.nodes["n1"].containers.values() {
+        let mut changed = container.clone();
+        changed.docker.security_options.push("seccomp=unconfined");
+        assert_ne!(changed.hash(), container.hash());
+    }
+}
+
 fn first_plan(mut world: World, file: &Cluster) -> Plan {
     let state = world.state.follow(&inputs(file, world.version)).unwrap();
     world.plan(file, &state).unwrap().1

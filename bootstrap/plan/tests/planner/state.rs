@@ -2,14 +2,15 @@ use std::collections::BTreeMap;
 
 use keelson_core::{Code, Consent, Finding};
 use keelson_plan::labels::Marks;
-use keelson_plan::state::{Identity, Inputs, Issuer};
+use keelson_pki::SystemKeys;
+use keelson_plan::state::{Rotation, Identity, Inputs, Issuer};
 use keelson_plan::{HostTraits, State, Tuning, Wanted, version};
 use keelson_spec::{Cluster, Taint};
 
-use crate::world::{ALL, FOUNDED, NOW, cluster, images, inputs};
+use crate::world::{ALL, CREATED, NOW, cluster, images, inputs};
 
 fn state_of(cluster: &Cluster) -> State {
-    FOUNDED.follow(&inputs(cluster, "1.33.4")).expect("a state")
+    CREATED.follow(&inputs(cluster, "1.33.4")).expect("a state")
 }
 
 fn render(cluster: &Cluster, state: &State) -> Wanted {
@@ -29,7 +30,7 @@ fn every_format_opens_whole() {
         }
         assert_eq!(State::parse(&state.to_bytes()).unwrap(), state);
         assert_eq!(state.format, 2);
-        assert!(state.admin(Issuer::Kubernetes, NOW).is_ok() && state.leaf("n1", Identity::Etcd).is_some());
+        assert!(state.admin(Issuer::Kubernetes, &SystemKeys, NOW).is_ok() && state.leaf("n1", Identity::Etcd).is_some());
     }
 }
 
@@ -72,7 +73,7 @@ fn certificates_are_renewed_in_the_last_fifth_of_their_life() {
             .iter()
             .all(|(name, old)| renewed.leaves[name].certificate.not_after > old.certificate.not_after)
     );
-    assert_eq!((renewed.generation, &renewed.etcd_authority), (state.generation + 1, &state.etcd_authority));
+    assert_eq!((renewed.generation, &renewed.etcd_ca), (state.generation + 1, &state.etcd_ca));
 }
 
 #[test]
@@ -80,12 +81,12 @@ fn in_a_rotation_each_phase_accepts_what_the_one_before_and_after_it_use() {
     let file = cluster(&[(1, ALL)], "");
     let mut phases = vec![state_of(&file)];
     let mut state = phases[0].clone();
-    state.begin_authority_rotation(NOW).unwrap();
-    state.begin_key_rotation().unwrap();
-    state.begin_token_key_rotation().unwrap();
+    state.begin(&Rotation::Ca, &file, &SystemKeys, NOW).unwrap();
+    state.begin(&Rotation::EncryptionKey, &file, &SystemKeys, NOW).unwrap();
+    state.begin(&Rotation::ServiceAccountKey, &file, &SystemKeys, NOW).unwrap();
     for _ in 0..3 {
         phases.push(state.clone());
-        state.advance(&file, NOW).unwrap();
+        state.advance(&file, &SystemKeys, NOW).unwrap();
     }
     for (a, b) in phases.windows(2).flat_map(|pair| [(&pair[0], &pair[1]), (&pair[1], &pair[0])]) {
         assert!(
@@ -99,7 +100,7 @@ fn in_a_rotation_each_phase_accepts_what_the_one_before_and_after_it_use() {
     assert_eq!(state, phases[3]);
     assert!(state.token_verifiers().all(|public| public != phases[0].service_account.public));
     assert!(state.has_same_origin(&phases[0]) && phases[0].has_same_origin(&state));
-    assert!(!state.kubernetes_authority.bundle().contains(&phases[0].kubernetes_authority.signer.0.pem));
+    assert!(!state.kubernetes_ca.bundle().contains(&phases[0].kubernetes_ca.signer.0.pem));
     assert!(!state.encryption_keys.contains(&phases[0].encryption_keys[0]));
     assert!(
         state.leaves.iter().all(|(name, leaf)| leaf.issuer_serial != phases[0].leaves[name].issuer_serial)
@@ -131,7 +132,7 @@ fn a_standing_cluster_keeps_its_version_and_moves_one_minor_at_a_time() {
     let at_hand = ["1.35.0", "1.34.3", "1.32.1"].map(images);
     let choose = |asked, state| {
         version::choose(asked, state, &at_hand)
-            .map(|it| it.kubernetes)
+            .map(|it| it.kubernetes.to_string())
             .map_err(|it: Finding| it.code.as_str())
     };
     assert_eq!(choose(None, None).unwrap(), "1.35.0");
@@ -204,14 +205,14 @@ fn a_lost_holders_keys_are_named_until_each_is_retired() {
         let brief = |it: Finding| format!("{} {}", it.host.unwrap(), it.remedy.split('`').nth(1).unwrap());
         state.exposed_keys().into_iter().map(brief).collect::<Vec<_>>()
     };
-    let finish = |state: &mut State| (0..2).for_each(|_| state.advance(&after, NOW).unwrap());
+    let finish = |state: &mut State| (0..2).for_each(|_| state.advance(&after, &SystemKeys, NOW).unwrap());
     assert_eq!(told(&state), ["n2 keelson cert rotate --ca --service-account-key --encryption-key"]);
-    state.begin_authority_rotation(NOW).unwrap();
+    state.begin(&Rotation::Ca, &after, &SystemKeys, NOW).unwrap();
     assert_eq!(told(&state).len(), 1);
     finish(&mut state);
     assert_eq!(told(&state), ["n2 keelson cert rotate --service-account-key --encryption-key"]);
-    state.begin_token_key_rotation().unwrap();
-    state.begin_key_rotation().unwrap();
+    state.begin(&Rotation::ServiceAccountKey, &after, &SystemKeys, NOW).unwrap();
+    state.begin(&Rotation::EncryptionKey, &after, &SystemKeys, NOW).unwrap();
     finish(&mut state);
     state.forget_former_holders(|_, _| false);
     assert!(state.former_holders.is_empty() && told(&state).is_empty());
@@ -222,7 +223,7 @@ fn a_new_node_in_the_pod_range_is_refused_and_a_standing_one_stays() {
     let file = cluster(&[(1, ALL), (2, "worker")], "");
     let mut astray = inputs(&file, "1.33.4");
     astray.addresses.insert("n2".into(), "10.42.0.9".parse().unwrap());
-    assert_eq!(FOUNDED.follow(&astray).unwrap_err().code.as_str(), "config-node-in-range");
+    assert_eq!(CREATED.follow(&astray).unwrap_err().code.as_str(), "config-node-in-range");
     let mut standing = state_of(&file);
     assert_eq!(standing.follow(&astray).unwrap_err().code.as_str(), "config-node-in-range");
     standing.nodes.get_mut("n2").unwrap().cluster_address = astray.addresses["n2"];

@@ -5,7 +5,8 @@ use std::net::Ipv4Addr;
 use std::sync::LazyLock;
 
 use keelson_core::{Finding, Secret};
-use keelson_images::{Role as Image, SystemImages};
+use keelson_images::{KubernetesVersion, Role as Image, SystemImages};
+use keelson_pki::SystemKeys;
 use keelson_plan::state::{Inputs, Recovery};
 use keelson_plan::{
     ApiSeen, Component, ContainerSeen, EtcdMember, EtcdSeen, HostSeen, HostTraits, Plan, Seen, State, Step,
@@ -36,7 +37,7 @@ fn url_of(name: &str) -> String {
 
 pub fn images(version: &str) -> SystemImages {
     let names = Image::ALL.map(|role| (role, format!("localhost/keelson/{role}:{version}")));
-    SystemImages { kubernetes: version.to_owned(), names: names.into() }
+    SystemImages { kubernetes: version.parse().expect("a version"), names: names.into() }
 }
 
 pub fn inputs<'a>(cluster: &'a Cluster, version: &str) -> Inputs<'a> {
@@ -52,13 +53,14 @@ pub fn inputs<'a>(cluster: &'a Cluster, version: &str) -> Inputs<'a> {
         tuning: Tuning::Normal,
         host_keys: BTreeMap::new(),
         now: NOW,
+        keys: &SystemKeys,
     }
 }
 
 /// Made once, since its RSA key takes a while.
-pub static FOUNDED: LazyLock<State> = LazyLock::new(|| {
+pub static CREATED: LazyLock<State> = LazyLock::new(|| {
     let recovery = Recovery { recipient: "age1".into(), mac_key: Secret::new("00"), confirmed: false };
-    State::found(&inputs(&cluster(&[(1, ALL)], ""), "1.33.4"), recovery).expect("a state")
+    State::create(&inputs(&cluster(&[(1, ALL)], ""), "1.33.4"), recovery).expect("a state")
 });
 
 #[derive(Clone)]
@@ -73,7 +75,7 @@ pub struct World {
     /// Every step taken.
     pub log: Vec<Step>,
     /// The Kubernetes version that each container was started with.
-    pub versions: BTreeMap<(String, Component), String>,
+    pub versions: BTreeMap<(String, Component), KubernetesVersion>,
     pub addons_applied: bool,
 }
 
@@ -84,7 +86,7 @@ impl World {
             dead: Vec::new(),
             members: Vec::new(),
             api: ApiSeen::default(),
-            state: FOUNDED.clone(),
+            state: CREATED.clone(),
             version: "1.33.4",
             log: Vec::new(),
             versions: BTreeMap::new(),
@@ -125,6 +127,7 @@ impl World {
         let mut hosts = self.hosts.clone();
         hosts.retain(|name, _| !self.dead.contains(name));
         for (name, host) in &mut hosts {
+            host.is_holder = self.state.is_holder(name);
             let votes = self.members.iter().any(|member| member.name == *name && self.is_up(member));
             for (component, container) in &mut host.containers {
                 container.works = match component {
@@ -140,8 +143,9 @@ impl World {
         Seen {
             hosts,
             etcd: if self.has_quorum() { EtcdSeen::Quorum(members.collect()) } else { EtcdSeen::NoQuorum },
-            stored_version: Some(self.state.images.kubernetes.clone()),
+            stored_version: Some(self.state.images.kubernetes),
             api: self.serves().then(|| ApiSeen { addon_changes, ..self.api.clone() }),
+            ..Seen::default()
         }
     }
 
@@ -171,7 +175,7 @@ impl World {
     ) -> Result<bool, Finding> {
         let mut state = self.state.follow(&inputs(cluster, self.version))?;
         for _ in 0..20 {
-            if self.state.established || self.observe().shows_established(|_| true) {
+            if self.state.established || self.observe().shows_established() {
                 state = state.once_established();
             }
             let (wanted, plan) = self.plan(cluster, &state)?;
@@ -179,7 +183,7 @@ impl World {
                 plan.held_back.into_iter().try_for_each(Err)?;
                 let next = state.changed(|next| {
                     next.forget_departed(cluster);
-                    next.advance(cluster, NOW)
+                    next.advance(cluster, &SystemKeys, NOW)
                 })?;
                 if next == state {
                     return Ok(true);
@@ -193,7 +197,7 @@ impl World {
                 let ended = |id: &usize| {
                     let is_etcd = matches!(
                         plan.tasks[*id].step,
-                        Some(Step::FoundEtcd { .. } | Step::Start { component: Component::Etcd, .. })
+                        Some(Step::CreateEtcd { .. } | Step::Start { component: Component::Etcd, .. })
                     );
                     done[*id] && (!is_etcd || self.has_quorum())
                 };
@@ -230,7 +234,7 @@ impl World {
     /// A client that runs a newer Kubernetes than an API server which it may talk to.
     fn too_new(&self) -> Option<&(String, Component)> {
         let running = || self.versions.iter().filter(|((node, component), _)| self.runs(node, *component));
-        let is_too_new = |((node, component), version): &(&(String, Component), &String)| {
+        let is_too_new = |((node, component), version): &(&(String, Component), &KubernetesVersion)| {
             let mut servers = running().filter(|((server, it), _)| {
                 *it == Component::ApiServer
                     && match component {
@@ -254,7 +258,7 @@ impl World {
             self.state.generation >= wanted.state_generation,
             "{component} uses a state that is not written"
         );
-        self.versions.insert((name.to_owned(), component), wanted.kubernetes.clone());
+        self.versions.insert((name.to_owned(), component), wanted.kubernetes);
         let hash = wanted.nodes[name].containers[&component].hash();
         let host = self.host(name);
         host.containers.insert(component, ContainerSeen { hash, works: true, unsettled: false });
@@ -299,7 +303,7 @@ impl World {
                     "a snapshot of new data"
                 );
             }
-            Step::FoundEtcd { node } => {
+            Step::CreateEtcd { node } => {
                 assert!(!state.established, "a second founding would lose the data");
                 if self.members.is_empty() {
                     self.members =

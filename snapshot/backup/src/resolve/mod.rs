@@ -47,11 +47,6 @@ impl Located {
         Self { store, object, record: None, is_latest: false }
     }
 
-    /// Whether `argument` needs no store to be looked up in.
-    pub fn is_direct(argument: &str) -> bool {
-        SnapshotForm::of(argument, false).is_direct()
-    }
-
     pub fn location(&self) -> String {
         self.store.locate(&self.object)
     }

@@ -73,9 +73,10 @@ fn planner(count: u32) -> f64 {
         tuning: Default::default(),
         host_keys: Default::default(),
         now: 1_800_000_000,
+        keys: &keelson_pki::SystemKeys,
     };
     let recovery = Recovery { recipient: String::new(), mac_key: Default::default(), confirmed: false };
-    let founded = State::found(&inputs, recovery).expect("a state");
+    let founded = State::create(&inputs, recovery).expect("a state");
     let traits = names().map(|name| (name, HostTraits::default())).collect();
     let seen = Seen { hosts: names().map(|name| (name, HostSeen::default())).collect(), ..Seen::default() };
     let once = |_| {

@@ -3,7 +3,7 @@ use keelson_core::{Consent, Failure, units};
 use serde_json::json;
 
 use super::Which;
-use crate::commands::site;
+use crate::commands::fleet;
 use crate::session::Session;
 use crate::table::table;
 
@@ -18,16 +18,16 @@ pub struct Args {
 
 pub async fn run(args: &Args, session: &Session) -> Result<(), Failure> {
     let bundles = match (&args.which.file, &args.which.public_key) {
-        // The site adds the appliance's own, and hosts hash whatever they receive.
+        // The appliance's own is always at hand, and hosts hash whatever they receive.
         (None, None) => args.which.open().map(|_| Vec::new())?,
         _ => vec![args.which.verified(session)?],
     };
     if args.prune {
         session.confirm(&[Consent::PruneImages])?;
     }
-    let site = site::open_with(session, Access::Change("bundle load"), bundles).await?;
-    let outcome = Box::pin(keelson_cluster::images::load(&site, args.prune)).await;
-    site.leave().await;
+    let mut fleet = fleet::open_with(session, Access::Change("bundle load"), bundles).await?;
+    let outcome = Box::pin(keelson_cluster::images::load(&mut fleet, args.prune, &session.agreement())).await;
+    fleet.leave().await;
     let (hosts, findings) = outcome?;
     let rows =
         hosts.iter().map(|host| [host.host.clone(), host.images.to_string(), units::bytes(host.sent.bytes)]);

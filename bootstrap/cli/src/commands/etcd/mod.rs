@@ -6,12 +6,12 @@ mod recover;
 mod status;
 
 pub use flags::EtcdFlags;
-use keelson_cluster::{Access, Site, snapshots};
+use keelson_cluster::{Access, Fleet, snapshots};
 use keelson_core::{Failure, Finding, units};
 use keelson_etcd::{Connection, Defragmented, Threshold, survey};
 use serde_json::json;
 
-use super::site;
+use super::fleet;
 use super::snapshot::{restore, save};
 use crate::session::Session;
 use crate::table::table;
@@ -42,13 +42,13 @@ pub struct Members {
 }
 
 impl Members {
-    /// The etcd that the flags name, or else the cluster file's, which is reached through its site.
-    async fn reach(&self, session: &Session) -> Result<(Connection, Option<Site>), Failure> {
+    /// The etcd that the flags name, or else the cluster file's, which is reached through its fleet.
+    async fn reach(&self, session: &Session) -> Result<(Connection, Option<Fleet>), Failure> {
         let given = match self.etcd.connection()? {
             None if session.config_path().exists() => {
-                let site = site::open(session, Access::Read).await?;
-                site.standing()?;
-                return Ok((site.etcd_connection(), Some(site)));
+                let fleet = fleet::open(session, Access::Read).await?;
+                fleet.standing()?;
+                return Ok((fleet.etcd_connection(), Some(fleet)));
             }
             given => given.unwrap_or_else(EtcdFlags::local),
         };
@@ -62,12 +62,12 @@ async fn on(
     session: &Session,
     work: impl AsyncFnOnce(&Connection, Vec<Finding>) -> Result<(), Failure>,
 ) -> Result<(), Failure> {
-    let (connection, site) = members.reach(session).await?;
-    let missing = site.as_ref().map(snapshots::stores_out_of_reach).unwrap_or_default();
+    let (connection, fleet) = members.reach(session).await?;
+    let missing = fleet.as_ref().map(snapshots::stores_out_of_reach).unwrap_or_default();
     let outcome =
         if connection.endpoints.is_empty() { Err(missing.into()) } else { work(&connection, missing).await };
-    if let Some(site) = site {
-        site.close().await;
+    if let Some(fleet) = fleet {
+        fleet.close().await;
     }
     outcome
 }

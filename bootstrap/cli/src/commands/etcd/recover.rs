@@ -4,14 +4,14 @@ use std::path::{Path, PathBuf};
 
 use keelson_backup::restore::{DataDir, Recovery, Source, WAL, copy_before_recovery, is_full, require_sound};
 use keelson_cluster::restore::{Recovered, Terms, recover_quorum};
-use keelson_cluster::{Access, Site, snapshots};
+use keelson_cluster::{Access, Fleet, snapshots};
 use keelson_core::{Consent, Failure, Finding};
 use keelson_etcd::{Connection, Member, clear_quota, survey};
 use keelson_format::Keyring;
 use serde_json::json;
 
 use super::{EtcdFlags, sizes};
-use crate::commands::site;
+use crate::commands::fleet;
 use crate::commands::snapshot::restore::{MemberFlags, show, show_member, tidily};
 use crate::commands::up::Bundles;
 use crate::mounts;
@@ -58,10 +58,10 @@ pub async fn run(args: &Args, session: &Session) -> Result<(), Failure> {
     }
     match args.etcd.connection()? {
         None if target.is_none() && session.config_path().exists() => {
-            let mut site =
-                site::open_with(session, Access::Change("etcd recover"), args.bundles.verified()?).await?;
-            let outcome = Box::pin(own(&mut site, session)).await;
-            site.close().await;
+            let mut fleet =
+                fleet::open_with(session, Access::Change("etcd recover"), args.bundles.verified()?).await?;
+            let outcome = Box::pin(own(&mut fleet, session)).await;
+            fleet.close().await;
             outcome
         }
         given => {
@@ -70,21 +70,20 @@ pub async fn run(args: &Args, session: &Session) -> Result<(), Failure> {
     }
 }
 
-async fn own(site: &mut Site, session: &Session) -> Result<(), Failure> {
-    site.standing()?;
+async fn own(fleet: &mut Fleet, session: &Session) -> Result<(), Failure> {
     let (agreement, report) = (session.agreement(), |outline: &_| show(outline, false, session));
-    if recover_quorum(site, Terms { dry_run: false, agreement: &agreement, report: &report }).await?
+    if recover_quorum(fleet, Terms { dry_run: false, agreement: &agreement, report: &report }).await?
         == Recovered::Rebuilt
     {
         return Ok(());
     }
-    let connection = site.etcd_connection();
+    let connection = fleet.etcd_connection();
     let seen = survey(&connection).await;
     if !is_full(&seen)? {
-        return nothing_to_do(site.etcd_findings(&seen), session);
+        return nothing_to_do(fleet.etcd_findings(&seen), session);
     }
     session.confirm(&[Consent::DropEtcdHistory])?;
-    let copy = snapshots::save(site, None).await?.summary.name;
+    let copy = snapshots::save(fleet, fleet.standing()?, None).await?.summary.name;
     make_room(&connection, &copy, session).await
 }
 

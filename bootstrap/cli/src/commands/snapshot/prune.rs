@@ -59,7 +59,7 @@ impl KeepFlags {
 pub async fn run(args: &Args, session: &Session) -> Result<(), Failure> {
     if args.stores.from.is_empty() && session.config_path().exists() {
         // A misspelt rule of retention would leave the default to decide what is deleted.
-        crate::commands::site::read_strictly(&session.read_config()?, session)?;
+        crate::commands::fleet::read_strictly(&session.read_config()?, session)?;
     }
     let mut stores = args.stores.open(session).await?;
     args.keep.apply(&mut stores.destinations)?;

@@ -3,8 +3,8 @@
 use std::path::PathBuf;
 
 use keelson_backup::restore::{DataDir, Membership, Restored, Source, fetch, private_directory};
-use keelson_cluster::restore::{self, Allow, Outline, Terms};
-use keelson_cluster::{Access, Site};
+use keelson_cluster::restore::{self, Allow, Outline, Terms, Undone};
+use keelson_cluster::{Access, Fleet};
 use keelson_core::Failure;
 use serde_json::json;
 
@@ -14,7 +14,7 @@ pub use super::point::tidily;
 use super::printable;
 use super::source::SnapshotArgs;
 use super::stores::{StoreFlags, Stores};
-use crate::commands::site;
+use crate::commands::fleet;
 use crate::commands::up::Bundles;
 use crate::mounts;
 use crate::session::Session;
@@ -196,14 +196,14 @@ async fn cluster(snapshot: Option<&str>, flags: &Flags, session: &Session) -> Re
         mounts::check_output(session.directory()).map_err(Failure::bad_input)?;
     }
     let access = Access::Restore { dry_run: flags.dry_run };
-    let mut site = site::open_with(session, access, flags.bundles.verified()?).await?;
-    let outcome = Box::pin(on_site(&mut site, snapshot, flags, session)).await;
-    site.close().await;
+    let mut fleet = fleet::open_with(session, access, flags.bundles.verified()?).await?;
+    let outcome = Box::pin(on_fleet(&mut fleet, snapshot, flags, session)).await;
+    fleet.close().await;
     outcome
 }
 
-async fn on_site(
-    site: &mut Site,
+async fn on_fleet(
+    fleet: &mut Fleet,
     snapshot: Option<&str>,
     flags: &Flags,
     session: &Session,
@@ -211,20 +211,19 @@ async fn on_site(
     let report = |outline: &Outline| show(outline, flags.dry_run, session);
     let terms = Terms { dry_run: flags.dry_run, agreement: &session.agreement(), report: &report };
     let Some(snapshot) = snapshot else {
-        if !restore::undo(site, terms).await? {
-            let text = || "The cluster has the data from before the last restore.".to_owned();
-            session.show(&json!({ "steps": [] }), text);
+        if let Undone::NeededNoSwap { steps } = restore::undo(fleet, terms).await? {
+            session.show(&json!({ "steps": steps }), || match steps.is_empty() {
+                true => "The cluster has the data from before the last restore.".to_owned(),
+                false => format!("Would take back the restore that was cut off:\n  {}", steps.join("\n  ")),
+            });
         }
         return Ok(());
     };
     // The cluster's own stores would otherwise hide a file that `snapshot verify` takes.
-    let is_here = flags.stores.from.is_empty()
-        && !snapshot.contains('/')
-        && keelson_backup::Located::is_direct(snapshot);
-    let args = flags.naming(&if is_here { format!("./{snapshot}") } else { snapshot.to_owned() });
-    let own = site.state().map(|state| state.cluster_id.clone());
+    let args = flags.naming(&keelson_backup::SnapshotForm::of(snapshot, !flags.stores.from.is_empty()).spell(snapshot));
+    let own = fleet.state().map(|state| state.cluster_id.clone());
     let stores = match args.stores.from.is_empty() {
-        true => Stores::of_site(site)?,
+        true => Stores::of_fleet(fleet)?,
         false => args.stores.open(session).await?,
     };
     // With consent to another cluster's snapshot, `latest` need not be this one's.
@@ -232,7 +231,7 @@ async fn on_site(
     let source = flags.point.source_in(&args, &Stores { cluster_id, ..stores }, session)?;
     let source = flags.deletion.rewind(source, session).await?;
     let allow = Allow { other_cluster: flags.allow_other_cluster, unverified: flags.allow_unverified };
-    restore::restore(site, source, allow, terms).await
+    restore::restore(fleet, &source, allow, terms).await
 }
 
 pub fn show(outline: &Outline, dry_run: bool, session: &Session) {
@@ -241,7 +240,7 @@ pub fn show(outline: &Outline, dry_run: bool, session: &Session) {
         if !dry_run {
             return format!("Restored {provenance}.\nThe old data is in {kept} on each etcd host.");
         }
-        let row = |loss: &restore::Loss| {
+        let row = |loss: &keelson_cluster::hosts::Loss| {
             [
                 printable(&loss.kind),
                 loss.lost.to_string(),

@@ -10,7 +10,7 @@ use serde_json::json;
 use super::stores::{S3Flags, Stores};
 use super::{stop_on_signal, usage};
 use crate::commands::etcd::EtcdFlags;
-use crate::commands::site;
+use crate::commands::fleet;
 use crate::mounts;
 use crate::session::Session;
 
@@ -154,19 +154,19 @@ async fn take_of_cluster(
     }
     let mut destinations = flags.s3.open(&flags.to, mounts::check_output, session)?;
     Recipients::parse(&flags.recipient).map_err(Failure::bad_input)?;
-    let site = site::open_with(session, Access::Read, Vec::new()).await?;
-    let state = site.standing()?;
+    let fleet = fleet::open_with(session, Access::Read, Vec::new()).await?;
+    let state = fleet.standing()?;
     if destinations.is_empty() {
-        destinations = Stores::of_site(&site)?.destinations;
+        destinations = Stores::of_fleet(&fleet)?.destinations;
     }
     let recipients =
-        snapshots::recipients(&site.cluster, state, &flags.recipient).map_err(Failure::bad_input)?;
+        snapshots::recipients(&fleet.cluster, state, &flags.recipient).map_err(Failure::bad_input)?;
     // All but the hosts' own directories are away from the hosts, or may be.
     for destination in destinations.iter_mut().filter(|to| !flags.to.is_empty() || to.store.is_shared()) {
         destination.recipients = recipients.clone();
     }
     let request = snapshots::request_for(state, request);
-    let saved = save(&site.etcd_connection(), &request, &destinations, &site.events).await;
-    site.close().await;
+    let saved = save(&fleet.etcd_connection(), &request, &destinations, &fleet.events).await;
+    fleet.close().await;
     saved
 }

@@ -5,13 +5,13 @@ use std::sync::Arc;
 
 use keelson_backup::Destination;
 use keelson_backup::store::{Address, S3Settings, Store};
-use keelson_cluster::{Access, Site, snapshots};
+use keelson_cluster::{Access, Fleet, snapshots};
 use keelson_core::{Code, Failure, Finding};
 use keelson_format::MacKey;
 
 use super::usage;
 use crate::commands::etcd::EtcdFlags;
-use crate::commands::site;
+use crate::commands::fleet;
 use crate::mounts;
 use crate::session::Session;
 
@@ -119,26 +119,26 @@ pub struct Stores {
 }
 
 impl Stores {
-    /// They keep the site's probes running, unless it is closed.
-    pub fn of_site(site: &Site) -> Result<Self, Failure> {
-        let (destinations, missing) = (snapshots::stores(site)?, snapshots::stores_out_of_reach(site));
+    /// They keep the fleet's probes running, unless it is closed.
+    pub fn of_fleet(fleet: &Fleet) -> Result<Self, Failure> {
+        let (destinations, missing) = (snapshots::stores(fleet)?, snapshots::stores_out_of_reach(fleet));
         if destinations.is_empty() {
             return Err(missing.into());
         }
-        missing.iter().for_each(|finding| site.events.warn(finding.clone()));
+        missing.iter().for_each(|finding| fleet.events.warn(finding.clone()));
         Ok(Self {
             destinations,
             missing,
-            cluster_id: site.state().map(|state| state.cluster_id.clone()),
-            mac_key: site.state().map(|state| MacKey::new(&state.recovery.mac_key)),
+            cluster_id: fleet.state().map(|state| state.cluster_id.clone()),
+            mac_key: fleet.state().map(|state| MacKey::new(&state.recovery.mac_key)),
         })
     }
 
     /// Whatever has become of the hosts, the bucket can still be read.
     async fn of_cluster(session: &Session) -> Result<Self, Failure> {
-        let (_, cluster) = site::read_cluster(session)?;
-        match (site::open(session, Access::Read).await, snapshots::bucket(&cluster)?) {
-            (Ok(site), _) => Self::of_site(&site),
+        let (_, cluster) = fleet::read_cluster(session)?;
+        match (fleet::open(session, Access::Read).await, snapshots::bucket(&cluster)?) {
+            (Ok(fleet), _) => Self::of_fleet(&fleet),
             (Err(failure), None) => Err(failure),
             (Err(failure), Some(bucket)) => {
                 failure.findings.iter().for_each(|finding| session.events().warn(finding.clone()));

@@ -1,0 +1,174 @@
+//! The hosts are the record: locking them, and reading the state on them.
+
+use keelson_core::{Code, Failure, Finding};
+use keelson_host::Lock;
+use keelson_plan::State;
+use keelson_plan::state::{Recorded, check_majority, holds_state};
+
+use super::ownership::{self, Claim, FOREIGN_FILES, Holding};
+use super::{Access, Fleet, Machine};
+use crate::hosts::{Host, Hosts};
+use crate::{all_ok, each};
+
+pub const STATE: &str = "state/state.json";
+pub const FACTS: &str = "state/facts.json";
+/// The highest generation that a run has set out to write, in decimal.
+pub const RESERVED: &str = "state/reserved";
+/// Addon manifests from bundles. They may hold Secrets and are applied as an administrator, so no worker keeps or
+/// gives them.
+pub const MANIFESTS: &str = "state/addon-manifests";
+
+impl<H: Hosts> Machine<H> {
+    /// This host's copy of the state. The outer error is the host's, the inner the copy's.
+    pub(crate) async fn read_state(&self) -> Result<Option<Result<State, Finding>>, Finding> {
+        let bytes = self.host.read(&self.path(STATE)).await?;
+        Ok(bytes.map(|bytes| State::parse(&bytes).map_err(|finding| finding.host(self.name()))))
+    }
+
+    async fn foreign_files(&self) -> Result<Vec<&'static str>, Finding> {
+        let look = async |path: &'static str| Ok(self.host.exists(path).await?.then_some(path));
+        let found = futures::future::try_join_all(FOREIGN_FILES.map(|(path, ..)| look(path))).await;
+        found.map(|paths| paths.into_iter().flatten().collect())
+    }
+}
+
+impl<H: Hosts> Fleet<H> {
+    async fn holding(&self, machine: &Machine<H>) -> Result<Holding, Finding> {
+        let reserved = machine.path(RESERVED);
+        let (copy, reserved, containers, foreign_files) =
+            tokio::try_join!(machine.read_state(), machine.host.read(&reserved), machine.host.containers(), machine.foreign_files())?;
+        let (state, unreadable) = match copy.transpose() {
+            Ok(state) => (state, None),
+            Err(finding) => (None, Some(finding)),
+        };
+        Ok(Holding {
+            node: machine.name().to_owned(),
+            is_local: machine.host.is_local(),
+            should_hold: holds_state(&machine.node.roles),
+            changed_host_keys: state.iter().flat_map(|it| self.hosts.changed_hosts(&it.host_keys)).collect(),
+            state,
+            reserved: reserved.and_then(|bytes| String::from_utf8(bytes).ok()?.trim().parse::<u32>().ok()).map_or(0, u64::from),
+            unreadable,
+            containers,
+            foreign_files,
+        })
+    }
+
+    /// In the order of their names, so that of two runs one gets them all.
+    pub(super) async fn lock(&self, access: Access) -> Result<(), Finding> {
+        let command = match access {
+            Access::Read | Access::Restore { dry_run: true } | Access::Remove { dry_run: true } => return Ok(()),
+            Access::Restore { dry_run: false } => "snapshot restore",
+            Access::Change(command) => command,
+            Access::Remove { dry_run: false } => "remove",
+        };
+        let here = std::fs::read_to_string("/proc/sys/kernel/hostname").unwrap_or_default();
+        let holder = format!("`keelson {command}` on {}, started {:.0}", here.trim(), self.hosts.now());
+        for machine in self.machines.values().filter(|machine| holds_state(&machine.node.roles)) {
+            if let Lock::Busy { holder } = machine.host.lock(&holder).await? {
+                return Err(Finding::error(Code::ClusterLocked, "another run is changing this cluster")
+                    .host(machine.name())
+                    .evidence(format!("the lock is held by {holder}"))
+                    .remedy("Wait for that run, or end it: its lock goes with its connection."));
+            }
+        }
+        Ok(())
+    }
+
+    pub(super) async fn read_state(&mut self, access: Access) -> Result<(Option<State>, Vec<Holding>), Failure> {
+        let look = async |machine: &Machine<H>| (machine.node.clone(), self.holding(machine).await);
+        let mut found = Vec::new();
+        for (node, holding) in each(self.machines.values().map(look)).await {
+            match holding {
+                Err(why) if !holds_state(&node.roles) => self.leave_out(&node.name, why),
+                holding => found.push(holding),
+            }
+        }
+        let mut holdings = all_ok(found)?;
+        holdings.sort_by(|a, b| a.node.cmp(&b.node));
+        let writes = matches!(access, Access::Change(_) | Access::Restore { dry_run: false });
+        if let Some(finding) = holdings.iter().find_map(Holding::being_erased).filter(|_| writes) {
+            return Err(finding.into());
+        }
+        let is_restore = matches!(access, Access::Restore { .. });
+        let claim = Claim {
+            cluster_name: &self.cluster.name,
+            takes_orphans: is_restore || (matches!(access, Access::Remove { .. }) && self.unreachable.is_empty()),
+            mac_key: self.hosts.recovery()?.map(|recovery| recovery.mac_key),
+            holders: self.cluster.nodes.iter().filter(|node| holds_state(&node.roles)).count(),
+        };
+        let ours = ownership::judge(&holdings, &claim).map_err(|refusals| {
+            // What would show the hosts to be ours may be on one that did not answer, or whose key has changed.
+            let doubting = holdings.iter().find(|it| it.should_hold && !it.changed_host_keys.is_empty());
+            let recorded = doubting.and_then(|holding| holding.state.as_ref());
+            let changed_keys = recorded.map(|state| self.hosts.review_host_keys(&state.host_keys));
+            [self.missing_hosts(), changed_keys.unwrap_or_default(), refusals].concat()
+        })?;
+        if ours.is_none() {
+            let labelled =
+                holdings.iter().filter_map(|it| Some((it.node.clone(), it.cluster_id()?.to_owned())));
+            self.orphans = labelled.collect();
+        }
+        holdings.iter().filter_map(|holding| holding.unreadable.clone()).for_each(|why| self.events.warn(why));
+        Ok((ours, holdings))
+    }
+
+    /// Refuses hosts that run a cluster whose state is gone, unless `state` is that cluster's.
+    pub(crate) fn check_orphans_are_of(&self, state: Option<&State>) -> Result<(), Failure> {
+        let foreign =
+            self.orphans.iter().filter(|(_, id)| state.is_none_or(|state| state.cluster_id != **id));
+        let refusals: Vec<_> = foreign.map(|(node, id)| ownership::other_cluster(node, None, id)).collect();
+        if refusals.is_empty() { Ok(()) } else { Err(refusals.into()) }
+    }
+
+    /// Takes a newer state from a holder that left the file, and leaves alone a host that is now someone else's.
+    pub(super) async fn admit_departed(&mut self, state: &mut State) -> Vec<Holding> {
+        let mut admitted = Vec::new();
+        let departed = self.machines.values().filter(|machine| self.cluster.node(machine.name()).is_none());
+        let look = async |machine: &Machine<H>| (machine.name().to_owned(), self.holding(machine).await);
+        let changed_keys = self.hosts.changed_hosts(&state.host_keys);
+        for (name, found) in each(departed.map(look)).await {
+            let is_believed = state.is_holder(&name) && !changed_keys.contains(&name);
+            match found {
+                Ok(holding) if holding.cluster_id().is_some_and(|id| id != state.cluster_id) => {
+                    let finding =
+                        Finding::warning(Code::HostNotCleaned, "this host now belongs to another cluster");
+                    self.leave_out(
+                        &name,
+                        finding.host(&name).evidence("it is left as it is").remedy("Nothing."),
+                    );
+                }
+                Ok(holding) => {
+                    let newer = holding.state.as_ref().filter(|it| is_believed && it.generation > state.generation);
+                    newer.into_iter().for_each(|newer| state.clone_from(newer));
+                    admitted.push(holding);
+                }
+                Err(finding) => self.leave_out(&name, finding),
+            }
+        }
+        admitted
+    }
+
+    /// Refuses unless enough hosts answered for their state to be the newest, and for ours to be found again.
+    pub(crate) fn check_majority(&self) -> Result<(), Failure> {
+        self.check_majority_of(self.state().map(|state| Vec::from_iter(state.holders())).as_deref())
+    }
+
+    /// The same, where these take the place of the holders on record.
+    pub(crate) fn check_majority_of(&self, holders: Option<&[&str]>) -> Result<(), Failure> {
+        let checked = check_majority(&self.cluster, holders, |name| self.machines.contains_key(name));
+        checked.map_err(|refusal| Vec::from_iter(self.unreachable.values().cloned().chain([refusal])).into())
+    }
+}
+
+/// `state` is the copy that is believed. Only its holders count for the rest.
+pub(super) fn recorded(state: Option<State>, holdings: &[Holding]) -> Recorded {
+    let is_holder = |it: &&Holding| state.as_ref().map_or(it.should_hold, |state| state.is_holder(&it.node));
+    let holders = || holdings.iter().filter(is_holder);
+    let copies = holders().filter(|holding| holding.state == state).count();
+    Recorded {
+        reserved: holders().map(|holding| holding.reserved).max().unwrap_or(0),
+        is_on_majority: state.as_ref().is_some_and(|state| copies * 2 > state.holders().count()),
+        state,
+    }
+}

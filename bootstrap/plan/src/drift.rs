@@ -1,0 +1,69 @@
+//! How a standing cluster differs from its file. It issues nothing, so `status` can ask.
+
+use std::collections::BTreeMap;
+
+use keelson_core::{Code, Finding};
+use keelson_spec::Cluster;
+
+use crate::{HostSeen, State, Wanted};
+
+const MOST_SHOWN: usize = 10;
+
+/// `hosts` are those that answered.
+pub fn drift(cluster: &Cluster, state: &State, hosts: &BTreeMap<String, HostSeen>) -> Option<Finding> {
+    let mut differences = from_state(cluster, state);
+    if differences.is_empty() {
+        let traits = hosts.iter().map(|(name, host)| (name.clone(), host.traits.clone())).collect();
+        let state = State { custom_encryption: cluster.api_server.custom_encryption.clone(), ..state.clone() };
+        differences = match Wanted::render(cluster, &state, &traits) {
+            Ok(wanted) => from_containers(&wanted, hosts),
+            Err(finding) => vec![finding.message],
+        };
+    }
+    let more = differences.len().saturating_sub(MOST_SHOWN);
+    differences.truncate(MOST_SHOWN);
+    differences.extend((more > 0).then(|| format!("and {more} more")));
+    (!differences.is_empty()).then(|| {
+        Finding::error(Code::ClusterDiffers, "the cluster does not run what the file says")
+            .evidence(differences.join("\n"))
+            .remedy("Run `keelson up`, which makes it so; with --dry-run it shows how. Or use the file that was applied.")
+    })
+}
+
+fn from_state(cluster: &Cluster, state: &State) -> Vec<String> {
+    let running = state.images.kubernetes;
+    let asked = cluster.kubernetes_version.filter(|asked| !asked.is_met_by(running));
+    let mut differences = Vec::from_iter(asked.map(|asked| format!("it runs Kubernetes {running}, and not {asked}")));
+    differences.extend(state.upgrading_from.iter().map(|_| format!("the change to Kubernetes {running} is not finished")));
+    for node in &cluster.nodes {
+        match state.nodes.get(&node.name) {
+            None => differences.push(format!("{} has not joined", node.name)),
+            Some(recorded) if recorded.roles() != node.roles => differences.push(format!("{} has other roles", node.name)),
+            Some(_) => {}
+        }
+    }
+    let departed = state.nodes.keys().filter(|name| cluster.node(name).is_none());
+    differences.extend(departed.map(|name| format!("{name} is not in the file")));
+    if differences.is_empty() {
+        differences.extend(state.leaves_to_issue(cluster).iter().map(|leaf| format!("certificate {leaf} has other names")));
+    }
+    differences
+}
+
+/// One that is absent has a finding of its own.
+fn from_containers(wanted: &Wanted, hosts: &BTreeMap<String, HostSeen>) -> Vec<String> {
+    let mut differences = Vec::new();
+    for (name, host) in hosts {
+        let Some(node) = wanted.nodes.get(name) else { continue };
+        for (component, seen) in &host.containers {
+            match node.containers.get(component) {
+                None => differences.push(format!("{name} still has {component}")),
+                Some(container) if container.hash() != seen.hash => {
+                    differences.push(format!("{name} runs {component} with other settings"));
+                }
+                Some(_) => {}
+            }
+        }
+    }
+    differences
+}

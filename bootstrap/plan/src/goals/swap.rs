@@ -1,0 +1,131 @@
+//! Stage, stop, swap and start. A swap that fails is taken back.
+//!
+//! No API server is started while the journal is on the hosts. So no client has seen the new data, and going back is
+//! only renaming.
+
+use keelson_core::{Code, Consent, Failure, Finding};
+
+use super::{Decision, Goal, Past, Round, Situation, take_back};
+use crate::restores::{Journal, SwapKind};
+use crate::{Component, Plan, State, Step, SwapStep};
+
+/// In the order in which they stop.
+const STOPS: [&[Component]; 3] = [&Component::CONTROL_PLANE, &[Component::Snapshots], &[Component::Etcd]];
+
+#[derive(Debug, Clone)]
+pub struct Swap {
+    pub kind: SwapKind,
+    pub journal: Journal,
+    /// Of the new database.
+    pub size: u64,
+    /// The state that goes with the new data. It has followed the file, and is numbered.
+    pub state: State,
+    pub consents: Vec<Consent>,
+}
+
+pub(super) fn decide(swap: &Swap, situation: &Situation) -> Result<Decision, Failure> {
+    let Situation { seen, past, .. } = *situation;
+    match (past.rounds.len(), &seen.restores.under_way) {
+        (0, _) => {
+            seen.restores.check_none_under_way()?;
+            Ok(forward(swap, situation)?.into())
+        }
+        _ if past.failed.is_empty() => Ok(Decision::Done),
+        (1, Some(under_way)) => match take_back::round(under_way, situation) {
+            Ok(round) => Ok(round.into()),
+            Err(refusal) => Err(give_up(swap, past, refusal.findings)),
+        },
+        _ => Err(give_up(swap, past, Vec::new())),
+    }
+}
+
+fn give_up(swap: &Swap, past: &Past, more: Vec<Finding>) -> Failure {
+    Goal::Swap(Box::new(swap.clone())).give_up(past, more)
+}
+
+fn forward(swap: &Swap, situation: &Situation) -> Result<Round, Finding> {
+    let (journal, before) = (&swap.journal, situation.recorded.state.as_ref());
+    let keepers = situation.hosts_where(|name| situation.will_hold(name));
+    let lacking = situation.seen.hosts.iter().filter(|(_, host)| !host.missing_images.is_empty());
+    let sends = (lacking.filter(|(name, _)| situation.will_hold(name)))
+        .map(|(name, host)| Step::SendImages { node: name.clone(), images: host.missing_images.clone() });
+    let mut steps = vec![
+        Step::Swap(SwapStep::Stage { nodes: journal.members.clone(), size: swap.size }),
+        Step::Swap(SwapStep::Begin { keepers }),
+    ];
+    steps.extend(halt_everywhere(situation));
+    steps.extend([
+        Step::Swap(SwapStep::MoveIn { kept: journal.kept.clone() }),
+        situation.write_state(),
+        Step::Swap(SwapStep::StartEtcd { revision: journal.revision }),
+        Step::Swap(SwapStep::Commit),
+    ]);
+    let components = before.map_or_else(Vec::new, |before| unfit_clients(before, &swap.state));
+    if !components.is_empty() {
+        steps.push(Step::Swap(SwapStep::HaltWherePossible { nodes: situation.hosts_where(|_| true), components }));
+    }
+    steps.push(Step::Swap(SwapStep::Resume { nodes: situation.servers() }));
+    let stages = [sends.collect()].into_iter().chain(steps.into_iter().map(|step| vec![step]));
+    Ok(Round {
+        plan: Plan { consents: swap.consents.clone(), ..Plan::in_stages(stages) },
+        state: Some(swap.state.clone()),
+        wanted: Some(situation.render(&swap.state)?),
+        journal: Some(journal.clone()),
+        record: Some(situation.seen.restores.swaps.next_record(swap.kind, journal.revision)),
+        warnings: Vec::new(),
+    })
+}
+
+/// Pods run on without these.
+fn unfit_clients(before: &State, after: &State) -> Vec<Component> {
+    if before.kubernetes_ca != after.kubernetes_ca {
+        // Another cluster's CA would not accept their credentials.
+        vec![Component::Agent, Component::Kubelet, Component::Proxy]
+    } else if after.images.kubernetes < before.images.kubernetes {
+        // They must not be newer than the API servers.
+        vec![Component::Kubelet, Component::Proxy]
+    } else {
+        Vec::new()
+    }
+}
+
+pub(super) fn halt(nodes: &[String]) -> impl Iterator<Item = Step> {
+    STOPS.into_iter().map(|components| Step::Swap(SwapStep::Halt { nodes: nodes.to_vec(), components: components.to_vec() }))
+}
+
+/// A worker may still have an API server or a member, if the run that demoted it was cut off.
+pub(super) fn halt_everywhere(situation: &Situation) -> Vec<Step> {
+    let (servers, components) = (situation.servers(), STOPS.concat());
+    let has_leftovers = |name: &str| {
+        let host = situation.seen.hosts.get(name).filter(|_| !servers.iter().any(|server| server == name));
+        host.is_some_and(|host| components.iter().any(|component| host.containers.contains_key(component)))
+    };
+    let nodes = situation.hosts_where(has_leftovers);
+    let leftovers = (!nodes.is_empty()).then_some(Step::Swap(SwapStep::HaltWherePossible { nodes, components }));
+    leftovers.into_iter().chain(halt(&servers)).collect()
+}
+
+/// Says which data the cluster has after a swap that went wrong. `None` if that had not begun.
+pub(super) fn note_on_failure(swap: &Swap, past: &Past) -> Option<Finding> {
+    let has_done = |is_it: fn(&SwapStep) -> bool| past.find_done(|step| matches!(step, Step::Swap(step) if is_it(step))).is_some();
+    if has_done(|step| matches!(step, SwapStep::EndTakeBack { .. })) {
+        let taken_back = Finding::warning(Code::RestoreTakenBack, "the restore failed, and the hosts are as they were")
+            .evidence("the old data is in place again, and what ran before has been started")
+            .remedy("Mend the cause above, and run the restore again.");
+        Some(taken_back)
+    } else if has_done(|step| matches!(step, SwapStep::Commit)) {
+        Some(Swap::not_converged())
+    } else {
+        has_done(|step| matches!(step, SwapStep::Begin { .. })).then(|| swap.journal.unfinished())
+    }
+}
+
+impl Swap {
+    /// For a failure that comes once the new data is in place.
+    pub fn not_converged() -> Finding {
+        Finding::warning(Code::RestoredNotConverged, "data restored, but the cluster is not fully up").evidence("every member serves the restored data").remedy(
+            "Mend the cause above and run `keelson etcd recover`, which finishes this and leaves the addons alone. \
+             `keelson snapshot restore --undo` goes back.",
+        )
+    }
+}
