@@ -19,7 +19,12 @@ const FIRST_SAMPLE: Duration = Duration::from_secs(3);
 /// The user's addons within this scope. They are read and checked once.
 pub(crate) async fn own(fleet: &Fleet, scope: AddonScope) -> Result<&[Addon], Failure> {
     let load = async || {
-        let directory = fleet.hosts.path.parent().filter(|parent| !parent.as_os_str().is_empty()).unwrap_or(Path::new("."));
+        let directory = fleet
+            .hosts
+            .path
+            .parent()
+            .filter(|parent| !parent.as_os_str().is_empty())
+            .unwrap_or(Path::new("."));
         let manifests = crate::images::manifests(fleet).await?;
         keelson_addons::load(&fleet.cluster, directory, &manifests).await.map_err(Failure::bad_input)
     };

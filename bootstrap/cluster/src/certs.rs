@@ -35,7 +35,11 @@ pub fn list(state: &State, now: Timestamp) -> Vec<Listed> {
 }
 
 /// Several share their rolls.
-pub async fn rotate<H: Platform>(fleet: &mut Fleet<H>, rotations: &[Rotation], agreement: &Agreement<'_>) -> Result<(), Failure> {
+pub async fn rotate<H: Platform>(
+    fleet: &mut Fleet<H>,
+    rotations: &[Rotation],
+    agreement: &Agreement<'_>,
+) -> Result<(), Failure> {
     up::up(fleet, rotations, agreement).await?;
     let fleet = &*fleet;
     let state = fleet.standing()?;

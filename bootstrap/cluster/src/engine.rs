@@ -59,7 +59,9 @@ pub(crate) async fn preview<H: Platform>(fleet: &mut Fleet<H>, goal: &Goal) -> R
         match Box::pin(next(fleet, goal, &past)).await {
             Decision::Done => return Ok(Preview::default()),
             Decision::Blocked(failure) => return Err(failure),
-            Decision::Wait(awaited @ (Awaited::Health | Awaited::TokenOverlap(_))) if fleet.missing_hosts().is_empty() => {
+            Decision::Wait(awaited @ (Awaited::Health | Awaited::TokenOverlap(_)))
+                if fleet.missing_hosts().is_empty() =>
+            {
                 past.note_wait(awaited);
             }
             Decision::Wait(Awaited::Health) => return Ok(Preview::default()),
@@ -69,7 +71,12 @@ pub(crate) async fn preview<H: Platform>(fleet: &mut Fleet<H>, goal: &Goal) -> R
             }
             Decision::Act(round) => {
                 let (steps, plan) = (round.plan.steps().cloned().collect(), round.plan);
-                return Ok(Preview { steps, later: Vec::new(), consents: plan.consents, obstacles: plan.held_back });
+                return Ok(Preview {
+                    steps,
+                    later: Vec::new(),
+                    consents: plan.consents,
+                    obstacles: plan.held_back,
+                });
             }
         }
     }
@@ -104,7 +111,9 @@ async fn wait<H: Platform>(fleet: &Fleet<H>, goal: &Goal, awaited: Awaited) -> R
             fleet.events.step(format!("pods get {} s to read their new tokens", span.as_secs()));
             tokio::time::sleep(span).await;
         }
-        Awaited::Health => fleet.measuring(health::proof::prove(fleet, fleet.standing()?, addon_scope(goal))).await?,
+        Awaited::Health => {
+            fleet.measuring(health::proof::prove(fleet, fleet.standing()?, addon_scope(goal))).await?
+        }
     }
     Ok(())
 }

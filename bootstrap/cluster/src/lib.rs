@@ -12,7 +12,7 @@ mod fleet;
 mod health;
 pub mod hosts;
 pub mod images;
-mod kubeconfig;
+pub mod kubeconfig;
 mod live;
 mod observe;
 pub mod preflight;

@@ -54,18 +54,27 @@ struct HostLook {
 pub async fn status<H: Hosts>(fleet: &Fleet<H>) -> Result<Status, Failure> {
     let state = fleet.standing()?;
     let listed = async { fleet.api().await?.nodes().await.map_err(|error| error.finding("list the Nodes")) };
-    let hosts = each(fleet.listed().map(async |machine| (machine.name(), Box::pin(host(fleet, state, machine)).await)));
-    let (view, listed, hosts, restores) = tokio::join!(Box::pin(etcd::view(fleet)), Box::pin(listed), hosts, Box::pin(observe::restores::observe(fleet)));
+    let hosts = each(
+        fleet.listed().map(async |machine| (machine.name(), Box::pin(host(fleet, state, machine)).await)),
+    );
+    let (view, listed, hosts, restores) = tokio::join!(
+        Box::pin(etcd::view(fleet)),
+        Box::pin(listed),
+        hosts,
+        Box::pin(observe::restores::observe(fleet))
+    );
     let mut findings = fleet.missing_hosts();
     match restores {
         Ok(restores) => findings.extend(restores.check_none_under_way().err()),
         Err(failure) => findings.extend(failure.findings),
     }
     findings.extend(listed.as_ref().err().cloned());
-    let objects = listed.ok().map(|all| BTreeMap::from_iter(all.into_iter().map(|node| (node.name_any(), node))));
+    let objects =
+        listed.ok().map(|all| BTreeMap::from_iter(all.into_iter().map(|node| (node.name_any(), node))));
     let (mut hosts, mut seen, mut nodes) = (BTreeMap::from_iter(hosts), BTreeMap::new(), Vec::new());
     for node in &fleet.cluster.nodes {
-        let (look, object) = (hosts.remove(node.name.as_str()), objects.as_ref().map(|all| all.get(&node.name)));
+        let (look, object) =
+            (hosts.remove(node.name.as_str()), objects.as_ref().map(|all| all.get(&node.name)));
         nodes.push(describe(node, look.as_ref(), object));
         let Some(look) = look else { continue };
         findings.extend(look.findings);
@@ -78,7 +87,8 @@ pub async fn status<H: Hosts>(fleet: &Fleet<H>) -> Result<Status, Failure> {
     let of_etcd = Box::pin(etcd_findings(fleet, &view, &findings)).await;
     findings.extend(of_etcd);
     findings.extend(keelson_plan::drift(&fleet.cluster, state, &seen));
-    findings.extend(certificates::expiry(state, fleet.now()).into_iter().chain(recovery_key::reminder(state)));
+    findings
+        .extend(certificates::expiry(state, fleet.now()).into_iter().chain(recovery_key::reminder(state)));
     findings.extend(state.exposed_keys().into_iter().chain(rotation_under_way(state)));
     let findings = findings.into_iter().fold(Vec::new(), |mut once, finding| {
         if !once.contains(&finding) {
@@ -101,7 +111,8 @@ pub async fn status<H: Hosts>(fleet: &Fleet<H>) -> Result<Status, Failure> {
 
 /// `object` is `None` while no API server can say.
 fn describe(node: &Node, look: Option<&HostLook>, object: Option<Option<&v1::Node>>) -> NodeStatus {
-    let version = |object: &v1::Node| object.status.as_ref()?.node_info.as_ref().map(|it| it.kubelet_version.clone());
+    let version =
+        |object: &v1::Node| object.status.as_ref()?.node_info.as_ref().map(|it| it.kubelet_version.clone());
     NodeStatus {
         name: node.name.clone(),
         address: node.address.clone(),
@@ -117,9 +128,11 @@ fn describe(node: &Node, look: Option<&HostLook>, object: Option<Option<&v1::Nod
 async fn host<H: Hosts>(fleet: &Fleet<H>, state: &State, machine: &Machine<H>) -> HostLook {
     // The file may have roles and backups that were never applied, and so have no containers to look for.
     let (roles, mut look) = (&machine.node.roles & &machine.recorded_roles, HostLook::default());
-    let expected = Component::run_by(&roles, fleet.cluster.backup.is_some() && !state.backup_stores.is_empty());
+    let expected =
+        Component::run_by(&roles, fleet.cluster.backup.is_some() && !state.backup_stores.is_empty());
     let ask = |component: &Component| Box::pin(stays_up(fleet, machine, *component, Patience::default()));
-    let (answers, containers) = tokio::join!(futures::future::join_all(expected.iter().map(ask)), observe::containers(machine));
+    let (answers, containers) =
+        tokio::join!(futures::future::join_all(expected.iter().map(ask)), observe::containers(machine));
     for (component, answer) in expected.into_iter().zip(answers) {
         if answer.is_ok() { &mut look.running } else { &mut look.down }.push(component);
         look.findings.extend(answer.err());
@@ -134,7 +147,9 @@ async fn host<H: Hosts>(fleet: &Fleet<H>, state: &State, machine: &Machine<H>) -
         look.findings.extend(stores_behind(machine).await);
     }
     match containers {
-        Ok(containers) => look.seen = Some(HostSeen { containers, traits: machine.traits(), ..HostSeen::default() }),
+        Ok(containers) => {
+            look.seen = Some(HostSeen { containers, traits: machine.traits(), ..HostSeen::default() })
+        }
         Err(finding) => look.findings.push(finding),
     }
     look
@@ -146,7 +161,9 @@ async fn etcd_findings<H: Hosts>(fleet: &Fleet<H>, view: &EtcdView, earlier: &[F
     let members = view.seen.members().unwrap_or_default();
     for member in members.iter().filter(|member| !member.healthy) {
         if !earlier.iter().any(|finding| finding.host.as_ref() == Some(&member.name)) {
-            let finding = Finding::error(Code::EtcdMemberDown, "this etcd member does not answer with quorum").host(&member.name);
+            let finding =
+                Finding::error(Code::EtcdMemberDown, "this etcd member does not answer with quorum")
+                    .host(&member.name);
             findings.push(finding.evidence(&member.peer_url).remedy("Run `keelson doctor`."));
         }
     }

@@ -153,7 +153,9 @@ mod tests {
     #[test]
     fn a_leaf_is_signed_by_its_authority_alone_and_says_who_it_is() {
         let [ours, other] = ["ours", "other"].map(|name| SystemKeys.ca(name, NOW).unwrap());
-        let leaf = SystemKeys.issue(&ours, &Request::client("system:node:a", Some("system:nodes")), NOW, 600).unwrap();
+        let leaf = SystemKeys
+            .issue(&ours, &Request::client("system:node:a", Some("system:nodes")), NOW, 600)
+            .unwrap();
         let pems =
             [&leaf.pem, &ours.0.pem, &other.0.pem].map(|pem| parse_x509_pem(pem.as_bytes()).unwrap().1);
         let [parsed, ours, other] = [0, 1, 2].map(|index| pems[index].parse_x509().unwrap());
@@ -170,7 +172,9 @@ mod tests {
     #[test]
     fn a_leaf_does_not_outlive_its_authority() {
         let authority = SystemKeys.ca("ours", NOW).unwrap();
-        let leaf = SystemKeys.issue(&authority, &Request::server("a", ["10.0.0.1".to_owned()]), NOW, i64::MAX).unwrap();
+        let leaf = SystemKeys
+            .issue(&authority, &Request::server("a", ["10.0.0.1".to_owned()]), NOW, i64::MAX)
+            .unwrap();
         assert_eq!(leaf.not_after, authority.0.not_after);
     }
 }

@@ -63,7 +63,8 @@ impl Component {
     /// Those of a node with these roles, each after those that it stands on.
     pub fn run_by(roles: &BTreeSet<Role>, has_backup: bool) -> Vec<Self> {
         let is_run = |component: &Self| {
-            component.role().is_none_or(|role| roles.contains(&role)) && (has_backup || *component != Self::Snapshots)
+            component.role().is_none_or(|role| roles.contains(&role))
+                && (has_backup || *component != Self::Snapshots)
         };
         Self::ALL.into_iter().filter(is_run).collect()
     }

@@ -13,7 +13,8 @@ pub const FILES_MOUNT: &str = "/etc/keelson";
 pub const ENCRYPTION_FILE: &str = "encryption.json";
 
 /// The digests of the settings that standing clusters run under hashes which leave them out. Any others are hashed.
-const UNHASHED_SETTINGS: [&str; 7] = ["00f2723e", "13757642", "555a10ab", "7411b2b7", "8eecab5a", "bc683683", "cac882a9"];
+const UNHASHED_SETTINGS: [&str; 7] =
+    ["00f2723e", "13757642", "555a10ab", "7411b2b7", "8eecab5a", "bc683683", "cac882a9"];
 
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct Container {
@@ -127,5 +128,8 @@ impl Container {
 
 /// The value that a flag is last given in a command.
 pub fn flag<'a>(command: &'a [String], name: &str) -> Option<&'a str> {
-    command.iter().rev().find_map(|argument| argument.strip_prefix("--")?.strip_prefix(name)?.strip_prefix('='))
+    command
+        .iter()
+        .rev()
+        .find_map(|argument| argument.strip_prefix("--")?.strip_prefix(name)?.strip_prefix('='))
 }

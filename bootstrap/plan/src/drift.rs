@@ -14,7 +14,8 @@ pub fn drift(cluster: &Cluster, state: &State, hosts: &BTreeMap<String, HostSeen
     let mut differences = from_state(cluster, state);
     if differences.is_empty() {
         let traits = hosts.iter().map(|(name, host)| (name.clone(), host.traits.clone())).collect();
-        let state = State { custom_encryption: cluster.api_server.custom_encryption.clone(), ..state.clone() };
+        let state =
+            State { custom_encryption: cluster.api_server.custom_encryption.clone(), ..state.clone() };
         differences = match Wanted::render(cluster, &state, &traits) {
             Ok(wanted) => from_containers(&wanted, hosts),
             Err(finding) => vec![finding.message],
@@ -33,19 +34,26 @@ pub fn drift(cluster: &Cluster, state: &State, hosts: &BTreeMap<String, HostSeen
 fn from_state(cluster: &Cluster, state: &State) -> Vec<String> {
     let running = state.images.kubernetes;
     let asked = cluster.kubernetes_version.filter(|asked| !asked.is_met_by(running));
-    let mut differences = Vec::from_iter(asked.map(|asked| format!("it runs Kubernetes {running}, and not {asked}")));
-    differences.extend(state.upgrading_from.iter().map(|_| format!("the change to Kubernetes {running} is not finished")));
+    let mut differences =
+        Vec::from_iter(asked.map(|asked| format!("it runs Kubernetes {running}, and not {asked}")));
+    differences.extend(
+        state.upgrading_from.iter().map(|_| format!("the change to Kubernetes {running} is not finished")),
+    );
     for node in &cluster.nodes {
         match state.nodes.get(&node.name) {
             None => differences.push(format!("{} has not joined", node.name)),
-            Some(recorded) if recorded.roles() != node.roles => differences.push(format!("{} has other roles", node.name)),
+            Some(recorded) if recorded.roles() != node.roles => {
+                differences.push(format!("{} has other roles", node.name))
+            }
             Some(_) => {}
         }
     }
     let departed = state.nodes.keys().filter(|name| cluster.node(name).is_none());
     differences.extend(departed.map(|name| format!("{name} is not in the file")));
     if differences.is_empty() {
-        differences.extend(state.leaves_to_issue(cluster).iter().map(|leaf| format!("certificate {leaf} has other names")));
+        differences.extend(
+            state.leaves_to_issue(cluster).iter().map(|leaf| format!("certificate {leaf} has other names")),
+        );
     }
     differences
 }

@@ -29,7 +29,8 @@ pub struct Seen {
 impl Seen {
     /// Whether etcd has had quorum, whatever the state says. A controller manager starts only once the API works.
     pub fn shows_established(&self) -> bool {
-        let has_served = |host: &HostSeen| host.is_holder && host.containers.contains_key(&Component::ControllerManager);
+        let has_served =
+            |host: &HostSeen| host.is_holder && host.containers.contains_key(&Component::ControllerManager);
         self.etcd.members().is_some() || self.hosts.values().any(has_served)
     }
 }

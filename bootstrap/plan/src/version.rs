@@ -27,7 +27,10 @@ pub fn choose(
     Ok(chosen.clone())
 }
 
-fn not_at_hand<'a>(asked: Option<VersionRequirement>, known: impl Iterator<Item = &'a SystemImages>) -> Finding {
+fn not_at_hand<'a>(
+    asked: Option<VersionRequirement>,
+    known: impl Iterator<Item = &'a SystemImages>,
+) -> Finding {
     let known: std::collections::BTreeSet<_> = known.map(|images| images.kubernetes.to_string()).collect();
     let finding = Finding::error(
         Code::VersionNotAtHand,
@@ -108,7 +111,8 @@ mod tests {
 
     #[test]
     fn a_snapshot_from_before_an_upgrade_says_which_version_it_needs() {
-        let images = |version: &str| SystemImages { kubernetes: version.parse().unwrap(), names: Default::default() };
+        let images =
+            |version: &str| SystemImages { kubernetes: version.parse().unwrap(), names: Default::default() };
         let (old, new) = (images("1.33.4"), images("1.34.3"));
         let (both, needed) = ([new.clone(), old.clone()], old.kubernetes);
         let refusal = for_data(needed, None, Some(&new), &both).unwrap_err();

@@ -20,6 +20,7 @@ const ONE_NODE: &str =
 struct Rendered {
     state: State,
     wanted: Wanted,
+    dns_image: String,
 }
 
 fn render(file: &str) -> Rendered {
@@ -52,7 +53,8 @@ fn render_on(host: &HostTraits, file: &str) -> Rendered {
         Recovery { recipient: "age1recovery".into(), mac_key: Secret::new("00"), confirmed: false };
     let state = State::create(&inputs, recovery).unwrap().follow(&inputs).unwrap();
     let traits = cluster.nodes.iter().map(|node| (node.name.clone(), host.clone())).collect();
-    Rendered { wanted: Wanted::render(&cluster, &state, &traits).unwrap(), state }
+    let dns_image = keelson_plan::dns_image(&cluster, &state).unwrap();
+    Rendered { wanted: Wanted::render(&cluster, &state, &traits).unwrap(), dns_image, state }
 }
 
 fn with(rest: &str) -> Rendered {
@@ -300,7 +302,7 @@ system_images:
     ];
     let images = components.map(|component| rendered.container(component).image.as_str());
     assert_eq!(images, ["r.test/a:1", "r.test/b:1", "r.test/c:1", "r.test/d:1", "r.test/e:1"]);
-    assert_eq!(rendered.wanted.dns_image, "r.test/f:1");
+    assert_eq!(rendered.dns_image, "r.test/f:1");
 }
 
 #[test]

@@ -33,7 +33,8 @@ pub struct MemberReport {
 pub async fn survey(connection: &Connection) -> Survey {
     let connecting = connection.endpoints.iter().map(|endpoint| Member::connect(endpoint, connection));
     let connected = join_all(connecting).await;
-    let looks = connection.endpoints.iter().zip(&connected).map(|(endpoint, member)| look(endpoint, member.as_ref()));
+    let looks =
+        connection.endpoints.iter().zip(&connected).map(|(endpoint, member)| look(endpoint, member.as_ref()));
     compare(join_all(looks).await).await
 }
 
@@ -178,7 +179,9 @@ impl Survey {
         let group = self.differing().unwrap_or_default();
         let voters = self.peers.iter().filter(|peer| !peer.learner).count().max(group.len());
         let has_majority = |hash: u32| group.iter().filter(|(_, other)| *other == hash).count() * 2 > voters;
-        let Some(&(_, agreed)) = group.iter().find(|(_, hash)| has_majority(*hash)) else { return Vec::new() };
+        let Some(&(_, agreed)) = group.iter().find(|(_, hash)| has_majority(*hash)) else {
+            return Vec::new();
+        };
         group.iter().filter(|(_, hash)| *hash != agreed).map(|(endpoint, _)| *endpoint).collect()
     }
 

@@ -7,6 +7,7 @@ mod airgap;
 mod appliance;
 mod bootstrap;
 mod emulated;
+mod engine;
 mod faults;
 mod lifecycle;
 mod network;

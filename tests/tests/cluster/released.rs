@@ -81,3 +81,50 @@ fn a_cluster_of_the_last_release_gets_the_fixes_from_one_up() {
     assert_secret(&a);
     eventually("status is content", 60, || a.keelson("status").result());
 }
+
+/// Kills the command as soon as the shell condition holds.
+fn cut_off(host: &Host, command: &str, when: &str) {
+    let running = host.spawn_keelson("--name cut", command);
+    host.sh(&format!("timeout 120 bash -c 'until {when}; do sleep 0.02; done'; docker kill cut"));
+    assert!(!running.finish().succeeded());
+}
+
+#[test]
+#[ignore = "long: make test-full"]
+fn a_rotation_and_a_restore_that_the_last_release_left_half_done_are_finished() {
+    const DATA: &str = "/var/lib/keelson";
+    let (lab, [host]) = Lab::start(["node1"]);
+    let state = || host.try_sh(&format!("cat {DATA}/state/state.json")).json();
+    host.load_released_appliance();
+    host.up(&cluster_file(&[(&host, EVERY_ROLE)]));
+    host.kubectl("create secret generic kept --from-literal key=value");
+    host.keelson("snapshot save --name released").exits(0);
+    host.kubectl("create configmap later");
+    let before = state();
+
+    lab.step("that release is cut off in a rotation, and then in a restore");
+    let is_signing = format!("grep -q authority_rotation.*signing {DATA}/state/state.json");
+    cut_off(&host, "cert rotate --ca --encryption-key --yes", &is_signing);
+    cut_off(
+        &host,
+        "snapshot restore released --yes",
+        &format!("ls -d {DATA}/etcd/before-*/member >/dev/null 2>&1"),
+    );
+    host.sh(&format!("test -e {DATA}/restore.json"));
+
+    host.load_appliance(None);
+    host.keelson("up --output json").exits(1).finding("restore-unfinished");
+    lab.step(&host.keelson("snapshot restore released --yes").exits(0).stderr);
+    assert_secret(&host);
+    host.try_kubectl("get configmap later").exits(1).mentions("NotFound");
+    let after = state();
+    assert_eq!([&after["authority_rotation"], &after["key_rotation"]], [&json!(null); 2]);
+    for key in ["/kubernetes_authority/signer/serial", "/encryption_keys/0/name"] {
+        assert_ne!(after.pointer(key), before.pointer(key));
+    }
+
+    lab.step("the undo returns to the data that the old release had moved aside");
+    host.keelson("snapshot restore --undo --yes").exits(0);
+    host.kubectl("get configmap later");
+    assert_secret(&host);
+}

@@ -67,7 +67,14 @@ async fn apply(
     if session.agreement().require(&agreed).is_err() {
         agreed.clear();
     }
-    fleet.measuring(addons::apply(fleet, fleet.standing()?, wanted, Options { agreed, repair, ..addons::options(fleet) })).await
+    fleet
+        .measuring(addons::apply(
+            fleet,
+            fleet.standing()?,
+            wanted,
+            Options { agreed, repair, ..addons::options(fleet) },
+        ))
+        .await
 }
 
 fn describe(changes: &[Change]) -> String {

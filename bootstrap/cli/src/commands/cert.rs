@@ -1,10 +1,10 @@
 use std::time::Duration;
 
-use keelson_cluster::{Access, up};
 use keelson_cluster::certs::{self, Listed};
+use keelson_cluster::{Access, up};
+use keelson_core::{Failure, units};
 use keelson_plan::Component;
 use keelson_plan::state::Rotation;
-use keelson_core::{Failure, units};
 use serde_json::json;
 
 use super::{fleet, preview};

@@ -6,13 +6,13 @@ mod cert;
 mod config;
 mod doctor;
 mod etcd;
+mod fleet;
 mod images;
 mod kubeconfig;
 pub mod node;
 mod preview;
 mod recovery_key;
 mod remove;
-mod fleet;
 mod snapshot;
 mod status;
 mod up;
@@ -50,7 +50,7 @@ pub enum Command {
     /// What a cluster needs
     #[command(subcommand)]
     Images(images::Command),
-    /// One file that carries images to a fleet with no network
+    /// One file that carries images to a site with no network
     #[command(subcommand)]
     Bundle(bundle::Command),
     /// Check, migrate or describe the cluster file

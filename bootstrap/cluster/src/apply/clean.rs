@@ -15,15 +15,22 @@ impl<H: Platform> Run<'_, H> {
         }
         sweep(fleet, machine).await;
         self.events(node).status("removing containers, pods and data");
-        let ours: Vec<_> = machine.host.containers().await?.into_iter().filter(|it| it.cluster().is_some()).collect();
-        each(ours.iter().map(|container| machine.host.delete(&container.name))).await.into_iter().collect::<Result<(), _>>()?;
+        let ours: Vec<_> =
+            machine.host.containers().await?.into_iter().filter(|it| it.cluster().is_some()).collect();
+        each(ours.iter().map(|container| machine.host.delete(&container.name)))
+            .await
+            .into_iter()
+            .collect::<Result<(), _>>()?;
         // The directory outlasts the containers, which a run that was cut off may have removed.
         if !ours.is_empty() || machine.host.exists(&machine.path("components")).await? {
             remove_audit_logs(fleet, machine).await?;
         }
         let snapshots = machine.path("snapshots");
         let configured = fleet.cluster.backup.iter().filter_map(|backup| backup.directory.as_deref());
-        machine.host.erase(&machine.data_dir, &Vec::from_iter([snapshots.as_str()].into_iter().chain(configured))).await
+        machine
+            .host
+            .erase(&machine.data_dir, &Vec::from_iter([snapshots.as_str()].into_iter().chain(configured)))
+            .await
     }
 }
 

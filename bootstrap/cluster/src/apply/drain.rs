@@ -90,7 +90,10 @@ async fn evict(api: &impl Api, pod: &Pod, options: &Drain) -> String {
 }
 
 fn controller(pod: &Pod) -> Option<&str> {
-    pod.owner_references().iter().find(|owner| owner.controller == Some(true)).map(|owner| owner.kind.as_str())
+    pod.owner_references()
+        .iter()
+        .find(|owner| owner.controller == Some(true))
+        .map(|owner| owner.kind.as_str())
 }
 
 /// A DaemonSet's pod and a static one would come straight back, and a finished one has nothing to lose.
@@ -120,16 +123,22 @@ mod tests {
 
     #[test]
     fn pods_that_would_be_lost_stay_unless_the_file_allows_it() {
-        let careful = Drain { force: false, delete_local_data: false, grace_period: None, timeout: Default::default() };
+        let careful =
+            Drain { force: false, delete_local_data: false, grace_period: None, timeout: Default::default() };
         let bold = Drain { force: true, delete_local_data: true, ..careful.clone() };
         let pod = |value: Value| serde_json::from_value::<Pod>(value).unwrap();
         let owned_by = |kind| json!({"metadata": {"ownerReferences": [{"kind": kind, "controller": true}]}});
         let mut with_data = owned_by("ReplicaSet");
         with_data["spec"] = json!({"volumes": [{"emptyDir": {}}]});
         for pod in [json!({}), with_data].map(pod) {
-            assert!(must_move(&pod) && protection(&pod, &careful).is_some() && protection(&pod, &bold).is_none());
+            assert!(
+                must_move(&pod) && protection(&pod, &careful).is_some() && protection(&pod, &bold).is_none()
+            );
         }
         assert_eq!(protection(&pod(owned_by("ReplicaSet")), &careful), None);
-        assert!(!must_move(&pod(owned_by("DaemonSet"))) && !must_move(&pod(json!({"status": {"phase": "Succeeded"}}))));
+        assert!(
+            !must_move(&pod(owned_by("DaemonSet")))
+                && !must_move(&pod(json!({"status": {"phase": "Succeeded"}})))
+        );
     }
 }

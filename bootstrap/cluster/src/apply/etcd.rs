@@ -30,11 +30,13 @@ impl<H: Platform> Run<'_, H> {
             self.check_holds_no_member(node, &members).await?;
             self.set_etcd_data_aside(machine).await?;
         }
-        let admit =
-            async |via: &EtcdOf<H>, members: &[EtcdMember]| match members.iter().find(|it| it.peer_url == url) {
-                Some(member) => Ok(member.id),
-                None => via.add_learner(&url).await,
-            };
+        let admit = async |via: &EtcdOf<H>, members: &[EtcdMember]| match members
+            .iter()
+            .find(|it| it.peer_url == url)
+        {
+            Some(member) => Ok(member.id),
+            None => via.add_learner(&url).await,
+        };
         let id = self.change_members(node, "etcd to admit a learner", &url, admit).await?;
         let joined = self.bring_up_learner(machine, id, &url).await;
         if joined.is_err() && self.members(node).await?.iter().any(|member| member.id == id && member.learner)
@@ -76,8 +78,7 @@ impl<H: Platform> Run<'_, H> {
             };
             if applied.is_none() {
                 let blocked = starting::blocked(self.fleet, machine, container, started.elapsed()).await;
-                let received =
-                    machine.host.list(&machine.path("etcd/member/snap")).await.unwrap_or_default();
+                let received = machine.host.list(&machine.path("etcd/member/snap")).await.unwrap_or_default();
                 let received: u64 = received.iter().map(|file| file.size).sum();
                 return blocked.map_or(
                     Progress::Pending(format!("it has received {received} bytes")),
@@ -110,11 +111,13 @@ impl<H: Platform> Run<'_, H> {
             // It only spares the others an election, so a failure does not matter.
             let _ = leader.move_leader(successor.id).await;
         }
-        let remove =
-            async |via: &EtcdOf<H>, members: &[EtcdMember]| match members.iter().find(|it| it.peer_url == url) {
-                Some(member) => via.remove(member.id).await,
-                None => Ok(()),
-            };
+        let remove = async |via: &EtcdOf<H>, members: &[EtcdMember]| match members
+            .iter()
+            .find(|it| it.peer_url == url)
+        {
+            Some(member) => via.remove(member.id).await,
+            None => Ok(()),
+        };
         self.change_members(node, "etcd to let a member go", url, remove).await
     }
 

@@ -35,8 +35,8 @@ impl<H: Platform> Run<'_, H> {
         let (name, started) = (Component::ApiServer.container_name(), Instant::now());
         let warm = async {
             let container = self.container(machine.name(), Component::ApiServer).ok()?;
-            let is_due =
-                self.first_api_server() == Some(machine.name()) && matches!(machine.host.inspect(&name).await, Ok(None));
+            let is_due = self.first_api_server() == Some(machine.name())
+                && matches!(machine.host.inspect(&name).await, Ok(None));
             // Its own step meets any fault again, and names it.
             is_due.then_some(())?;
             Some(machine.run(container, &self.state().ok()?.cluster_id, &[]).await)

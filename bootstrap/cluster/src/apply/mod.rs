@@ -71,9 +71,22 @@ fn next_state(task: &Task, states: &[TaskState]) -> TaskState {
 }
 
 impl<'a, H: Platform> Run<'a, H> {
-    pub fn new(fleet: &'a Fleet<H>, round: &'a Round, addons: AddonScope, database: Option<&'a H::Database>) -> Self {
+    pub fn new(
+        fleet: &'a Fleet<H>,
+        round: &'a Round,
+        addons: AddonScope,
+        database: Option<&'a H::Database>,
+    ) -> Self {
         let recorded = RefCell::new(fleet.recorded.clone());
-        Self { fleet, round, addons, database, recorded, joined: Gate::closed(), head_start: Default::default() }
+        Self {
+            fleet,
+            round,
+            addons,
+            database,
+            recorded,
+            joined: Gate::closed(),
+            head_start: Default::default(),
+        }
     }
 
     pub async fn apply(&self) -> Outcome {
@@ -86,9 +99,9 @@ impl<'a, H: Platform> Run<'a, H> {
                 if states[id] == TaskState::Waiting && running.len() < HOSTS_AT_ONCE {
                     states[id] = next_state(task, &states);
                     match (&task.step, states[id]) {
-                        (Some(step), TaskState::Running) => {
-                            running.push(async move { (id, step, round_began.elapsed(), Box::pin(self.step(step)).await) })
-                        }
+                        (Some(step), TaskState::Running) => running.push(async move {
+                            (id, step, round_began.elapsed(), Box::pin(self.step(step)).await)
+                        }),
                         (None, TaskState::Running) => states[id] = TaskState::Done,
                         _ => {}
                     }
@@ -116,10 +129,13 @@ impl<'a, H: Platform> Run<'a, H> {
 
     /// Lets go what waits for starts that have all ended, one way or another.
     fn open_gates(&self, states: &[TaskState]) {
-        let mut starts = self.round.plan.tasks.iter().zip(states).filter_map(|(task, state)| match (&task.step, state) {
-            (Some(Step::Start { node, component }), TaskState::Waiting | TaskState::Running) => Some((node.as_str(), *component)),
-            _ => None,
-        });
+        let mut starts =
+            self.round.plan.tasks.iter().zip(states).filter_map(|(task, state)| match (&task.step, state) {
+                (Some(Step::Start { node, component }), TaskState::Waiting | TaskState::Running) => {
+                    Some((node.as_str(), *component))
+                }
+                _ => None,
+            });
         if !starts.clone().any(|(_, component)| component == Component::Kubelet) {
             self.joined.open();
         }
@@ -136,7 +152,9 @@ impl<'a, H: Platform> Run<'a, H> {
             Step::WriteState { nodes } => Box::pin(self.write_state(self.state()?, nodes)).await?,
             Step::RecordEstablished => Box::pin(self.record_established()).await?,
             Step::RemoveState { node } => Box::pin(self.remove_state(node)).await?,
-            Step::SendImages { node, .. } => Box::pin(H::send_images(fleet, self.state()?, fleet.machine(node)?)).await?,
+            Step::SendImages { node, .. } => {
+                Box::pin(H::send_images(fleet, self.state()?, fleet.machine(node)?)).await?
+            }
             Step::CreateEtcd { node } => Box::pin(self.create_etcd(node)).await?,
             Step::JoinEtcd { node } => Box::pin(self.join_etcd(node)).await?,
             Step::MoveMember { node, peer_url } => Box::pin(self.move_member(node, peer_url)).await?,
@@ -145,14 +163,20 @@ impl<'a, H: Platform> Run<'a, H> {
             Step::GrantAccess => Box::pin(self.grant_access()).await?,
             Step::MarkNode { node } => Box::pin(self.mark_node(node)).await?,
             Step::Snapshot => Box::pin(self.snapshot()).await?,
-            Step::Replace { node, components, drain } => Box::pin(self.replace(node, components, *drain)).await?,
+            Step::Replace { node, components, drain } => {
+                Box::pin(self.replace(node, components, *drain)).await?
+            }
             Step::Stop { node, components } => Box::pin(self.stop(node, components)).await?,
             Step::Drain { node } => Box::pin(self.drain(node)).await?,
             Step::Uncordon { node } => Box::pin(self.uncordon(node)).await?,
             Step::CleanHost { node } => Box::pin(self.clean(node)).await?,
             Step::DeleteNode { node } => Box::pin(self.delete_node(node)).await?,
             Step::ApplyAddons { .. } => {
-                let run = AddonRun { scope: self.addons, agreed: self.round.plan.consents.clone(), joined: self.joined.clone() };
+                let run = AddonRun {
+                    scope: self.addons,
+                    agreed: self.round.plan.consents.clone(),
+                    joined: self.joined.clone(),
+                };
                 Box::pin(H::apply_addons(fleet, self.state()?, run)).await?
             }
             Step::RewriteSecrets => Box::pin(self.rewrite_secrets()).await?,
@@ -167,7 +191,9 @@ impl<'a, H: Platform> Run<'a, H> {
     /// admission webhooks, which may be down with it.
     async fn grant_access(&self) -> Result<(), Failure> {
         self.fleet.await_api().await?;
-        let has_access = self.through_api(&self.fleet.events, "list the components' rights", async |api| api.has_access().await);
+        let has_access = self.through_api(&self.fleet.events, "list the components' rights", async |api| {
+            api.has_access().await
+        });
         if has_access.await? { Ok(()) } else { H::grant_access(self.fleet).await }
     }
 

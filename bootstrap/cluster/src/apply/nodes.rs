@@ -30,7 +30,9 @@ enum Marked {
 impl<H: Platform> Run<'_, H> {
     /// A Node is made before its kubelet starts, so that no pod lands on it before its taints do.
     pub(super) async fn mark_node(&self, node: &str) -> Result<(), Finding> {
-        let (machine, Some(wanted)) = (self.fleet.machine(node)?, self.wanted()?.nodes.get(node)) else { return Ok(()) };
+        let (machine, Some(wanted)) = (self.fleet.machine(node)?, self.wanted()?.nodes.get(node)) else {
+            return Ok(());
+        };
         let mark = async |api: &ApiOf<H>| {
             if let Some(found) = api.node(node).await? {
                 // A write that changes nothing still goes through the admission webhooks, which may be down.
@@ -62,23 +64,40 @@ impl<H: Platform> Run<'_, H> {
     }
 
     /// The range from which the host's pods have their addresses, if they may keep it. Another would strand them.
-    async fn pod_range_in_use(&self, api: &ApiOf<H>, machine: &Machine<H>) -> Result<Option<Ipv4Net>, ApiError> {
+    async fn pod_range_in_use(
+        &self,
+        api: &ApiOf<H>,
+        machine: &Machine<H>,
+    ) -> Result<Option<Ipv4Net>, ApiError> {
         let network = &self.fleet.cluster.network;
         let range_of = |machine: &Machine<H>| {
-            let nets = machine.facts.interfaces.iter().flat_map(|interface| &interface.addresses).map(Ipv4Net::trunc);
-            nets.into_iter().find(|net| net.prefix_len() == network.node_prefix && network.pod_range.contains(net))
+            let nets = machine
+                .facts
+                .interfaces
+                .iter()
+                .flat_map(|interface| &interface.addresses)
+                .map(Ipv4Net::trunc);
+            nets.into_iter()
+                .find(|net| net.prefix_len() == network.node_prefix && network.pod_range.contains(net))
         };
         let Some(range) = range_of(machine) else { return Ok(None) };
         // A worker's word must not cost a holder its range.
-        let mut rivals = self.fleet.listed().filter(|other| other.name() != machine.name() && (machine.is_worker() || !other.is_worker()));
-        let is_given = |node: &Node| node.spec.as_ref().and_then(|spec| spec.pod_cidr.as_ref()) == Some(&range.to_string());
-        let is_taken = rivals.any(|other| range_of(other) == Some(range)) || api.nodes().await?.iter().any(is_given);
+        let mut rivals = self
+            .fleet
+            .listed()
+            .filter(|other| other.name() != machine.name() && (machine.is_worker() || !other.is_worker()));
+        let is_given = |node: &Node| {
+            node.spec.as_ref().and_then(|spec| spec.pod_cidr.as_ref()) == Some(&range.to_string())
+        };
+        let is_taken =
+            rivals.any(|other| range_of(other) == Some(range)) || api.nodes().await?.iter().any(is_given);
         Ok((!is_taken).then_some(range))
     }
 
     /// As the kubelet would have registered it. It applies its flags only to a Node that it makes itself.
     fn new_node(&self, machine: &Machine<H>, wanted: &WantedNode, pod_range: Option<Ipv4Net>) -> Node {
-        let (name, cluster, arch) = (machine.name(), &self.fleet.cluster, machine.host.engine().arch.as_str());
+        let (name, cluster, arch) =
+            (machine.name(), &self.fleet.cluster, machine.host.engine().arch.as_str());
         let registration = &cluster.kubelet.registration;
         let own = [
             ("kubernetes.io/hostname", name),
@@ -87,7 +106,8 @@ impl<H: Platform> Run<'_, H> {
             ("beta.kubernetes.io/os", "linux"),
             ("beta.kubernetes.io/arch", arch),
         ];
-        let mut labels: BTreeMap<_, _> = own.into_iter().map(|(key, value)| (key.to_owned(), value.to_owned())).collect();
+        let mut labels: BTreeMap<_, _> =
+            own.into_iter().map(|(key, value)| (key.to_owned(), value.to_owned())).collect();
         // The node's own entry wins over the kubelet's flags.
         labels.extend(registration.labels.clone().into_iter().chain(wanted.marks.labels.clone()));
         let uninitialized = cluster.external_cloud_provider.then(|| Taint {
@@ -97,13 +117,19 @@ impl<H: Platform> Run<'_, H> {
         });
         let mut seen = BTreeSet::new();
         let all = wanted.marks.taints.iter().chain(&registration.taints).chain(&uninitialized);
-        let taints = all.filter(|it| seen.insert([it.key.clone(), it.effect.clone()])).map(api_taint).collect();
+        let taints =
+            all.filter(|it| seen.insert([it.key.clone(), it.effect.clone()])).map(api_taint).collect();
         let mut annotations = BTreeMap::from([(ATTACHES_VOLUMES.to_owned(), "true".to_owned())]);
         annotations.extend(wanted.marks.owned.clone().map(|owned| (OWNED.to_owned(), owned)));
         // kube-proxy and the agents need it, and need not wait for the kubelet.
         let address = NodeAddress { type_: "InternalIP".into(), address: wanted.address.to_string() };
         Node {
-            metadata: ObjectMeta { name: Some(name.into()), labels: Some(labels), annotations: Some(annotations), ..Default::default() },
+            metadata: ObjectMeta {
+                name: Some(name.into()),
+                labels: Some(labels),
+                annotations: Some(annotations),
+                ..Default::default()
+            },
             spec: Some(NodeSpec {
                 taints: Some(taints),
                 provider_id: registration.provider_id.clone(),
@@ -134,10 +160,17 @@ impl<H: Platform> Run<'_, H> {
     }
 
     pub(super) async fn uncordon(&self, node: &str) -> Result<(), Finding> {
-        self.set_cordon(node, |found| found.annotations().contains_key(CORDONED), Value::Null, Value::Null).await
+        self.set_cordon(node, |found| found.annotations().contains_key(CORDONED), Value::Null, Value::Null)
+            .await
     }
 
-    async fn set_cordon(&self, node: &str, due: fn(&Node) -> bool, cordon: Value, mark: Value) -> Result<(), Finding> {
+    async fn set_cordon(
+        &self,
+        node: &str,
+        due: fn(&Node) -> bool,
+        cordon: Value,
+        mark: Value,
+    ) -> Result<(), Finding> {
         let patch = json!({"metadata": {"annotations": {CORDONED: mark}}, "spec": {"unschedulable": cordon}});
         let set = async |api: &ApiOf<H>| match api.node(node).await?.filter(due) {
             Some(_) => api.patch_node(node, &patch).await,

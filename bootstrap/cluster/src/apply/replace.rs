@@ -23,7 +23,8 @@ impl<H: Platform> Run<'_, H> {
         if components.contains(&Component::Etcd) {
             // The plan's view is old by now.
             let members = self.members(node).await?;
-            let url = self.wanted()?.nodes.get(node).map(|wanted| peer_url(wanted.address)).unwrap_or_default();
+            let url =
+                self.wanted()?.nodes.get(node).map(|wanted| peer_url(wanted.address)).unwrap_or_default();
             quorum::may_restart(&members, &url).map_err(|risk| risk.host(node))?;
         }
         if components.contains(&Component::ApiServer) {
@@ -58,7 +59,11 @@ impl<H: Platform> Run<'_, H> {
     }
 
     /// What was replaced is kept until its successor has also stayed up for a while.
-    pub(super) async fn await_settled(&self, machine: &Machine<H>, components: &[Component]) -> Result<(), Finding> {
+    pub(super) async fn await_settled(
+        &self,
+        machine: &Machine<H>,
+        components: &[Component],
+    ) -> Result<(), Finding> {
         let settled = components.iter().map(|component| {
             // A kubelet renews its lease before it has begun its own work.
             let watch_for = if *component == Component::Kubelet { SETTLING } else { Default::default() };
@@ -82,7 +87,9 @@ impl<H: Platform> Run<'_, H> {
             };
             // A member of etcd that has just restarted makes them all unready for a moment.
             let is_stopped = match self.fleet.machines.get(node) {
-                Some(machine) => machine.status(Component::ApiServer).await.is_ok_and(|it| it.is_none_or(|it| !it.running)),
+                Some(machine) => {
+                    machine.status(Component::ApiServer).await.is_ok_and(|it| it.is_none_or(|it| !it.running))
+                }
                 None => false,
             };
             match why {
@@ -99,7 +106,9 @@ impl<H: Platform> Run<'_, H> {
         Err(Finding::error(Code::ApiAtRisk, "stopping this API server would leave none that works")
             .host(node)
             .evidence(evidence)
-            .remedy("Bring the other control planes back, or take them out of the file. Then run `keelson up`."))
+            .remedy(
+                "Bring the other control planes back, or take them out of the file. Then run `keelson up`.",
+            ))
     }
 
     async fn swap(&self, machine: &Machine<H>, component: Component) -> Result<(), Finding> {

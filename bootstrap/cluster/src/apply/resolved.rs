@@ -38,7 +38,9 @@ impl<H: Platform> Run<'_, H> {
         match step {
             Step::Start { node, component } => self.has_come_up(node, *component).await,
             Step::CreateEtcd { node } => self.has_come_up(node, Component::Etcd).await,
-            Step::SendImages { node, .. } => Ok(H::missing_images(self.fleet, self.state()?, self.fleet.machine(node)?).await?.is_empty()),
+            Step::SendImages { node, .. } => {
+                Ok(H::missing_images(self.fleet, self.state()?, self.fleet.machine(node)?).await?.is_empty())
+            }
             _ => Ok(false),
         }
     }
@@ -87,7 +89,10 @@ mod tests {
             [Code::Stalled, Code::ComponentCrashed, Code::AddonUnschedulable, Code::RolledBack]
                 .map(|code| Finding::error(code, "a test"));
         let codes = |failed: Vec<(&Step, Failure)>, is_over: bool| -> Vec<Code> {
-            let failed = failed.into_iter().map(|(step, failure)| FailedStep { step: step.clone(), failure }).collect();
+            let failed = failed
+                .into_iter()
+                .map(|(step, failure)| FailedStep { step: step.clone(), failure })
+                .collect();
             let resolved = Vec::from_iter(is_over.then(|| stall.clone()));
             remaining(failed, &resolved).iter().map(|it| it.failure.findings[0].code).collect()
         };

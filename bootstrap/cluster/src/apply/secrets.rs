@@ -30,7 +30,8 @@ impl<H: Platform> Run<'_, H> {
         let secrets = self.list_secrets(only_tokens).await?;
         let patch_one = async |secret: &SecretName| {
             let doing = format!("store Secret {}/{} again", secret.namespace, secret.name);
-            self.through_api(&self.fleet.events, &doing, async |api| api.patch_secret(secret, patch).await).await
+            self.through_api(&self.fleet.events, &doing, async |api| api.patch_secret(secret, patch).await)
+                .await
         };
         for batch in secrets.chunks(BATCH) {
             on_each(batch, &patch_one).await?;
@@ -42,7 +43,9 @@ impl<H: Platform> Run<'_, H> {
     async fn list_secrets(&self, only_tokens: bool) -> Result<Vec<SecretName>, Failure> {
         let (mut next, mut secrets) = (String::new(), Vec::new());
         loop {
-            let listing = self.through_api(&self.fleet.events, "list the Secrets", async |api| api.secrets(only_tokens, &next).await);
+            let listing = self.through_api(&self.fleet.events, "list the Secrets", async |api| {
+                api.secrets(only_tokens, &next).await
+            });
             let page = listing.await?;
             secrets.extend(page.secrets);
             next = page.next;

@@ -58,9 +58,15 @@ impl<H: Platform> Run<'_, H> {
     }
 
     /// Leaves alone a container that is the wanted one and runs.
-    pub(super) async fn ensure(&self, machine: &Machine<H>, container: &Container) -> Result<Before, Finding> {
-        if let Some(status) =
-            machine.status(container.component).await?.filter(|status| status.running && status.hash() == container.hash())
+    pub(super) async fn ensure(
+        &self,
+        machine: &Machine<H>,
+        container: &Container,
+    ) -> Result<Before, Finding> {
+        if let Some(status) = machine
+            .status(container.component)
+            .await?
+            .filter(|status| status.running && status.hash() == container.hash())
         {
             return Ok(Before { restarts: status.restarts, lease: None });
         }
@@ -123,8 +129,16 @@ impl<H: Platform> Run<'_, H> {
         }
     }
 
-    pub(super) async fn health(&self, machine: &Machine<H>, container: &Container, before: &Before) -> Progress<()> {
-        Box::pin(starting::works(self.fleet, machine, container, before.lease.as_deref(), || self.end_head_start(Ok(())))).await
+    pub(super) async fn health(
+        &self,
+        machine: &Machine<H>,
+        container: &Container,
+        before: &Before,
+    ) -> Progress<()> {
+        Box::pin(starting::works(self.fleet, machine, container, before.lease.as_deref(), || {
+            self.end_head_start(Ok(()))
+        }))
+        .await
     }
 }
 

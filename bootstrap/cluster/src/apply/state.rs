@@ -16,7 +16,9 @@ impl<H: Platform> Run<'_, H> {
         let machines = nodes.iter().map(|node| self.fleet.machine(node)).collect::<Result<Vec<_>, _>>()?;
         let (on_record, newcomers): (Vec<_>, Vec<_>) = {
             let recorded = self.recorded.borrow();
-            machines.iter().partition(|machine| recorded.state.as_ref().is_none_or(|it| it.is_holder(machine.name())))
+            machines
+                .iter()
+                .partition(|machine| recorded.state.as_ref().is_none_or(|it| it.is_holder(machine.name())))
         };
         let clear = async |machine: &Machine<H>| {
             machine.host.remove(&machine.path(STATE)).await?;
@@ -29,11 +31,17 @@ impl<H: Platform> Run<'_, H> {
         let (bytes, facts, reservation) = (state.to_bytes(), state.facts(), format!("{reserved}\n"));
         let reserve = async |machine: &Machine<H>| {
             let [reserved, facts_path] = [RESERVED, FACTS].map(|name| machine.path(name));
-            tokio::try_join!(machine.host.write(&reserved, reservation.as_bytes()), machine.host.write(&facts_path, &facts))
+            tokio::try_join!(
+                machine.host.write(&reserved, reservation.as_bytes()),
+                machine.host.write(&facts_path, &facts)
+            )
         };
         on_each(machines, reserve).await?;
         for machines in [on_record, newcomers] {
-            on_each(machines, async |machine: &Machine<H>| machine.host.write(&machine.path(STATE), &bytes).await).await?;
+            on_each(machines, async |machine: &Machine<H>| {
+                machine.host.write(&machine.path(STATE), &bytes).await
+            })
+            .await?;
         }
         self.recorded.replace(Recorded { state: Some(state.clone()), reserved, is_on_majority: true });
         Ok(())
@@ -42,7 +50,8 @@ impl<H: Platform> Run<'_, H> {
     pub(super) async fn record_established(&self) -> Result<(), Failure> {
         let established = self.recorded.borrow().number(self.state()?.once_established());
         let holders = self.fleet.listed().filter(|machine| holds_state(&machine.node.roles));
-        self.write_state(&established, &Vec::from_iter(holders.map(|machine| machine.name().to_owned()))).await
+        self.write_state(&established, &Vec::from_iter(holders.map(|machine| machine.name().to_owned())))
+            .await
     }
 
     pub(super) async fn remove_state(&self, node: &str) -> Result<(), Finding> {

@@ -28,13 +28,21 @@ impl<H: Platform> Run<'_, H> {
         match step {
             SwapStep::Stage { nodes, .. } => self.stage(nodes).await,
             SwapStep::Begin { keepers } => self.begin(keepers).await,
-            SwapStep::Halt { nodes, components } => self.on(nodes, async |machine| halt(machine, components).await).await,
+            SwapStep::Halt { nodes, components } => {
+                self.on(nodes, async |machine| halt(machine, components).await).await
+            }
             SwapStep::HaltWherePossible { nodes, components } => {
                 let halted = self.on(nodes, async |machine| halt(machine, components).await).await;
-                halted.err().into_iter().flat_map(|failure| failure.findings).for_each(|why| self.fleet.events.warn(why));
+                halted
+                    .err()
+                    .into_iter()
+                    .flat_map(|failure| failure.findings)
+                    .for_each(|why| self.fleet.events.warn(why));
                 Ok(())
             }
-            SwapStep::MoveIn { kept } => self.on(&self.journal()?.members, async |machine| move_in(machine, kept).await).await,
+            SwapStep::MoveIn { kept } => {
+                self.on(&self.journal()?.members, async |machine| move_in(machine, kept).await).await
+            }
             SwapStep::StartEtcd { .. } => self.start_restored_etcd().await,
             SwapStep::Commit => self.on(&self.journal()?.members, unmark).await,
             SwapStep::Resume { nodes } => self.resume_control_plane(nodes).await,
@@ -59,17 +67,24 @@ impl<H: Platform> Run<'_, H> {
         self.round.journal.as_ref().ok_or_else(|| lacking("journal"))
     }
 
-    async fn on(&self, nodes: &[String], work: impl AsyncFn(&Machine<H>) -> Result<(), Finding>) -> Result<(), Failure> {
+    async fn on(
+        &self,
+        nodes: &[String],
+        work: impl AsyncFn(&Machine<H>) -> Result<(), Finding>,
+    ) -> Result<(), Failure> {
         Box::pin(on_each(nodes, async |node: &String| work(self.fleet.machine(node)?).await)).await.map(drop)
     }
 
     /// If anything fails, what was staged is removed.
     async fn stage(&self, nodes: &[String]) -> Result<(), Failure> {
         let database = self.database.ok_or_else(|| lacking("data"))?;
-        let clear = async || self.on(nodes, async |machine| machine.host.remove(&machine.path(STAGED)).await).await;
+        let clear =
+            async || self.on(nodes, async |machine| machine.host.remove(&machine.path(STAGED)).await).await;
         clear().await?;
-        let peers: Vec<_> = self.wanted()?.with_role(Role::Etcd).map(|(name, node)| (name, peer_url(node.address))).collect();
-        let initial_cluster = Vec::from_iter(peers.iter().map(|(name, url)| format!("{name}={url}"))).join(",");
+        let peers: Vec<_> =
+            self.wanted()?.with_role(Role::Etcd).map(|(name, node)| (name, peer_url(node.address))).collect();
+        let initial_cluster =
+            Vec::from_iter(peers.iter().map(|(name, url)| format!("{name}={url}"))).join(",");
         // A token of its own gives the cluster a new ID, so that no member of the old one can talk to it.
         let token = self.fleet.hosts.keys().random_hex(8).map_err(Finding::from)?;
         let membership = |(name, url): (&String, String)| Membership {
@@ -104,7 +119,10 @@ impl<H: Platform> Run<'_, H> {
         };
         self.on(members, begin).await?;
         if let Some(before) = self.fleet.state().map(|state| state.to_bytes()) {
-            self.on(keepers, async |machine| machine.host.write(&machine.kept_state_path(kept), &before).await).await?;
+            self.on(keepers, async |machine| {
+                machine.host.write(&machine.kept_state_path(kept), &before).await
+            })
+            .await?;
         }
         self.on(members, async |machine| self.mark(machine).await).await
     }
@@ -114,13 +132,16 @@ impl<H: Platform> Run<'_, H> {
         self.on(members, async |machine| self.start_member(machine).await).await?;
         let machines = || members.iter().filter_map(|name| fleet.machines.get(name));
         let look = async || {
-            for (name, member) in fleet.etcd_members().filter(|(name, _)| members.iter().any(|it| it == name)) {
+            for (name, member) in fleet.etcd_members().filter(|(name, _)| members.iter().any(|it| it == name))
+            {
                 let (detail, is_silent) = match timeout(FIRST_ANSWER, member.revision()).await {
                     Ok(Ok(_)) => continue,
                     Ok(Err(error)) => (error.detail, error.cause == Cause::Silent),
                     Err(_) => ("no answer yet".to_owned(), true),
                 };
-                let crashes = on_each(machines(), async |it: &Machine<H>| Box::pin(components::crash(fleet, it, Component::Etcd, 0)).await);
+                let crashes = on_each(machines(), async |it: &Machine<H>| {
+                    Box::pin(components::crash(fleet, it, Component::Etcd, 0)).await
+                });
                 return match crashes.await.unwrap_or_default().into_iter().flatten().next() {
                     Some(crash) => Progress::Failed(crash),
                     None => Progress::pending(format!("{name}: {detail}"), is_silent),
@@ -129,8 +150,11 @@ impl<H: Platform> Run<'_, H> {
             Progress::Done(())
         };
         // etcd reads its whole database before it serves.
-        let files = on_each(machines(), async |it: &Machine<H>| it.host.list(&it.path("etcd/member/snap")).await).await?;
-        let floor = Duration::from_secs(files.iter().flatten().map(|file| file.size >> 20).max().unwrap_or(0) + 120);
+        let files =
+            on_each(machines(), async |it: &Machine<H>| it.host.list(&it.path("etcd/member/snap")).await)
+                .await?;
+        let floor =
+            Duration::from_secs(files.iter().flatten().map(|file| file.size >> 20).max().unwrap_or(0) + 120);
         Wait::new("the restored etcd", &fleet.pace, &fleet.events).floor(floor).until(&look).await?;
         // Members that were given different data would form a cluster all the same.
         let mut faults = etcd::findings(fleet, &Box::pin(etcd::survey(fleet, members)).await);
@@ -141,17 +165,27 @@ impl<H: Platform> Run<'_, H> {
     async fn start_member(&self, machine: &Machine<H>) -> Result<(), Finding> {
         let container = self.container(machine.name(), Component::Etcd)?;
         match machine.status(Component::Etcd).await? {
-            Some(status) if status.hash() == container.hash() => return machine.resume(Component::Etcd).await,
-            Some(_) if machine.previous(Component::Etcd).await?.is_none() => machine.set_aside(Component::Etcd).await?,
+            Some(status) if status.hash() == container.hash() => {
+                return machine.resume(Component::Etcd).await;
+            }
+            Some(_) if machine.previous(Component::Etcd).await?.is_none() => {
+                machine.set_aside(Component::Etcd).await?
+            }
             _ => {}
         }
         machine.run(container, &self.state()?.cluster_id, &[]).await
     }
 
     async fn resume_control_plane(&self, nodes: &[String]) -> Result<(), Failure> {
-        let resumed = on_each(nodes, async |node: &String| self.resume_on(self.fleet.machine(node)?).await).await?;
+        let resumed =
+            on_each(nodes, async |node: &String| self.resume_on(self.fleet.machine(node)?).await).await?;
         if resumed.contains(&true) {
-            let look = async || self.fleet.ready_api().await.map_or_else(|why| Progress::Pending(why.reason), |_| Progress::Done(()));
+            let look = async || {
+                self.fleet
+                    .ready_api()
+                    .await
+                    .map_or_else(|why| Progress::Pending(why.reason), |_| Progress::Done(()))
+            };
             // If it does not come, converging finds out why.
             let _ = Wait::new("the API", &self.fleet.pace, &self.fleet.events).until(&look).await;
         }
@@ -194,11 +228,16 @@ impl<H: Platform> Run<'_, H> {
         // The journals may be half removed, and the next run must not take this for a finished swap.
         self.on(members, async |machine| self.mark(machine).await).await?;
         let servers = self.fleet.machines.values().filter(|machine| !machine.is_worker());
-        let statuses = on_each(servers, async |machine: &Machine<H>| machine.status(Component::ApiServer).await).await?;
+        let statuses =
+            on_each(servers, async |machine: &Machine<H>| machine.status(Component::ApiServer).await).await?;
         if !statuses.iter().flatten().any(|status| status.running) {
             return Ok(());
         }
-        let set_apart = async |machine: &Machine<H>| match machine.host.exists(&machine.kept_path(&self.journal()?.kept, "member")).await? {
+        let set_apart = async |machine: &Machine<H>| match machine
+            .host
+            .exists(&machine.kept_path(&self.journal()?.kept, "member"))
+            .await?
+        {
             true => machine.host.make_dir(&self.abandoned(machine)?).await,
             false => Ok(()),
         };

@@ -75,7 +75,8 @@ pub(super) async fn etcd(fleet: &Fleet) -> Look {
             Err(unknown) => unknown,
         });
     }
-    let strays = etcd::strays(fleet, view.seen.members().unwrap_or_default()).into_iter().map(Finding::into_warning);
+    let strays =
+        etcd::strays(fleet, view.seen.members().unwrap_or_default()).into_iter().map(Finding::into_warning);
     let findings = etcd::findings(fleet, &survey).into_iter().chain(strays);
     Look::new(format!("{} with quorum, no alarm", count(survey.peers.len(), "member")), findings)
 }

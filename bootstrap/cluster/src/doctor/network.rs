@@ -3,13 +3,13 @@
 use std::cmp::Reverse;
 use std::collections::{BTreeMap, BTreeSet};
 
-use keelson_core::node::{NetworkReport, Reach};
 use keelson_core::Finding;
+use keelson_core::node::{NetworkReport, Reach};
 use keelson_plan::state::holds_state;
 
 use super::{Look, count};
-use crate::preflight::{self, some_of};
 use crate::health::network::{self, silent_agent};
+use crate::preflight::{self, some_of};
 use crate::{Fleet, Machine, each};
 
 type Report<'a> = (&'a Machine, Result<NetworkReport, String>);

@@ -29,7 +29,8 @@ pub async fn write_report(fleet: &Fleet, examination: &Examination, path: &Path)
     fleet.events.status("collecting the report");
     let (settings, mut secrets) = scrub::settings(&fleet.cluster);
     secrets.extend(
-        fleet.state()
+        fleet
+            .state()
             .iter()
             .flat_map(|state| &state.encryption_keys)
             .map(|key| key.secret.expose().to_owned()),
@@ -90,8 +91,10 @@ fn summary(state: &State) -> Value {
 
 async fn of_host(machine: &Machine) -> Vec<Entry> {
     let place = |file: &str| format!("hosts/{}/{file}", machine.name());
-    let mut entries =
-        vec![entry(&place("host.json"), &json!({"engine": machine.host.connection.engine(), "facts": machine.facts}))];
+    let mut entries = vec![entry(
+        &place("host.json"),
+        &json!({"engine": machine.host.connection.engine(), "facts": machine.facts}),
+    )];
     let mut described = Vec::new();
     for component in Component::ALL {
         let name = component.container_name();
@@ -129,7 +132,10 @@ async fn of_api(fleet: &Fleet) -> Vec<Entry> {
 
 /// Specs and annotations are left out: they hold environments, and whole manifests.
 fn picked<K>(name: &str, listed: Result<Vec<K>, ApiError>, pick: fn(&K) -> Value) -> Entry {
-    entry(&format!("api/{name}.json"), &listed.map_or_else(|error| error.text.into(), |all| all.iter().map(pick).collect()))
+    entry(
+        &format!("api/{name}.json"),
+        &listed.map_or_else(|error| error.text.into(), |all| all.iter().map(pick).collect()),
+    )
 }
 
 fn of_node(node: &Node) -> Value {

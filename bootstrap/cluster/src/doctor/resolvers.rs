@@ -7,7 +7,7 @@ use keelson_plan::Resolver;
 
 use super::Look;
 use crate::preflight::some_of;
-use crate::{Machine, Fleet, each};
+use crate::{Fleet, Machine, each};
 
 /// Where containerd keeps each pod's `hostname` and `resolv.conf`.
 const SANDBOXES: &str = "containerd/io.containerd.grpc.v1.cri/sandboxes";

@@ -7,8 +7,8 @@ use keelson_plan::{Component, State};
 use keelson_spec::Role;
 
 use super::{Look, count};
-use crate::preflight::SNAPSHOTS_PORT;
 use crate::health::certificates::expiry;
+use crate::preflight::SNAPSHOTS_PORT;
 use crate::{Fleet, Machine, each};
 
 fn span(seconds: i64) -> String {
@@ -18,15 +18,17 @@ fn span(seconds: i64) -> String {
 pub(super) fn certificates(fleet: &Fleet, state: &State) -> Look {
     let first = state.certificates().map(|(_, certificate)| certificate.not_after).min().unwrap_or_default();
     let all = count(state.certificates().count(), "certificate");
-    Look::new(format!("{all}, the first to expire in {}", span(first - fleet.now())), expiry(state, fleet.now()))
+    Look::new(
+        format!("{all}, the first to expire in {}", span(first - fleet.now())),
+        expiry(state, fleet.now()),
+    )
 }
 
 pub(super) async fn backups(fleet: &Fleet) -> Look {
     if fleet.cluster.backup.is_none() {
         return Look::new("switched off in the cluster file", []);
     }
-    let asking: Vec<_> =
-        fleet.listed().filter(|machine| machine.node.has(Role::Etcd)).map(sidecar).collect();
+    let asking: Vec<_> = fleet.listed().filter(|machine| machine.node.has(Role::Etcd)).map(sidecar).collect();
     let (mut newest, mut findings) = (None, Vec::new());
     for answer in each(asking).await {
         match answer {

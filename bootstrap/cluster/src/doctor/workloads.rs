@@ -29,7 +29,8 @@ async fn servers(fleet: &Fleet) -> Look {
     if let Err(finding) = fleet.api().await {
         return Look::failed(finding);
     }
-    let servers: Vec<_> = fleet.listed().map(Machine::name).filter(|name| fleet.api_on(name).is_some()).collect();
+    let servers: Vec<_> =
+        fleet.listed().map(Machine::name).filter(|name| fleet.api_on(name).is_some()).collect();
     let unready = each(servers.iter().map(|name| health::api::unready_beside_others(fleet, name))).await;
     Look::new(format!("{} ready", count(servers.len(), "server")), unready.into_iter().flatten())
 }
@@ -41,7 +42,10 @@ async fn nodes(fleet: &Fleet, api: &LiveApi) -> Look {
     };
     let mut looks = Vec::new();
     for machine in fleet.listed() {
-        looks.push(node(machine, registered.iter().find(|node| node.metadata.name.as_deref() == Some(machine.name()))));
+        looks.push(node(
+            machine,
+            registered.iter().find(|node| node.metadata.name.as_deref() == Some(machine.name())),
+        ));
     }
     Look::new(
         format!("{} Ready, under no pressure", count(looks.len(), "node")),

@@ -54,7 +54,8 @@ impl<H: Hosts> Fleet<H> {
     /// From here on, etcd and the API are called with certificates from this state's CAs.
     pub(crate) async fn use_keys_of(&mut self, state: &State) -> Result<(), Finding> {
         let trusts = [&state.kubernetes_ca, &state.etcd_ca];
-        let made_with: Vec<_> = trusts.iter().flat_map(|trust| [trust.bundle(), trust.signer.0.serial.clone()]).collect();
+        let made_with: Vec<_> =
+            trusts.iter().flat_map(|trust| [trust.bundle(), trust.signer.0.serial.clone()]).collect();
         self.clients.is_replacing_ca = state.ca_rotation == Some(CaRotation::Replacing);
         if made_with == self.clients.made_with {
             return Ok(());
@@ -66,7 +67,9 @@ impl<H: Hosts> Fleet<H> {
         let (etcd_tls, api_tls) = (tls(Issuer::Etcd)?, tls(Issuer::Kubernetes)?);
         let connect = async |machine: &Machine<H>| {
             // A role that the file has taken away may still be at work.
-            let runs = async |role, component| Ok::<_, Finding>(machine.node.has(role) || machine.status(component).await?.is_some());
+            let runs = async |role, component| {
+                Ok::<_, Finding>(machine.node.has(role) || machine.status(component).await?.is_some())
+            };
             let (mut etcd, mut api) = (None, None);
             if runs(Role::Etcd, Component::Etcd).await? {
                 etcd = Some(machine.host.etcd(&etcd_tls).await?);
@@ -78,15 +81,22 @@ impl<H: Hosts> Fleet<H> {
             }
             Ok::<_, Finding>((etcd, api))
         };
-        let connected = each(self.machines.values().map(async |it| (it.name().to_owned(), connect(it).await))).await;
-        self.clients = Clients { etcd_tls: Some(etcd_tls), is_replacing_ca: self.clients.is_replacing_ca, ..Clients::default() };
+        let connected =
+            each(self.machines.values().map(async |it| (it.name().to_owned(), connect(it).await))).await;
+        self.clients = Clients {
+            etcd_tls: Some(etcd_tls),
+            is_replacing_ca: self.clients.is_replacing_ca,
+            ..Clients::default()
+        };
         for (name, clients) in connected {
             match clients {
                 Ok((etcd, api)) => {
                     self.clients.etcd.extend(etcd.map(|member| (name.clone(), member)));
                     self.clients.api.extend(api.map(|api| (name, api)));
                 }
-                Err(why) if self.machines.get(&name).is_some_and(Machine::is_worker) => self.leave_out(&name, why),
+                Err(why) if self.machines.get(&name).is_some_and(Machine::is_worker) => {
+                    self.leave_out(&name, why)
+                }
                 Err(why) => return Err(why),
             }
         }
@@ -125,9 +135,12 @@ impl<H: Hosts> Fleet<H> {
         let last = last.and_then(|(node, seen)| Some((self.clients.api.get_key_value(&node)?, seen)));
         let (node, api) = match last {
             Some(((_, api), seen)) if seen.elapsed() < STAYS_READY => return Ok(api),
-            Some(((node, api), _)) if timeout(Duration::from_secs(1), api.ready()).await == Ok(Ok(())) => (node, api),
+            Some(((node, api), _)) if timeout(Duration::from_secs(1), api.ready()).await == Ok(Ok(())) => {
+                (node, api)
+            }
             _ => {
-                let tries = (self.clients.api.iter()).map(|(node, api)| Box::pin(async move { api.ready().await.map(|()| (node, api)) }));
+                let tries = (self.clients.api.iter())
+                    .map(|(node, api)| Box::pin(async move { api.ready().await.map(|()| (node, api)) }));
                 select_ok(tries).await?.0
             }
         };
@@ -147,8 +160,10 @@ impl<H: Hosts> Fleet<H> {
     pub(crate) async fn await_api(&self) -> Result<&ApiOf<H>, Finding> {
         match self.api().await {
             Err(finding) if finding.code == Code::ApiNotReady => {
-                let look = async || self.ready_api().await.map_or_else(health::waiting::api_unready, Progress::Done);
-                let waited = self.measuring(Wait::new("the API", &self.pace, &self.events).until(&look)).await;
+                let look =
+                    async || self.ready_api().await.map_or_else(health::waiting::api_unready, Progress::Done);
+                let waited =
+                    self.measuring(Wait::new("the API", &self.pace, &self.events).until(&look)).await;
                 waited.map_err(|stall| if stall.code == Code::Stalled { finding } else { stall })
             }
             other => other,

@@ -23,7 +23,11 @@ impl<H: Hosts> Machine<H> {
 
     /// Whether an older container could serve the cluster's data in the place of the wanted one: it is the same
     /// program, and has the same keys to what is stored.
-    pub(crate) async fn can_stand_in(&self, older: &ContainerStatus, wanted: &Container) -> Result<bool, Finding> {
+    pub(crate) async fn can_stand_in(
+        &self,
+        older: &ContainerStatus,
+        wanted: &Container,
+    ) -> Result<bool, Finding> {
         if older.image != keelson_images::engine_name(&wanted.image) {
             return Ok(false);
         }
@@ -34,16 +38,26 @@ impl<H: Hosts> Machine<H> {
 
     /// Writes the container's files, and starts it in place of any that has its name.
     /// `unhashed_env` is for what a component reads only on its first start.
-    pub(crate) async fn run(&self, container: &Container, cluster_id: &str, unhashed_env: &[String]) -> Result<(), Finding> {
+    pub(crate) async fn run(
+        &self,
+        container: &Container,
+        cluster_id: &str,
+        unhashed_env: &[String],
+    ) -> Result<(), Finding> {
         let (name, hash) = (container.component.container_name(), &container.hash());
         let directory = &format!("{}/{hash}", self.files_dir(container.component));
-        let files = container.files.iter().map(|(name, text)| (name.clone(), text.expose().as_bytes().to_vec()));
+        let files =
+            container.files.iter().map(|(name, text)| (name.clone(), text.expose().as_bytes().to_vec()));
         self.host.write_dir(directory, &files.collect::<BTreeMap<_, _>>()).await?;
         self.remove_container(container.component).await?;
         let mut env = container.env.clone();
-        env.retain(|entry| !unhashed_env.iter().any(|given| given.split('=').next() == entry.split('=').next()));
+        env.retain(|entry| {
+            !unhashed_env.iter().any(|given| given.split('=').next() == entry.split('=').next())
+        });
         env.extend_from_slice(unhashed_env);
-        self.host.create(&NewContainer { name: name.clone(), container, hash, cluster_id, directory, env }).await?;
+        self.host
+            .create(&NewContainer { name: name.clone(), container, hash, cluster_id, directory, env })
+            .await?;
         self.host.start(&name).await
     }
 

@@ -61,7 +61,13 @@ pub struct Fleet<H: Hosts = Live> {
 impl<H: Hosts> Fleet<H> {
     /// Connects to every host and reads the state. Hosts that belong to someone else are refused.
     /// Nothing on them changes, but for the seed image.
-    pub async fn open(hosts: H, cluster: Cluster, file: Vec<u8>, access: Access, events: Events) -> Result<Self, Failure> {
+    pub async fn open(
+        hosts: H,
+        cluster: Cluster,
+        file: Vec<u8>,
+        access: Access,
+        events: Events,
+    ) -> Result<Self, Failure> {
         let mut fleet = Self {
             machines: BTreeMap::new(),
             unreachable: BTreeMap::new(),
@@ -140,7 +146,13 @@ impl<H: Hosts> Fleet<H> {
             let connected = async {
                 let host = self.hosts.connect(&node, &self.events.on(&node.name)).await?;
                 let (facts, recorded_roles) = (host.facts().await?, node.roles.clone());
-                let machine = Machine::<H> { node: node.clone(), host, facts, data_dir: self.cluster.data_dir(), recorded_roles };
+                let machine = Machine::<H> {
+                    node: node.clone(),
+                    host,
+                    facts,
+                    data_dir: self.cluster.data_dir(),
+                    recorded_roles,
+                };
                 Ok((machine.cluster_address().await?, machine))
             };
             (connected.await, node)

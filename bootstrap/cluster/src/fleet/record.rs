@@ -35,8 +35,12 @@ impl<H: Hosts> Machine<H> {
 impl<H: Hosts> Fleet<H> {
     async fn holding(&self, machine: &Machine<H>) -> Result<Holding, Finding> {
         let reserved = machine.path(RESERVED);
-        let (copy, reserved, containers, foreign_files) =
-            tokio::try_join!(machine.read_state(), machine.host.read(&reserved), machine.host.containers(), machine.foreign_files())?;
+        let (copy, reserved, containers, foreign_files) = tokio::try_join!(
+            machine.read_state(),
+            machine.host.read(&reserved),
+            machine.host.containers(),
+            machine.foreign_files()
+        )?;
         let (state, unreadable) = match copy.transpose() {
             Ok(state) => (state, None),
             Err(finding) => (None, Some(finding)),
@@ -47,7 +51,9 @@ impl<H: Hosts> Fleet<H> {
             should_hold: holds_state(&machine.node.roles),
             changed_host_keys: state.iter().flat_map(|it| self.hosts.changed_hosts(&it.host_keys)).collect(),
             state,
-            reserved: reserved.and_then(|bytes| String::from_utf8(bytes).ok()?.trim().parse::<u32>().ok()).map_or(0, u64::from),
+            reserved: reserved
+                .and_then(|bytes| String::from_utf8(bytes).ok()?.trim().parse::<u32>().ok())
+                .map_or(0, u64::from),
             unreadable,
             containers,
             foreign_files,
@@ -57,7 +63,9 @@ impl<H: Hosts> Fleet<H> {
     /// In the order of their names, so that of two runs one gets them all.
     pub(super) async fn lock(&self, access: Access) -> Result<(), Finding> {
         let command = match access {
-            Access::Read | Access::Restore { dry_run: true } | Access::Remove { dry_run: true } => return Ok(()),
+            Access::Read | Access::Restore { dry_run: true } | Access::Remove { dry_run: true } => {
+                return Ok(());
+            }
             Access::Restore { dry_run: false } => "snapshot restore",
             Access::Change(command) => command,
             Access::Remove { dry_run: false } => "remove",
@@ -75,7 +83,10 @@ impl<H: Hosts> Fleet<H> {
         Ok(())
     }
 
-    pub(super) async fn read_state(&mut self, access: Access) -> Result<(Option<State>, Vec<Holding>), Failure> {
+    pub(super) async fn read_state(
+        &mut self,
+        access: Access,
+    ) -> Result<(Option<State>, Vec<Holding>), Failure> {
         let look = async |machine: &Machine<H>| (machine.node.clone(), self.holding(machine).await);
         let mut found = Vec::new();
         for (node, holding) in each(self.machines.values().map(look)).await {
@@ -93,7 +104,8 @@ impl<H: Hosts> Fleet<H> {
         let is_restore = matches!(access, Access::Restore { .. });
         let claim = Claim {
             cluster_name: &self.cluster.name,
-            takes_orphans: is_restore || (matches!(access, Access::Remove { .. }) && self.unreachable.is_empty()),
+            takes_orphans: is_restore
+                || (matches!(access, Access::Remove { .. }) && self.unreachable.is_empty()),
             mac_key: self.hosts.recovery()?.map(|recovery| recovery.mac_key),
             holders: self.cluster.nodes.iter().filter(|node| holds_state(&node.roles)).count(),
         };
@@ -109,7 +121,10 @@ impl<H: Hosts> Fleet<H> {
                 holdings.iter().filter_map(|it| Some((it.node.clone(), it.cluster_id()?.to_owned())));
             self.orphans = labelled.collect();
         }
-        holdings.iter().filter_map(|holding| holding.unreadable.clone()).for_each(|why| self.events.warn(why));
+        holdings
+            .iter()
+            .filter_map(|holding| holding.unreadable.clone())
+            .for_each(|why| self.events.warn(why));
         Ok((ours, holdings))
     }
 
@@ -139,7 +154,8 @@ impl<H: Hosts> Fleet<H> {
                     );
                 }
                 Ok(holding) => {
-                    let newer = holding.state.as_ref().filter(|it| is_believed && it.generation > state.generation);
+                    let newer =
+                        holding.state.as_ref().filter(|it| is_believed && it.generation > state.generation);
                     newer.into_iter().for_each(|newer| state.clone_from(newer));
                     admitted.push(holding);
                 }

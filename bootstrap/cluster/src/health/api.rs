@@ -23,7 +23,8 @@ pub async fn why_none<H: Hosts>(fleet: &Fleet<H>, reason: &str) -> Finding {
         if let Ok(Some(crash)) = crash(fleet, machine, Component::ApiServer, i64::MAX).await {
             return crash;
         }
-        let arguments = machine.status(Component::ApiServer).await.ok().flatten().unwrap_or_default().arguments;
+        let arguments =
+            machine.status(Component::ApiServer).await.ok().flatten().unwrap_or_default().arguments;
         let servers = keelson_plan::flag(&arguments, "etcd-servers");
         if let Some(finding) = etcd_out_of_reach(fleet, machine, servers.unwrap_or_default()).await {
             return finding;
@@ -35,7 +36,11 @@ pub async fn why_none<H: Hosts>(fleet: &Fleet<H>, reason: &str) -> Finding {
         .remedy("Run `keelson up`, which also renews expired certificates; or see `docker logs keelson-kube-apiserver`.")
 }
 
-pub(super) async fn etcd_out_of_reach<H: Hosts>(fleet: &Fleet<H>, machine: &Machine<H>, servers: &str) -> Option<Finding> {
+pub(super) async fn etcd_out_of_reach<H: Hosts>(
+    fleet: &Fleet<H>,
+    machine: &Machine<H>,
+    servers: &str,
+) -> Option<Finding> {
     let targets: Option<Vec<_>> =
         servers.split(',').map(|url| url.rsplit('/').next()?.parse().ok()).collect();
     let finding = Finding::error(Code::ApiCannotReachEtcd, "the API server cannot reach etcd")
@@ -46,7 +51,11 @@ pub(super) async fn etcd_out_of_reach<H: Hosts>(fleet: &Fleet<H>, machine: &Mach
 }
 
 /// What happens to a connection to each target, if none gets through.
-pub(super) async fn all_closed<H: Hosts>(machine: &Machine<H>, targets: &[SocketAddrV4], refusal_counts: bool) -> Option<String> {
+pub(super) async fn all_closed<H: Hosts>(
+    machine: &Machine<H>,
+    targets: &[SocketAddrV4],
+    refusal_counts: bool,
+) -> Option<String> {
     let tried =
         machine.host.reach(targets.iter().copied().map(Target::Tcp).collect(), Duration::from_secs(2)).await;
     let describe = |(target, outcome): (&SocketAddrV4, Outcome)| match outcome {

@@ -46,10 +46,11 @@ pub async fn check_served<H: Hosts>(
     if extras.is_some_and(|extras| own_settings.iter().any(|flag| extras.args.contains_key(*flag))) {
         return Ok(());
     }
-    let trust =
-        if component == Component::Etcd { &state.etcd_ca } else { &state.kubernetes_ca };
+    let trust = if component == Component::Etcd { &state.etcd_ca } else { &state.kubernetes_ca };
     let evidence = match machine.host.served_serial(port, &trust.bundle()).await? {
-        Ok(serial) if Some(&serial) == state.leaf(machine.name(), identity).map(|leaf| &leaf.serial) => return Ok(()),
+        Ok(serial) if Some(&serial) == state.leaf(machine.name(), identity).map(|leaf| &leaf.serial) => {
+            return Ok(());
+        }
         Ok(serial) => format!("it serves serial {serial}"),
         Err(why) => why,
     };

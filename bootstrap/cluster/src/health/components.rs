@@ -25,13 +25,22 @@ pub struct Patience {
 }
 
 /// By its host's clock. `None` if that does not say.
-pub fn uptime<H: Hosts>(fleet: &Fleet<H>, machine: &Machine<H>, status: &ContainerStatus) -> Option<Duration> {
+pub fn uptime<H: Hosts>(
+    fleet: &Fleet<H>,
+    machine: &Machine<H>,
+    status: &ContainerStatus,
+) -> Option<Duration> {
     let since = fleet.hosts.now().duration_since(status.started_at?);
     since.saturating_add(machine.host.engine().clock_offset).try_into().ok()
 }
 
 /// Ends once the component has run for [`SETTLING`], which costs nothing where it has.
-pub async fn stays_up<H: Hosts>(fleet: &Fleet<H>, machine: &Machine<H>, component: Component, patience: Patience) -> Result<(), Finding> {
+pub async fn stays_up<H: Hosts>(
+    fleet: &Fleet<H>,
+    machine: &Machine<H>,
+    component: Component,
+    patience: Patience,
+) -> Result<(), Finding> {
     let (began, first_restarts) = (Instant::now(), Cell::new(None));
     let unchanged_since = Cell::new((began, None));
     let look = async || {
@@ -46,7 +55,8 @@ pub async fn stays_up<H: Hosts>(fleet: &Fleet<H>, machine: &Machine<H>, componen
         if !status.running || unchanged_since.get().1 != Some(status.restarts) {
             unchanged_since.set((Instant::now(), Some(status.restarts)));
         }
-        let has_run = uptime(fleet, machine, &status).unwrap_or_default().max(unchanged_since.get().0.elapsed());
+        let has_run =
+            uptime(fleet, machine, &status).unwrap_or_default().max(unchanged_since.get().0.elapsed());
         // The sidecar starts last, and nothing stands on it.
         let is_excused = component == Component::Snapshots && status.restarts == 0;
         let left = SETTLING.saturating_sub(has_run).max(patience.watch_for.saturating_sub(began.elapsed()));
@@ -59,7 +69,9 @@ pub async fn stays_up<H: Hosts>(fleet: &Fleet<H>, machine: &Machine<H>, componen
     let wait = Wait::new(format!("{component} to stay up"), &fleet.pace, &fleet.events.on(machine.name()));
     match wait.until(|| async { look().await.unwrap_or_else(Progress::Failed) }).await {
         // Docker waits up to a minute before it starts one again that keeps crashing.
-        Err(stall) if stall.code == Code::Stalled => Err(Box::pin(crash(fleet, machine, component, i64::MAX)).await?.unwrap_or(stall)),
+        Err(stall) if stall.code == Code::Stalled => {
+            Err(Box::pin(crash(fleet, machine, component, i64::MAX)).await?.unwrap_or(stall))
+        }
         outcome => outcome,
     }
 }
@@ -121,9 +133,17 @@ pub async fn crash<H: Hosts>(
 }
 
 /// How often Docker has restarted a component, if it gave up on a timeout of its own while a host is starved.
-pub async fn restarts_for_starvation<H: Hosts>(fleet: &Fleet<H>, machine: &Machine<H>, component: Component) -> Option<i64> {
+pub async fn restarts_for_starvation<H: Hosts>(
+    fleet: &Fleet<H>,
+    machine: &Machine<H>,
+    component: Component,
+) -> Option<i64> {
     let name = component.container_name();
-    let status = machine.status(component).await.ok()?.filter(|status| status.error.is_empty() && !status.out_of_memory)?;
+    let status = machine
+        .status(component)
+        .await
+        .ok()?
+        .filter(|status| status.error.is_empty() && !status.out_of_memory)?;
     let fatal = log::fatal_line(&machine.host.log_tail(&name, LOG_LINES).await);
     let may_be_late =
         log::is_about_lateness(&fatal) && log::blamed_key(&fleet.cluster, component, &fatal).is_none();

@@ -13,7 +13,7 @@ use keelson_spec::Role;
 
 use super::components::crash;
 use crate::hosts::{EtcdOf, Host, Hosts};
-use crate::{Machine, Fleet};
+use crate::{Fleet, Machine};
 
 pub const METRICS_PORT: u16 = 2381;
 
@@ -36,8 +36,7 @@ enum Answer {
 }
 
 pub async fn view<H: Hosts>(fleet: &Fleet<H>) -> EtcdView {
-    let asked =
-        fleet.etcd_members().map(async |(node, member)| (node, ask(fleet, node, member).await));
+    let asked = fleet.etcd_members().map(async |(node, member)| (node, ask(fleet, node, member).await));
     let answers = join_all(asked).await;
     let mut peers = Err("no member was asked".to_owned());
     for (node, _) in healthy(&answers) {
@@ -177,14 +176,26 @@ pub async fn why_no_quorum<H: Hosts>(fleet: &Fleet<H>) -> Finding {
 /// Where the members are not the file's etcd nodes.
 pub fn strays<H: Hosts>(fleet: &Fleet<H>, members: &[EtcdMember]) -> Vec<Finding> {
     let wanted = || fleet.cluster.nodes_with(Role::Etcd).map(|node| node.name.as_str());
-    let odd = members.iter().filter(|member| member.learner || !wanted().any(|name| name == member.name)).map(|member| {
-        let why = if member.learner { "it is a learner that was never promoted" } else { "no etcd node of the file has its name" };
-        let name = if member.name.is_empty() { format!("{:x}", member.id) } else { member.name.clone() };
-        Finding::error(Code::EtcdMemberStray, format!("etcd's member {name} does not belong as it is"))
-            .evidence(format!("{why}: {}", member.peer_url))
+    let odd = members
+        .iter()
+        .filter(|member| member.learner || !wanted().any(|name| name == member.name))
+        .map(|member| {
+            let why = if member.learner {
+                "it is a learner that was never promoted"
+            } else {
+                "no etcd node of the file has its name"
+            };
+            let name = if member.name.is_empty() { format!("{:x}", member.id) } else { member.name.clone() };
+            Finding::error(Code::EtcdMemberStray, format!("etcd's member {name} does not belong as it is"))
+                .evidence(format!("{why}: {}", member.peer_url))
+        });
+    let absent =
+        wanted().filter(|name| !members.is_empty() && members.iter().all(|member| member.name != *name));
+    let absent = absent.map(|name| {
+        Finding::error(Code::EtcdMemberStray, "this etcd node is no member")
+            .host(name)
+            .evidence("etcd does not list it")
     });
-    let absent = wanted().filter(|name| !members.is_empty() && members.iter().all(|member| member.name != *name));
-    let absent = absent.map(|name| Finding::error(Code::EtcdMemberStray, "this etcd node is no member").host(name).evidence("etcd does not list it"));
     let remedy = "Run `keelson up`, which makes the members match the file.";
     odd.chain(absent).map(|finding| finding.component(Component::Etcd.as_str()).remedy(remedy)).collect()
 }
@@ -214,8 +225,13 @@ pub fn findings<H: Hosts>(fleet: &Fleet<H>, survey: &Survey) -> Vec<Finding> {
         }
         if finding.code == Code::EtcdDiverged {
             finding.remedy = match outvoted(fleet, survey).join(", ") {
-                odd if odd.is_empty() => "No majority says which is right. Run `keelson snapshot restore latest --at end`.".to_owned(),
-                odd => format!("Run `keelson up`: it sets aside the data of {odd}, and fetches a copy from the others."),
+                odd if odd.is_empty() => {
+                    "No majority says which is right. Run `keelson snapshot restore latest --at end`."
+                        .to_owned()
+                }
+                odd => format!(
+                    "Run `keelson up`: it sets aside the data of {odd}, and fetches a copy from the others."
+                ),
             };
         }
         finding.component(Component::Etcd.as_str())

@@ -31,7 +31,12 @@ pub fn name_firewalls(findings: &mut [Finding], instructions: Option<&str>) {
     }
 }
 
-pub async fn await_working<H: Hosts>(fleet: &Fleet<H>, machine: &Machine<H>, ready: &[&Machine<H>], dns: bool) -> Result<(), Finding> {
+pub async fn await_working<H: Hosts>(
+    fleet: &Fleet<H>,
+    machine: &Machine<H>,
+    ready: &[&Machine<H>],
+    dns: bool,
+) -> Result<(), Finding> {
     let failing_since = OnceCell::new();
     let look = async || {
         let report = match report(machine, dns).await {
@@ -63,7 +68,11 @@ pub async fn report<H: Hosts>(machine: &Machine<H>, dns: bool) -> Result<Network
 }
 
 /// The first thing wrong in a report. Peers that do not `count` have findings of their own.
-pub fn judge<H: Hosts>(fleet: &Fleet<H>, report: &NetworkReport, counts: impl Fn(&str) -> bool) -> Option<Finding> {
+pub fn judge<H: Hosts>(
+    fleet: &Fleet<H>,
+    report: &NetworkReport,
+    counts: impl Fn(&str) -> bool,
+) -> Option<Finding> {
     let peers = || report.peers.iter().filter(|peer| counts(&peer.node));
     let failed = peers().filter_map(|peer| match &peer.reach {
         Reach::Fails(why) => Some(format!("{}: {why}", peer.node)),

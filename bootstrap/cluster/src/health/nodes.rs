@@ -28,11 +28,17 @@ pub fn judge(name: &str, node: Option<&Node>) -> Option<Finding> {
     let finding = match node {
         Some(node) if is_ready(node) || trouble(node).is_some() => return trouble(node),
         Some(node) => Finding::error(Code::NodeNotReady, "this node is not Ready")
-            .evidence(condition(node, "Ready").and_then(|ready| ready.message.as_deref()).unwrap_or("it has no status yet"))
+            .evidence(
+                condition(node, "Ready")
+                    .and_then(|ready| ready.message.as_deref())
+                    .unwrap_or("it has no status yet"),
+            )
             .remedy("Mend what the kubelet names. `docker logs keelson-kubelet` on the host has more."),
-        None => Finding::error(Code::KubeletCannotRegister, "the kubelet runs, and its Node is not registered")
-            .evidence(format!("the API has no Node {name}"))
-            .remedy("If the Node was deleted, run `keelson up`. Otherwise mend what the kubelet names."),
+        None => {
+            Finding::error(Code::KubeletCannotRegister, "the kubelet runs, and its Node is not registered")
+                .evidence(format!("the API has no Node {name}"))
+                .remedy("If the Node was deleted, run `keelson up`. Otherwise mend what the kubelet names.")
+        }
     };
     Some(finding.host(name))
 }
@@ -52,8 +58,7 @@ fn trouble(node: &Node) -> Option<Finding> {
         Finding::error(Code::NodePressure, "this node is short of memory or process ids")
             .evidence(evidence)
             .remedy("Lighten its load.")
-    } else if is_ready(node) && !addresses.any(|it| it.type_ == "InternalIP")
-    {
+    } else if is_ready(node) && !addresses.any(|it| it.type_ == "InternalIP") {
         Finding::error(Code::NodeHasNoAddress, "this node registered with no address, so logs and exec cannot reach it")
             .evidence("its status lists no InternalIP")
             .remedy("Check the kubelet's `node-ip` and `cloud-provider`: with `external`, a cloud controller must give the address.")
@@ -75,16 +80,21 @@ pub async fn is_well<H: Hosts>(fleet: &Fleet<H>, name: &str) -> bool {
 pub async fn await_ready<H: Hosts>(fleet: &Fleet<H>, machine: &Machine<H>) -> Result<(), Finding> {
     let inspected = Cell::new(Instant::now());
     let look = async || {
-        let state = match fetch(fleet, machine.name()).await.map(|node| judge(machine.name(), node.as_ref())) {
+        let state = match fetch(fleet, machine.name()).await.map(|node| judge(machine.name(), node.as_ref()))
+        {
             Ok(None) => return Progress::Done(()),
-            Ok(Some(finding)) if matches!(finding.code, Code::NodeNotReady | Code::KubeletCannotRegister) => finding.evidence,
+            Ok(Some(finding)) if matches!(finding.code, Code::NodeNotReady | Code::KubeletCannotRegister) => {
+                finding.evidence
+            }
             Ok(Some(trouble)) => return Progress::Failed(trouble),
             Err(reason) => reason,
         };
         if inspected.get().elapsed() > INSPECT_EVERY {
             inspected.set(Instant::now());
             for component in Component::NODE {
-                if let Ok(Some(crash)) | Err(crash) = Box::pin(crash(fleet, machine, component, i64::MAX)).await {
+                if let Ok(Some(crash)) | Err(crash) =
+                    Box::pin(crash(fleet, machine, component, i64::MAX)).await
+                {
                     return Progress::Failed(crash);
                 }
             }

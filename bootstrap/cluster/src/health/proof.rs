@@ -15,7 +15,8 @@ const AFTER_A_ROLL: Patience = Patience { restarts: 2, watch_for: std::time::Dur
 
 /// Of the file's hosts that answered.
 pub async fn prove<H: Platform>(fleet: &Fleet<H>, state: &State, addons: AddonScope) -> Result<(), Failure> {
-    let (mut findings, alarms, pods) = tokio::join!(components(fleet), alarms(fleet), Box::pin(pods(fleet, addons)));
+    let (mut findings, alarms, pods) =
+        tokio::join!(components(fleet), alarms(fleet), Box::pin(pods(fleet, addons)));
     for finding in alarms.into_iter().chain(pods?) {
         // A node whose component is down has its finding.
         if !findings.iter().any(|earlier| earlier.host.is_some() && earlier.host == finding.host) {
@@ -29,7 +30,8 @@ pub async fn prove<H: Platform>(fleet: &Fleet<H>, state: &State, addons: AddonSc
 async fn components<H: Platform>(fleet: &Fleet<H>) -> Vec<Finding> {
     let on_host = async |machine: &Machine<H>| {
         let expected = Component::run_by(&machine.node.roles, fleet.cluster.backup.is_some());
-        let looks = expected.into_iter().map(|component| Box::pin(stays_up(fleet, machine, component, AFTER_A_ROLL)));
+        let looks =
+            expected.into_iter().map(|component| Box::pin(stays_up(fleet, machine, component, AFTER_A_ROLL)));
         futures::future::join_all(looks).await.into_iter().find_map(Result::err)
     };
     each(fleet.listed().map(on_host)).await.into_iter().flatten().collect()
@@ -48,16 +50,23 @@ async fn alarms<H: Platform>(fleet: &Fleet<H>) -> Vec<Finding> {
 async fn pods<H: Platform>(fleet: &Fleet<H>, addons: AddonScope) -> Result<Vec<Finding>, Failure> {
     if !H::expects_network(fleet, addons).await? {
         fleet.events.warn(
-            Finding::warning(Code::NoPodNetwork, "the nodes stay NotReady until a network plugin is installed")
-                .evidence("`network.plugin` is none, and no addon brings one")
-                .remedy("Install one, and run `keelson up` again for the cluster's DNS."),
+            Finding::warning(
+                Code::NoPodNetwork,
+                "the nodes stay NotReady until a network plugin is installed",
+            )
+            .evidence("`network.plugin` is none, and no addon brings one")
+            .remedy("Install one, and run `keelson up` again for the cluster's DNS."),
         );
         return Ok(Vec::new());
     }
-    let checked = each(fleet.listed().map(async |machine| (machine, nodes::await_ready(fleet, machine).await))).await;
+    let checked =
+        each(fleet.listed().map(async |machine| (machine, nodes::await_ready(fleet, machine).await))).await;
     let mut findings: Vec<_> = checked.iter().filter_map(|(_, ready)| ready.clone().err()).collect();
-    let ready: Vec<_> = checked.iter().filter(|(_, ready)| ready.is_ok()).map(|(machine, _)| *machine).collect();
-    let tries = ready.iter().map(|machine| network::await_working(fleet, machine, &ready, fleet.cluster.dns.built_in));
+    let ready: Vec<_> =
+        checked.iter().filter(|(_, ready)| ready.is_ok()).map(|(machine, _)| *machine).collect();
+    let tries = ready
+        .iter()
+        .map(|machine| network::await_working(fleet, machine, &ready, fleet.cluster.dns.built_in));
     findings.extend(each(tries).await.into_iter().filter_map(Result::err));
     if findings.iter().any(network::may_be_firewall) {
         network::name_firewalls(&mut findings, H::firewall_instructions(fleet).await.as_deref());

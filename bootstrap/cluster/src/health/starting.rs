@@ -21,7 +21,13 @@ const START_UP: Duration = Duration::from_secs(10);
 
 /// Whether the component works, or why not yet. A kubelet must have renewed its lease since `old_lease`.
 /// `answers` is called when an API server speaks for itself, ready or not.
-pub async fn works<H: Hosts>(fleet: &Fleet<H>, machine: &Machine<H>, container: &Container, old_lease: Option<&str>, answers: impl Fn()) -> Progress<()> {
+pub async fn works<H: Hosts>(
+    fleet: &Fleet<H>,
+    machine: &Machine<H>,
+    container: &Container,
+    old_lease: Option<&str>,
+    answers: impl Fn(),
+) -> Progress<()> {
     let node = machine.name();
     let port = |flag, default| container.flag(flag).and_then(|port| port.parse().ok()).unwrap_or(default);
     let problem = match container.component {
@@ -34,37 +40,37 @@ pub async fn works<H: Hosts>(fleet: &Fleet<H>, machine: &Machine<H>, container: 
             }
             return api_unready(why);
         }
-            Component::ControllerManager => listening(machine, container, port("secure-port", 10257)).await,
-            Component::Scheduler => listening(machine, container, port("secure-port", 10259)).await,
-            Component::Containerd => match machine.host.exists(CONTAINERD_SOCKET).await {
-                Ok(true) => None,
-                _ => Some("its socket is not there".to_owned()),
-            },
-            Component::Agent => answering(machine, AGENT_PORT, "/healthz").await,
-            Component::Kubelet => match lease(fleet, node).await {
-                Ok(renewed) if renewed.is_some() && renewed.as_deref() != old_lease => None,
-                Ok(_) => Some("it has not reported to the API server".to_owned()),
-                Err(reason) => Some(reason),
-            },
-            Component::Proxy => {
-                let port =
-                    container.flag("healthz-bind-address").and_then(|it| it.rsplit_once(':')?.1.parse().ok());
-                answering(machine, port.unwrap_or(10256), "/livez").await
-            }
-            Component::Snapshots => None,
-        };
-        problem.map_or(Progress::Done(()), Progress::Pending)
-    }
-
-    async fn etcd_works<H: Hosts>(fleet: &Fleet<H>, node: &str) -> Progress<()> {
-        let Some(member) = fleet.etcd_on(node) else { return Progress::Done(()) };
-        // A read that arrives before the first leader waits out etcd's retry of half a second.
-        match member.status().await {
-            Ok(status) if status.leader.is_none() => Progress::Pending("it has no leader".to_owned()),
-            Ok(_) => member.revision().await.map_or_else(etcd_failed, |_| Progress::Done(())),
-            Err(error) => etcd_failed(error),
+        Component::ControllerManager => listening(machine, container, port("secure-port", 10257)).await,
+        Component::Scheduler => listening(machine, container, port("secure-port", 10259)).await,
+        Component::Containerd => match machine.host.exists(CONTAINERD_SOCKET).await {
+            Ok(true) => None,
+            _ => Some("its socket is not there".to_owned()),
+        },
+        Component::Agent => answering(machine, AGENT_PORT, "/healthz").await,
+        Component::Kubelet => match lease(fleet, node).await {
+            Ok(renewed) if renewed.is_some() && renewed.as_deref() != old_lease => None,
+            Ok(_) => Some("it has not reported to the API server".to_owned()),
+            Err(reason) => Some(reason),
+        },
+        Component::Proxy => {
+            let port =
+                container.flag("healthz-bind-address").and_then(|it| it.rsplit_once(':')?.1.parse().ok());
+            answering(machine, port.unwrap_or(10256), "/livez").await
         }
+        Component::Snapshots => None,
+    };
+    problem.map_or(Progress::Done(()), Progress::Pending)
+}
+
+async fn etcd_works<H: Hosts>(fleet: &Fleet<H>, node: &str) -> Progress<()> {
+    let Some(member) = fleet.etcd_on(node) else { return Progress::Done(()) };
+    // A read that arrives before the first leader waits out etcd's retry of half a second.
+    match member.status().await {
+        Ok(status) if status.leader.is_none() => Progress::Pending("it has no leader".to_owned()),
+        Ok(_) => member.revision().await.map_or_else(etcd_failed, |_| Progress::Done(())),
+        Err(error) => etcd_failed(error),
     }
+}
 
 pub async fn lease<H: Hosts>(fleet: &Fleet<H>, node: &str) -> Result<Option<String>, String> {
     fleet.ready_api().await.map_err(|why| why.reason)?.lease_renewal(node).await.map_err(|error| error.text)

@@ -78,8 +78,11 @@ pub struct NewContainer<'a> {
 
 impl NewContainer<'_> {
     pub fn labels(&self) -> HashMap<String, String> {
-        let labels =
-            [(CLUSTER_LABEL, self.cluster_id), (COMPONENT_LABEL, self.container.component.as_str()), (HASH_LABEL, self.hash)];
+        let labels = [
+            (CLUSTER_LABEL, self.cluster_id),
+            (COMPONENT_LABEL, self.container.component.as_str()),
+            (HASH_LABEL, self.hash),
+        ];
         labels.into_iter().map(|(key, value)| (key.to_owned(), value.to_owned())).collect()
     }
 }

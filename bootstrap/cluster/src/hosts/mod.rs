@@ -24,7 +24,9 @@ use keelson_spec::Node;
 
 pub use self::api::{Api, ApiError, Pods, SecretName, SecretPage, Unready};
 pub use self::containers::{CLEANER, CLUSTER_LABEL, ContainerStatus, Listed, NewContainer};
-pub use self::services::{AddonChange, AddonRun, Comparison, Dataset, Delivery, ImageRecord, Loss, Platform, Prepared, Streams};
+pub use self::services::{
+    AddonChange, AddonRun, Comparison, Dataset, Delivery, ImageRecord, Loss, Platform, Prepared, Streams,
+};
 use crate::Fleet;
 
 /// The way to the hosts, and the machine that the command runs on.

@@ -30,10 +30,18 @@ pub trait Delivery: Hosts {
     /// Those at hand, the preferred first.
     fn system_images(&self, running: Option<&SystemImages>) -> Vec<SystemImages>;
     /// For a cluster that goes from `base` to running `system`.
-    async fn image_record(fleet: &Fleet<Self>, base: Option<&State>, system: &SystemImages) -> Result<ImageRecord, Finding>;
+    async fn image_record(
+        fleet: &Fleet<Self>,
+        base: Option<&State>,
+        system: &SystemImages,
+    ) -> Result<ImageRecord, Finding>;
     /// Refuses if an image is needed that nothing at hand has.
     async fn check_images(fleet: &Fleet<Self>, state: &State, addons: AddonScope) -> Result<(), Failure>;
-    async fn missing_images(fleet: &Fleet<Self>, state: &State, machine: &Machine<Self>) -> Result<Vec<String>, Finding>;
+    async fn missing_images(
+        fleet: &Fleet<Self>,
+        state: &State,
+        machine: &Machine<Self>,
+    ) -> Result<Vec<String>, Finding>;
     async fn send_images(fleet: &Fleet<Self>, state: &State, machine: &Machine<Self>) -> Result<(), Finding>;
     /// Gives why some nodes' runtimes lack application images.
     async fn await_applications(fleet: &Fleet<Self>, state: &State) -> Vec<Finding>;
@@ -44,7 +52,11 @@ pub trait Delivery: Hosts {
     async fn keep_manifests(fleet: &Fleet<Self>) -> Vec<Finding>;
     /// False when the file leaves the pod network to the user, who has not brought one yet.
     async fn expects_network(fleet: &Fleet<Self>, addons: AddonScope) -> Result<bool, Failure>;
-    async fn addon_changes(fleet: &Fleet<Self>, state: &State, addons: AddonScope) -> Result<Vec<AddonChange>, Failure>;
+    async fn addon_changes(
+        fleet: &Fleet<Self>,
+        state: &State,
+        addons: AddonScope,
+    ) -> Result<Vec<AddonChange>, Failure>;
     async fn apply_addons(fleet: &Fleet<Self>, state: &State, run: AddonRun) -> Result<(), Failure>;
     /// Gives the components their rights.
     async fn grant_access(fleet: &Fleet<Self>) -> Result<(), Failure>;
@@ -82,16 +94,34 @@ pub trait Streams: Hosts {
     /// What the source's stores know of the revisions that clients have seen.
     async fn known(source: &Self::Source, data: &Self::Data) -> Result<Known, Finding>;
     /// Copies the stopped member's data in `folder`, within the host's data directory.
-    async fn salvage(fleet: &Fleet<Self>, machine: &Machine<Self>, folder: &str, with_log: bool) -> Result<Dataset<Self::Data>, Finding>;
+    async fn salvage(
+        fleet: &Fleet<Self>,
+        machine: &Machine<Self>,
+        folder: &str,
+        with_log: bool,
+    ) -> Result<Dataset<Self::Data>, Finding>;
     /// Of two that were salvaged.
     fn is_ahead(data: &Self::Data, other: &Self::Data) -> bool;
 
     /// With what the member on the node `live` holds now.
-    async fn compare(fleet: &Fleet<Self>, data: Self::Data, live: Option<&str>) -> Result<Comparison<Self::Data>, Finding>;
+    async fn compare(
+        fleet: &Fleet<Self>,
+        data: Self::Data,
+        live: Option<&str>,
+    ) -> Result<Comparison<Self::Data>, Finding>;
     /// `bump` is added to its revision.
-    async fn prepare(fleet: &Fleet<Self>, data: Self::Data, bump: i64) -> Result<Prepared<Self::Database>, Finding>;
+    async fn prepare(
+        fleet: &Fleet<Self>,
+        data: Self::Data,
+        bump: i64,
+    ) -> Result<Prepared<Self::Database>, Finding>;
     /// Writes each member's data directory to `folder`, within its host's data directory.
-    async fn stage(fleet: &Fleet<Self>, database: &Self::Database, members: &[Membership], folder: &str) -> Result<(), Failure>;
+    async fn stage(
+        fleet: &Fleet<Self>,
+        database: &Self::Database,
+        members: &[Membership],
+        folder: &str,
+    ) -> Result<(), Failure>;
 }
 
 /// Data, and what it says of itself.

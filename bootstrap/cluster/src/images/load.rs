@@ -25,7 +25,11 @@ pub struct Loaded {
 /// Returns the hosts that took their images, and why the others did not.
 ///
 /// With `prune`, the stores keep only the bundles' images and those that the cluster itself runs.
-pub async fn load(fleet: &mut Fleet, prune: bool, agreement: &Agreement<'_>) -> Result<(Vec<Loaded>, Vec<Finding>), Failure> {
+pub async fn load(
+    fleet: &mut Fleet,
+    prune: bool,
+    agreement: &Agreement<'_>,
+) -> Result<(Vec<Loaded>, Vec<Finding>), Failure> {
     let foreign = wrong_architectures(fleet);
     if !foreign.is_empty() {
         return Err(foreign.into());
@@ -75,11 +79,7 @@ struct Taken {
     sent: Delivered,
 }
 
-async fn give(
-    fleet: &Fleet,
-    machine: &Machine,
-    system: Option<&SystemImages>,
-) -> Result<Taken, Finding> {
+async fn give(fleet: &Fleet, machine: &Machine, system: Option<&SystemImages>) -> Result<Taken, Finding> {
     let library = &fleet.hosts.images.library;
     let mut names =
         system.map_or_else(Names::default, |system| for_node(&fleet.cluster, &machine.node, system));

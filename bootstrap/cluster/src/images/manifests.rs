@@ -7,7 +7,7 @@ use keelson_core::Finding;
 use keelson_plan::state::holds_state;
 
 use crate::fleet::MANIFESTS;
-use crate::{Machine, Fleet};
+use crate::{Fleet, Machine};
 
 fn path(machine: &Machine, url: &str) -> String {
     machine.path(&format!("{MANIFESTS}/{}", Digest::of(url.as_bytes()).hex()))

@@ -17,9 +17,9 @@ use tokio::sync::OnceCell;
 pub use self::load::{Loaded, load};
 pub(crate) use self::manifests::{keep_manifests, manifests};
 pub(crate) use self::offline::{await_applications, check};
-use self::record::{HostStore, Record};
 pub(crate) use self::record::next_record;
-use crate::{Machine, Fleet};
+use self::record::{HostStore, Record};
+use crate::{Fleet, Machine};
 
 const SEED: &str = "localhost/keelson/seed:";
 

@@ -9,7 +9,7 @@ use keelson_spec::Role;
 use super::record::Record;
 use super::{for_node, target, targets};
 use crate::hosts::Api;
-use crate::{Machine, Fleet, all_ok, each};
+use crate::{Fleet, Machine, all_ok, each};
 
 /// Names every host that cannot run the bundles' images, and every image that nothing at hand has.
 pub(crate) async fn check(fleet: &Fleet, state: &State, addons: &[Addon]) -> Result<(), Failure> {
@@ -53,8 +53,9 @@ pub(crate) async fn check(fleet: &Fleet, state: &State, addons: &[Addon]) -> Res
 }
 
 pub(super) fn wrong_architectures(fleet: &Fleet) -> Vec<Finding> {
-    let check =
-        |it: &Machine| fleet.hosts.images.library.check_architecture(it.name(), &it.host.connection.engine().arch).err();
+    let check = |it: &Machine| {
+        fleet.hosts.images.library.check_architecture(it.name(), &it.host.connection.engine().arch).err()
+    };
     let took_no_seed =
         fleet.missing_hosts().into_iter().filter(|finding| finding.code == Code::WrongArchitecture);
     fleet.listed().filter_map(check).chain(took_no_seed).collect()
@@ -93,7 +94,11 @@ fn is_pulled(name: &str, nodes: &[Pulled]) -> bool {
 }
 
 /// Waits until every node's containerd has the chosen application images. Returns why some have not.
-pub(crate) async fn await_applications(fleet: &Fleet, state: &State, chosen: impl Fn(&str) -> bool) -> Vec<Finding> {
+pub(crate) async fn await_applications(
+    fleet: &Fleet,
+    state: &State,
+    chosen: impl Fn(&str) -> bool,
+) -> Vec<Finding> {
     let supply = async { Record::of(fleet, Some(state)).await?.supply(fleet).await };
     let names: Vec<_> = match supply.await {
         Ok(supply) => supply.at_hand.into_iter().filter(|name| chosen(name)).collect(),

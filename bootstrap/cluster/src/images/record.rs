@@ -12,7 +12,7 @@ use keelson_plan::State;
 
 use super::target;
 use crate::hosts::ImageRecord;
-use crate::{Machine, Fleet, each};
+use crate::{Fleet, Machine, each};
 
 /// By canonical name.
 type Listing = BTreeMap<String, Stored>;
@@ -38,10 +38,17 @@ pub(super) struct Supply {
 }
 
 /// For a cluster that goes from `base` to running `system`.
-pub(crate) async fn next_record(fleet: &Fleet, base: Option<&State>, system: &SystemImages) -> Result<ImageRecord, Finding> {
+pub(crate) async fn next_record(
+    fleet: &Fleet,
+    base: Option<&State>,
+    system: &SystemImages,
+) -> Result<ImageRecord, Finding> {
     let record = Record::of(fleet, base).await?;
     let needed = record.needed(fleet, base, Some(system)).await?;
-    Ok(ImageRecord { digests: settled(base.map(|state| &state.image_digests), needed), applications: record.applications })
+    Ok(ImageRecord {
+        digests: settled(base.map(|state| &state.image_digests), needed),
+        applications: record.applications,
+    })
 }
 
 /// The state once the bundles are loaded. `None` if there is no cluster, or its record stays as it is.
@@ -89,7 +96,12 @@ impl Record {
     }
 
     /// The digests of the applications, of `system`, and of the system images that the cluster runs now.
-    async fn needed(&self, fleet: &Fleet, state: Option<&State>, system: Option<&SystemImages>) -> Result<Digests, Finding> {
+    async fn needed(
+        &self,
+        fleet: &Fleet,
+        state: Option<&State>,
+        system: Option<&SystemImages>,
+    ) -> Result<Digests, Finding> {
         let running =
             state.into_iter().flat_map(|state| [Some(&state.images), state.upgrading_from.as_ref()]);
         let roles = running.chain([system]).flatten().flat_map(|images| &images.names);
@@ -99,7 +111,8 @@ impl Record {
         let names = canonical(system_names.chain(&overrides).chain(&self.applications));
         let mut needed = Digests::new();
         for name in names {
-            let mut digest = fleet.hosts.images.library.digest(&name).or_else(|| self.digests.get(&name).cloned());
+            let mut digest =
+                fleet.hosts.images.library.digest(&name).or_else(|| self.digests.get(&name).cloned());
             // One from a registry reaches the stores only after this, and would change the state again next time.
             if digest.is_none() && !overrides.contains(&name) {
                 digest = agreed(&name, &believed(stores(fleet).await)?);
@@ -112,7 +125,8 @@ impl Record {
     pub async fn supply(&self, fleet: &Fleet) -> Result<Supply, Finding> {
         let mut supply = Supply::default();
         for name in &self.applications {
-            let is_at_hand = fleet.hosts.images.library.has(name) || self.is_stored(name, stores(fleet).await)?;
+            let is_at_hand =
+                fleet.hosts.images.library.has(name) || self.is_stored(name, stores(fleet).await)?;
             if is_at_hand { &mut supply.at_hand } else { &mut supply.lost }.push(name.clone());
         }
         Ok(supply)

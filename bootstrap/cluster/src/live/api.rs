@@ -36,8 +36,11 @@ pub struct LiveApi {
 impl LiveApi {
     /// Built by hand, so that no proxy variable can capture it.
     pub(super) fn new(address: SocketAddr, tls: &Tls, name: Option<&str>) -> Result<Self, ApiError> {
-        let mut config = kube::Config::new(format!("https://{address}").parse().map_err(|error| unanswered(&error))?);
-        config.root_cert = Some(CertificateDer::pem_slice_iter(tls.ca.as_bytes()).flatten().map(|der| der.to_vec()).collect());
+        let mut config =
+            kube::Config::new(format!("https://{address}").parse().map_err(|error| unanswered(&error))?);
+        config.root_cert = Some(
+            CertificateDer::pem_slice_iter(tls.ca.as_bytes()).flatten().map(|der| der.to_vec()).collect(),
+        );
         config.auth_info.client_certificate_data = Some(STANDARD.encode(&tls.cert));
         config.auth_info.client_key_data = Some(STANDARD.encode(tls.key.expose()).into());
         config.connect_timeout = Some(Duration::from_secs(5));
@@ -66,7 +69,8 @@ impl LiveApi {
 impl Api for LiveApi {
     async fn ready(&self) -> Result<(), Unready> {
         let exchange = async {
-            let request = http::Request::get("/readyz").body(Vec::new().into()).map_err(kube::Error::HttpError)?;
+            let request =
+                http::Request::get("/readyz").body(Vec::new().into()).map_err(kube::Error::HttpError)?;
             let response = self.client.send(request).await?;
             Ok((response.status().as_u16(), response.into_body().collect().await?.to_bytes()))
         };
@@ -101,14 +105,18 @@ impl Api for LiveApi {
     }
 
     async fn lease_renewal(&self, node: &str) -> Result<Option<String>, ApiError> {
-        let lease = call(kube::Api::<Lease>::namespaced(self.client.clone(), "kube-node-lease").get_opt(node)).await?;
+        let lease =
+            call(kube::Api::<Lease>::namespaced(self.client.clone(), "kube-node-lease").get_opt(node))
+                .await?;
         Ok(lease.and_then(|lease| Some(lease.spec?.renew_time?.0.to_string())))
     }
 
     async fn pods(&self, which: Pods<'_>) -> Result<Vec<Pod>, ApiError> {
         let which = match which {
             Pods::OnNode(node) => ListParams::default().fields(&format!("spec.nodeName={node}")),
-            Pods::OfDns => ListParams::default().fields("metadata.namespace=kube-system").labels("k8s-app=kube-dns"),
+            Pods::OfDns => {
+                ListParams::default().fields("metadata.namespace=kube-system").labels("k8s-app=kube-dns")
+            }
         };
         self.list(&which).await
     }
@@ -129,19 +137,24 @@ impl Api for LiveApi {
             ..ListParams::default().limit(SECRETS_IN_A_PAGE)
         };
         let list = call(self.all::<Secret>().list_metadata(&which)).await?;
-        let secrets = list.iter().map(|it| SecretName { namespace: it.namespace().unwrap_or_default(), name: it.name_any() });
+        let secrets = list
+            .iter()
+            .map(|it| SecretName { namespace: it.namespace().unwrap_or_default(), name: it.name_any() });
         Ok(SecretPage { secrets: secrets.collect(), next: list.metadata.continue_.unwrap_or_default() })
     }
 
     async fn patch_secret(&self, secret: &SecretName, patch: &Value) -> Result<(), ApiError> {
         let secrets = kube::Api::<Secret>::namespaced(self.client.clone(), &secret.namespace);
-        unless_absent(call(secrets.patch_metadata(&secret.name, &PatchParams::default(), &Patch::Merge(patch))).await)
+        unless_absent(
+            call(secrets.patch_metadata(&secret.name, &PatchParams::default(), &Patch::Merge(patch))).await,
+        )
     }
 
     async fn has_access(&self) -> Result<bool, ApiError> {
         let (objects, digest) = access::objects();
         let ours = ListParams::default().labels(&format!("{}={digest}", access::LABEL));
-        let (roles, bindings) = tokio::try_join!(self.list::<ClusterRole>(&ours), self.list::<ClusterRoleBinding>(&ours))?;
+        let (roles, bindings) =
+            tokio::try_join!(self.list::<ClusterRole>(&ours), self.list::<ClusterRoleBinding>(&ours))?;
         Ok(roles.len() + bindings.len() == objects.len())
     }
 
@@ -160,7 +173,8 @@ fn deletion(pod: &Pod, grace: Option<Duration>) -> DeleteParams {
 }
 
 fn failing_checks(readyz: &str) -> String {
-    let failing: Vec<_> = readyz.lines().filter_map(|line| line.strip_prefix("[-]")?.split(' ').next()).collect();
+    let failing: Vec<_> =
+        readyz.lines().filter_map(|line| line.strip_prefix("[-]")?.split(' ').next()).collect();
     match failing.split_at_checked(2) {
         Some((first, more)) if !more.is_empty() => format!("{} and {} more", first.join(", "), more.len()),
         _ => failing.join(", "),
@@ -175,10 +189,17 @@ async fn within<T>(limit: Duration, request: impl Future<Output = kube::Result<T
     match tokio::time::timeout(limit, Box::pin(request)).await {
         Ok(Ok(reply)) => Ok(reply),
         Ok(Err(kube::Error::Api(refusal))) => {
-            let causes = refusal.details.iter().flat_map(|details| &details.causes).map(|cause| cause.message.as_str());
+            let causes = refusal
+                .details
+                .iter()
+                .flat_map(|details| &details.causes)
+                .map(|cause| cause.message.as_str());
             let further = causes.filter(|cause| !refusal.message.contains(cause));
             let said: Vec<_> = [refusal.message.as_str()].into_iter().chain(further).collect();
-            Err(ApiError { status: Some(refusal.code), text: format!("{}: {}", refusal.code, said.join(" ")) })
+            Err(ApiError {
+                status: Some(refusal.code),
+                text: format!("{}: {}", refusal.code, said.join(" ")),
+            })
         }
         Ok(Err(error)) => Err(unanswered(&error)),
         Err(_) => Err(ApiError { status: None, text: format!("no answer in {}", units::duration(limit)) }),
@@ -203,7 +224,9 @@ mod tests {
     /// A drain would be done, and an old key unneeded.
     #[test]
     fn a_reply_that_is_cut_or_is_no_list_is_not_an_empty_list() {
-        let listed = |body: &str| serde_json::from_str::<kube::core::ObjectList<Node>>(body).ok().map(|it| it.items.len());
+        let listed = |body: &str| {
+            serde_json::from_str::<kube::core::ObjectList<Node>>(body).ok().map(|it| it.items.len())
+        };
         assert_eq!([listed(r#"{"items": [{}]}"#), listed(r#"{"items": []}"#)], [Some(1), Some(0)]);
         for body in ["", r#"{"items": [{}"#, "<html>", "{}", "null", r#"{"kind": "Status"}"#] {
             assert_eq!(listed(body), None, "{body}");

@@ -23,7 +23,11 @@ impl Delivery for Live {
         self.images.system_images(running)
     }
 
-    async fn image_record(fleet: &Fleet, base: Option<&State>, system: &SystemImages) -> Result<ImageRecord, Finding> {
+    async fn image_record(
+        fleet: &Fleet,
+        base: Option<&State>,
+        system: &SystemImages,
+    ) -> Result<ImageRecord, Finding> {
         images::next_record(fleet, base, system).await
     }
 
@@ -55,16 +59,26 @@ impl Delivery for Live {
         Ok(addons::expects_network(fleet, addons::own(fleet, scope).await?).await?)
     }
 
-    async fn addon_changes(fleet: &Fleet, state: &State, scope: AddonScope) -> Result<Vec<AddonChange>, Failure> {
+    async fn addon_changes(
+        fleet: &Fleet,
+        state: &State,
+        scope: AddonScope,
+    ) -> Result<Vec<AddonChange>, Failure> {
         let wanted = addons::wanted(fleet, state, scope).await?;
         let mut changes = keelson_addons::pending(&fleet.kube_client().await?, &wanted).await?;
-        changes.retain(|change| scope == AddonScope::All || wanted.iter().any(|addon| addon.name() == change.addon()));
-        Ok(changes.iter().map(|change| AddonChange { description: change.to_string(), consent: change.consent() }).collect())
+        changes.retain(|change| {
+            scope == AddonScope::All || wanted.iter().any(|addon| addon.name() == change.addon())
+        });
+        Ok(changes
+            .iter()
+            .map(|change| AddonChange { description: change.to_string(), consent: change.consent() })
+            .collect())
     }
 
     async fn apply_addons(fleet: &Fleet, state: &State, run: AddonRun) -> Result<(), Failure> {
         let AddonRun { scope, agreed, joined } = run;
-        let options = Options { agreed, joined, built_in_only: scope == AddonScope::BuiltIn, ..addons::options(fleet) };
+        let options =
+            Options { agreed, joined, built_in_only: scope == AddonScope::BuiltIn, ..addons::options(fleet) };
         addons::apply(fleet, state, &addons::wanted(fleet, state, scope).await?, options).await
     }
 

@@ -25,7 +25,13 @@ pub(super) fn has_status(error: &Error, status: u16) -> bool {
 
 pub(super) fn listed(summary: ContainerSummary) -> Listed {
     Listed {
-        name: summary.names.iter().flatten().next().map_or("", |name| name.trim_start_matches('/')).to_owned(),
+        name: summary
+            .names
+            .iter()
+            .flatten()
+            .next()
+            .map_or("", |name| name.trim_start_matches('/'))
+            .to_owned(),
         running: summary.state == Some(ContainerSummaryStateEnum::RUNNING),
         labels: summary.labels.unwrap_or_default(),
     }
@@ -64,7 +70,8 @@ pub(super) fn body(host: &Host, new: &NewContainer) -> ContainerCreateBody {
     }
     let shared = || docker.shares_host_namespaces.then(|| "host".to_owned());
     let log_options = docker.log_options.iter().map(|(name, value)| (name.to_string(), value.to_string()));
-    let limit = |files| ResourcesUlimits { name: Some("nofile".into()), soft: Some(files), hard: Some(files) };
+    let limit =
+        |files| ResourcesUlimits { name: Some("nofile".into()), soft: Some(files), hard: Some(files) };
     // Docker makes a bind's missing source, but refuses to start for a mount's.
     let required = |source| Mount {
         source: Some(source),
@@ -77,7 +84,10 @@ pub(super) fn body(host: &Host, new: &NewContainer) -> ContainerCreateBody {
         network_mode: Some(docker.network_mode.into()),
         userns_mode: Some(docker.userns_mode.into()),
         restart_policy: Some(restart_policy(docker.restarts_always)),
-        log_config: Some(HostConfigLogConfig { typ: Some(docker.log_driver.into()), config: Some(log_options.collect()) }),
+        log_config: Some(HostConfigLogConfig {
+            typ: Some(docker.log_driver.into()),
+            config: Some(log_options.collect()),
+        }),
         security_opt: Some(docker.security_options.iter().map(ToString::to_string).collect()),
         ulimits: docker.open_files.map(|files| vec![limit(files)]),
         oom_score_adj: docker.oom_score,

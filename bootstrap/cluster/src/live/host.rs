@@ -8,8 +8,8 @@ use std::time::{Duration, Instant};
 use bollard::errors::Error;
 use bollard::models::ContainerUpdateBody;
 use bollard::query_parameters::{
-    CreateContainerOptions, ListContainersOptions, LogsOptions, RemoveContainerOptions, RenameContainerOptions,
-    StopContainerOptions,
+    CreateContainerOptions, ListContainersOptions, LogsOptions, RemoveContainerOptions,
+    RenameContainerOptions, StopContainerOptions,
 };
 use futures::StreamExt;
 use keelson_core::node::API_PORT;
@@ -143,10 +143,16 @@ impl Host for LiveHost {
         let read = cleaner.output.read_to_string(&mut output).await;
         // It removes itself; this only keeps a container of ours from outliving the command.
         let _ = self.delete(&cleaner.container).await;
-        let problems: Vec<_> = match serde_json::from_str::<CleanerReport>(&output).ok().filter(|_| read.is_ok()) {
-            Some(report) => report.findings.iter().map(|it| format!("{}: {}", it.message, it.evidence)).collect(),
-            None => vec![format!("the cleaner gave no report: {}", cleaner.stderr.lock().map(|it| it.clone()).unwrap_or_default())],
-        };
+        let problems: Vec<_> =
+            match serde_json::from_str::<CleanerReport>(&output).ok().filter(|_| read.is_ok()) {
+                Some(report) => {
+                    report.findings.iter().map(|it| format!("{}: {}", it.message, it.evidence)).collect()
+                }
+                None => vec![format!(
+                    "the cleaner gave no report: {}",
+                    cleaner.stderr.lock().map(|it| it.clone()).unwrap_or_default()
+                )],
+            };
         if problems.is_empty() {
             return Ok(());
         }
@@ -159,7 +165,11 @@ impl Host for LiveHost {
     async fn containers(&self) -> Result<Vec<Listed>, Finding> {
         let all = ListContainersOptions { all: true, ..Default::default() };
         let listed = self.connection.docker().list_containers(Some(all)).await;
-        Ok(listed.map_err(|error| self.failed("list", "containers", &error))?.into_iter().map(docker::listed).collect())
+        Ok(listed
+            .map_err(|error| self.failed("list", "containers", &error))?
+            .into_iter()
+            .map(docker::listed)
+            .collect())
     }
 
     fn own_container(&self) -> Option<&str> {
@@ -175,12 +185,20 @@ impl Host for LiveHost {
 
     async fn create(&self, container: &NewContainer<'_>) -> Result<(), Finding> {
         let options = CreateContainerOptions { name: Some(container.name.clone()), ..Default::default() };
-        let created = self.connection.docker().create_container(Some(options), docker::body(&self.connection, container)).await;
+        let created = self
+            .connection
+            .docker()
+            .create_container(Some(options), docker::body(&self.connection, container))
+            .await;
         created.map(drop).map_err(|error| self.failed("create", &container.name, &error))
     }
 
     async fn start(&self, name: &str) -> Result<(), Finding> {
-        self.connection.docker().start_container(name, None).await.map_err(|error| self.failed("start", name, &error))
+        self.connection
+            .docker()
+            .start_container(name, None)
+            .await
+            .map_err(|error| self.failed("start", name, &error))
     }
 
     async fn stop(&self, name: &str, seconds: i32) -> Result<(), Finding> {
@@ -194,24 +212,31 @@ impl Host for LiveHost {
         loop {
             let options = RemoveContainerOptions { force: true, v: true, ..Default::default() };
             match self.connection.docker().remove_container(name, Some(options)).await {
-                Err(error) if has_status(&error, 409) && started.elapsed() < REMOVAL => tokio::time::sleep(REMOVAL_POLL).await,
+                Err(error) if has_status(&error, 409) && started.elapsed() < REMOVAL => {
+                    tokio::time::sleep(REMOVAL_POLL).await
+                }
                 outcome => return self.unless_absent("remove", name, outcome),
             }
         }
     }
 
     async fn rename_container(&self, from: &str, to: &str) -> Result<(), Finding> {
-        let renamed = self.connection.docker().rename_container(from, RenameContainerOptions { name: to.into() }).await;
+        let renamed =
+            self.connection.docker().rename_container(from, RenameContainerOptions { name: to.into() }).await;
         renamed.map_err(|error| self.failed("rename", from, &error))
     }
 
     async fn set_restart(&self, name: &str, always: bool) -> Result<(), Finding> {
-        let update = ContainerUpdateBody { restart_policy: Some(docker::restart_policy(always)), ..Default::default() };
+        let update = ContainerUpdateBody {
+            restart_policy: Some(docker::restart_policy(always)),
+            ..Default::default()
+        };
         self.unless_absent("update", name, self.connection.docker().update_container(name, update).await)
     }
 
     async fn log_tail(&self, name: &str, lines: usize) -> String {
-        let options = LogsOptions { stdout: true, stderr: true, tail: lines.to_string(), ..Default::default() };
+        let options =
+            LogsOptions { stdout: true, stderr: true, tail: lines.to_string(), ..Default::default() };
         let frames: Vec<_> = self.connection.docker().logs(name, Some(options)).collect().await;
         frames.into_iter().flatten().map(|frame| frame.to_string()).collect()
     }

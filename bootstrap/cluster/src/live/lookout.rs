@@ -18,7 +18,7 @@ use tokio::time::{sleep, timeout};
 
 use super::threads::{self, Threads};
 use crate::health::log::{self, LOG_LINES};
-use crate::{HOSTS_AT_ONCE, Fleet};
+use crate::{Fleet, HOSTS_AT_ONCE};
 
 /// Between the two readings of a host's threads. Waits that ask within as long again share the result.
 const WINDOW: Duration = Duration::from_secs(3);

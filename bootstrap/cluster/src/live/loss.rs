@@ -25,7 +25,9 @@ pub(super) async fn compare(fetched: Fetched, live: Option<&Member>) -> Result<C
         let (mut tally, mut nodes) = (now.map(|now| Tally { now, kinds: BTreeMap::new() }), Vec::new());
         fetched.for_each_key(|change| {
             tally.iter_mut().for_each(|tally| tally.restored(change.key, change.revision));
-            nodes.extend(change.key.strip_prefix(NODES).map(|name| String::from_utf8_lossy(name).into_owned()));
+            nodes.extend(
+                change.key.strip_prefix(NODES).map(|name| String::from_utf8_lossy(name).into_owned()),
+            );
         })?;
         Ok(Comparison { data: fetched, changes: tally.map(Tally::finish), nodes })
     });

@@ -50,12 +50,18 @@ pub struct Live {
 
 impl Live {
     /// `bundles` has the preferred first. The appliance's own is added to them.
-    pub fn new(cluster: &Cluster, path: PathBuf, bundles: Vec<Bundle>, events: &Events) -> Result<Self, Failure> {
+    pub fn new(
+        cluster: &Cluster,
+        path: PathBuf,
+        bundles: Vec<Bundle>,
+        events: &Events,
+    ) -> Result<Self, Failure> {
         Ok(Self {
             path,
             images: Images::new(bundles, &cluster.registries).map_err(Failure::bad_input)?,
             addons: OnceCell::new(),
-            dialer: Dialer::new(cluster.bastion.as_ref(), BTreeMap::new(), events).reviewing_host_keys_later(),
+            dialer: Dialer::new(cluster.bastion.as_ref(), BTreeMap::new(), events)
+                .reviewing_host_keys_later(),
         })
     }
 }

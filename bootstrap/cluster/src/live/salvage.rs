@@ -22,7 +22,15 @@ impl MemberDirectory for OnHost<'_> {
     }
 
     async fn list(&self, folder: &str) -> Result<Vec<String>, Finding> {
-        Ok(self.machine.host.probe.list(&self.path(folder)).await?.into_iter().map(|entry| entry.name).collect())
+        Ok(self
+            .machine
+            .host
+            .probe
+            .list(&self.path(folder))
+            .await?
+            .into_iter()
+            .map(|entry| entry.name)
+            .collect())
     }
 
     async fn read(&self, path: &str, offset: u64, length: u64) -> Result<Vec<u8>, Finding> {

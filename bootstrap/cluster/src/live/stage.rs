@@ -12,7 +12,12 @@ use crate::{Fleet, Machine, on_each};
 
 const PIECE: u64 = 2 << 20;
 
-pub(super) async fn stage(fleet: &Fleet, prepared: &Prepared, members: &[Membership], folder: &str) -> Result<(), Failure> {
+pub(super) async fn stage(
+    fleet: &Fleet,
+    prepared: &Prepared,
+    members: &[Membership],
+    folder: &str,
+) -> Result<(), Failure> {
     let seated = prepared.seat(members).await?;
     let to_member = async |(member, files): (&Membership, &MemberFiles)| {
         let (machine, events) = (fleet.machine(&member.name)?, fleet.events.on(&member.name));

@@ -18,11 +18,18 @@ use crate::hosts::{Api, ApiOf, Host, Hosts, Platform};
 use crate::{Fleet, Machine, each};
 
 /// `state` is the one that the goal works from. A worker that stops answering is left out from here on.
-pub async fn observe<H: Platform>(fleet: &mut Fleet<H>, looks: Looks, state: Option<&State>) -> Result<Seen, Failure> {
+pub async fn observe<H: Platform>(
+    fleet: &mut Fleet<H>,
+    looks: Looks,
+    state: Option<&State>,
+) -> Result<Seen, Failure> {
     let (found, restores, view) = {
         let fleet = &*fleet;
-        let look = async |machine: &Machine<H>| (machine.name().to_owned(), Box::pin(host(fleet, machine, looks, state)).await);
-        let restores = async { if looks.restores { restores::observe(fleet).await } else { Ok(Default::default()) } };
+        let look = async |machine: &Machine<H>| {
+            (machine.name().to_owned(), Box::pin(host(fleet, machine, looks, state)).await)
+        };
+        let restores =
+            async { if looks.restores { restores::observe(fleet).await } else { Ok(Default::default()) } };
         let view = async { if looks.etcd { Some(Box::pin(etcd::view(fleet)).await) } else { None } };
         tokio::join!(each(fleet.machines.values().map(look)), Box::pin(restores), view)
     };
@@ -30,7 +37,9 @@ pub async fn observe<H: Platform>(fleet: &mut Fleet<H>, looks: Looks, state: Opt
     for (name, seen) in found {
         match seen {
             Ok(seen) => drop(hosts.insert(name, seen)),
-            Err(why) if fleet.machines.get(&name).is_some_and(Machine::is_worker) => fleet.leave_out(&name, why),
+            Err(why) if fleet.machines.get(&name).is_some_and(Machine::is_worker) => {
+                fleet.leave_out(&name, why)
+            }
             Err(why) => failures.push(why),
         }
     }
@@ -65,7 +74,12 @@ pub async fn observe<H: Platform>(fleet: &mut Fleet<H>, looks: Looks, state: Opt
     Ok(seen)
 }
 
-async fn host<H: Platform>(fleet: &Fleet<H>, machine: &Machine<H>, looks: Looks, state: Option<&State>) -> Result<HostSeen, Finding> {
+async fn host<H: Platform>(
+    fleet: &Fleet<H>,
+    machine: &Machine<H>,
+    looks: Looks,
+    state: Option<&State>,
+) -> Result<HostSeen, Finding> {
     let mut seen = HostSeen {
         address: fleet.addresses.get(machine.name()).copied(),
         traits: machine.traits(),
@@ -86,10 +100,18 @@ async fn host<H: Platform>(fleet: &Fleet<H>, machine: &Machine<H>, looks: Looks,
     };
     let runtime = machine.path("runtime");
     let copy;
-    (seen.containers, seen.missing_images, copy, seen.has_etcd_data, seen.has_runtime) =
-        tokio::try_join!(containers, missing, machine.read_state(), machine.has_etcd_data(), machine.host.exists(&runtime))?;
-    seen.state_generation = copy.map(|copy| copy.ok().filter(|copy| copy == state).map_or(0, |copy| copy.generation));
-    if let Some((server, api)) = seen.containers.get_mut(&Component::ApiServer).zip(fleet.api_on(machine.name())) {
+    (seen.containers, seen.missing_images, copy, seen.has_etcd_data, seen.has_runtime) = tokio::try_join!(
+        containers,
+        missing,
+        machine.read_state(),
+        machine.has_etcd_data(),
+        machine.host.exists(&runtime)
+    )?;
+    seen.state_generation =
+        copy.map(|copy| copy.ok().filter(|copy| copy == state).map_or(0, |copy| copy.generation));
+    if let Some((server, api)) =
+        seen.containers.get_mut(&Component::ApiServer).zip(fleet.api_on(machine.name()))
+    {
         server.works = server.works && api.ready().await.is_ok();
     }
     if state.former_holders.contains_key(machine.name()) {
@@ -100,7 +122,9 @@ async fn host<H: Platform>(fleet: &Fleet<H>, machine: &Machine<H>, looks: Looks,
 }
 
 /// Each that runs counts as working.
-pub async fn containers<H: Hosts>(machine: &Machine<H>) -> Result<BTreeMap<Component, ContainerSeen>, Finding> {
+pub async fn containers<H: Hosts>(
+    machine: &Machine<H>,
+) -> Result<BTreeMap<Component, ContainerSeen>, Finding> {
     let listed = machine.host.containers().await?;
     let named = |name: String| listed.iter().find(|container| container.name == name);
     let seen = |component: Component| {
@@ -121,11 +145,13 @@ async fn note_etcd_data<H: Platform>(fleet: &Fleet<H>, view: &EtcdView, seen: &m
     if view.answering.len() > 1 {
         let survey = etcd::survey(fleet, &view.answering).await;
         damaged = etcd::outvoted(fleet, &survey);
-        let diverged = etcd::data_faults(fleet, &survey).into_iter().find(|finding| finding.code == Code::EtcdDiverged);
+        let diverged =
+            etcd::data_faults(fleet, &survey).into_iter().find(|finding| finding.code == Code::EtcdDiverged);
         seen.etcd_fault = diverged.filter(|_| damaged.is_empty());
     }
     for (name, host) in &mut seen.hosts {
-        let is_down = host.has_etcd_data && host.containers.get(&Component::Etcd).is_some_and(|member| !member.works);
+        let is_down =
+            host.has_etcd_data && host.containers.get(&Component::Etcd).is_some_and(|member| !member.works);
         host.is_etcd_data_damaged = damaged.contains(name);
         if let Some(machine) = fleet.machines.get(name).filter(|_| is_down) {
             let log = machine.host.log_tail(&Component::Etcd.container_name(), LOG_LINES).await;
@@ -134,12 +160,24 @@ async fn note_etcd_data<H: Platform>(fleet: &Fleet<H>, view: &EtcdView, seen: &m
     }
 }
 
-async fn cluster<H: Platform>(fleet: &Fleet<H>, api: &ApiOf<H>, state: &State, addons: AddonScope) -> Result<ApiSeen, Failure> {
-    let lists = async { Ok(tokio::try_join!(api.nodes(), api.has_access()).map_err(|error| error.finding("list the Nodes"))?) };
+async fn cluster<H: Platform>(
+    fleet: &Fleet<H>,
+    api: &ApiOf<H>,
+    state: &State,
+    addons: AddonScope,
+) -> Result<ApiSeen, Failure> {
+    let lists = async {
+        Ok(tokio::try_join!(api.nodes(), api.has_access())
+            .map_err(|error| error.finding("list the Nodes"))?)
+    };
     let ((nodes, access_granted), changes) = tokio::try_join!(lists, H::addon_changes(fleet, state, addons))?;
     Ok(ApiSeen {
         nodes: nodes.iter().map(|node| (node.name_any(), marks(node))).collect(),
-        cordoned: nodes.iter().filter(|node| node.annotations().contains_key(CORDONED)).map(Node::name_any).collect(),
+        cordoned: nodes
+            .iter()
+            .filter(|node| node.annotations().contains_key(CORDONED))
+            .map(Node::name_any)
+            .collect(),
         access_granted,
         addon_consents: changes.iter().filter_map(|change| change.consent.clone()).collect(),
         addon_changes: changes.into_iter().map(|change| change.description).collect(),
@@ -147,7 +185,11 @@ async fn cluster<H: Platform>(fleet: &Fleet<H>, api: &ApiOf<H>, state: &State, a
 }
 
 pub fn marks(node: &Node) -> Marks {
-    Marks { labels: node.labels().clone(), taints: taints(node).map(taint).collect(), owned: node.annotations().get(OWNED).cloned() }
+    Marks {
+        labels: node.labels().clone(),
+        taints: taints(node).map(taint).collect(),
+        owned: node.annotations().get(OWNED).cloned(),
+    }
 }
 
 pub fn taints(node: &Node) -> impl Iterator<Item = &v1::Taint> {
@@ -155,5 +197,9 @@ pub fn taints(node: &Node) -> impl Iterator<Item = &v1::Taint> {
 }
 
 pub fn taint(taint: &v1::Taint) -> Taint {
-    Taint { key: taint.key.clone(), value: taint.value.clone().unwrap_or_default(), effect: taint.effect.clone() }
+    Taint {
+        key: taint.key.clone(),
+        value: taint.value.clone().unwrap_or_default(),
+        effect: taint.effect.clone(),
+    }
 }

@@ -2,7 +2,10 @@
 
 use keelson_core::{Code, Failure, Finding};
 use keelson_plan::State;
-use keelson_plan::restores::{JOURNAL_FILE, Journal, PastSwap, Restores, SWAP_FILE, SwapKind, SwapRecord, Swaps, UNFINISHED_FILE, UnderWay};
+use keelson_plan::restores::{
+    JOURNAL_FILE, Journal, PastSwap, Restores, SWAP_FILE, SwapKind, SwapRecord, Swaps, UNFINISHED_FILE,
+    UnderWay,
+};
 use keelson_spec::Role;
 
 use crate::hosts::{Host, Hosts};
@@ -21,7 +24,8 @@ impl<H: Hosts> Machine<H> {
 
 pub async fn observe<H: Hosts>(fleet: &Fleet<H>) -> Result<Restores, Failure> {
     // A restore may have been cut off before the state named its new members.
-    let members = fleet.machines.values().filter(|machine| machine.holds_state() || machine.node.has(Role::Etcd));
+    let members =
+        fleet.machines.values().filter(|machine| machine.holds_state() || machine.node.has(Role::Etcd));
     let (journals, swaps) = tokio::try_join!(on_each(members, journal), on_each(fleet.holders(), swaps))?;
     let mut journals: Vec<_> = journals.into_iter().flatten().collect();
     // A newcomer's must not hide the cluster's own.
@@ -44,9 +48,14 @@ async fn journal<H: Hosts>(machine: &Machine<H>) -> Result<Option<(&Machine<H>, 
     })
 }
 
-async fn under_way<H: Hosts>(fleet: &Fleet<H>, found_on: &Machine<H>, journal: Journal) -> Result<UnderWay, Failure> {
+async fn under_way<H: Hosts>(
+    fleet: &Fleet<H>,
+    found_on: &Machine<H>,
+    journal: Journal,
+) -> Result<UnderWay, Failure> {
     let knows = async |machine: &Machine<H>| {
-        let (directory, state) = (machine.kept_path(&journal.kept, ""), machine.kept_state_path(&journal.kept));
+        let (directory, state) =
+            (machine.kept_path(&journal.kept, ""), machine.kept_state_path(&journal.kept));
         Ok(machine.host.exists(directory.trim_end_matches('/')).await? || machine.host.exists(&state).await?)
     };
     let is_known_to_holders = on_each(fleet.holders(), knows).await?.contains(&true);
@@ -65,9 +74,13 @@ pub async fn swaps<H: Hosts>(machine: &Machine<H>) -> Result<Vec<PastSwap>, Find
     let mut swaps = Vec::new();
     for entry in machine.host.list(&machine.path("etcd")).await? {
         if entry.is_dir && SwapKind::of_directory(&entry.name).is_some() {
-            let [record, data, unfinished] = [SWAP_FILE, "member", UNFINISHED_FILE].map(|it| machine.kept_path(&entry.name, it));
-            let (record, has_data, is_unfinished) =
-                tokio::try_join!(machine.host.read(&record), machine.host.exists(&data), machine.host.exists(&unfinished))?;
+            let [record, data, unfinished] =
+                [SWAP_FILE, "member", UNFINISHED_FILE].map(|it| machine.kept_path(&entry.name, it));
+            let (record, has_data, is_unfinished) = tokio::try_join!(
+                machine.host.read(&record),
+                machine.host.exists(&data),
+                machine.host.exists(&unfinished)
+            )?;
             let record = record.and_then(|bytes| SwapRecord::parse(&bytes));
             swaps.push(PastSwap { directory: entry.name, record, has_data, is_unfinished });
         }

@@ -53,31 +53,30 @@ pub(crate) enum Depth {
     Bystander,
 }
 
-    /// The file's hosts that answered, as preflight takes them.
-    pub(crate) async fn subjects(fleet: &Fleet) -> Result<Vec<Subject>, Failure> {
-        let subject = async |machine: &Machine, address: &Ipv4Addr| {
-            let listed = machine.host.containers().await?;
-            let is_installed = |component: &Component| {
-                listed.iter().any(|it| it.name.starts_with(&component.container_name()))
-            };
-            Ok(Subject {
-                node: machine.node.clone(),
-                address: *address,
-                host: machine.host.connection.clone(),
-                probe: machine.host.probe.clone(),
-                facts: machine.facts.clone(),
-                installed: Component::ALL.into_iter().filter(is_installed).collect(),
-            })
-        };
-        let hosts = fleet
-            .cluster
-            .nodes
-            .iter()
-            .filter_map(|node| fleet.machines.get(&node.name).zip(fleet.addresses.get(&node.name)));
-        let mut subjects = all_ok(each(hosts.map(|(machine, address)| subject(machine, address))).await)?;
-        subjects.sort_by(|a, b| a.node.name.cmp(&b.node.name));
-        Ok(subjects)
-    }
+/// The file's hosts that answered, as preflight takes them.
+pub(crate) async fn subjects(fleet: &Fleet) -> Result<Vec<Subject>, Failure> {
+    let subject = async |machine: &Machine, address: &Ipv4Addr| {
+        let listed = machine.host.containers().await?;
+        let is_installed =
+            |component: &Component| listed.iter().any(|it| it.name.starts_with(&component.container_name()));
+        Ok(Subject {
+            node: machine.node.clone(),
+            address: *address,
+            host: machine.host.connection.clone(),
+            probe: machine.host.probe.clone(),
+            facts: machine.facts.clone(),
+            installed: Component::ALL.into_iter().filter(is_installed).collect(),
+        })
+    };
+    let hosts = fleet
+        .cluster
+        .nodes
+        .iter()
+        .filter_map(|node| fleet.machines.get(&node.name).zip(fleet.addresses.get(&node.name)));
+    let mut subjects = all_ok(each(hosts.map(|(machine, address)| subject(machine, address))).await)?;
+    subjects.sort_by(|a, b| a.node.name.cmp(&b.node.name));
+    Ok(subjects)
+}
 
 /// The checks that `up` starts with. Errors come first, and each names the host that is to blame, if one is.
 /// An error in `waived_checks` comes back as a warning.

@@ -10,10 +10,10 @@ mod survivors;
 use keelson_backup::restore::Provenance;
 use keelson_core::{Agreement, Code, Failure, Finding};
 use keelson_etcd::AlarmKind;
+use keelson_plan::State;
 use keelson_plan::goals::Goal;
 use keelson_plan::restores::{self, Journal, SwapKind, Undo};
 use keelson_plan::state::merge;
-use keelson_plan::State;
 use keelson_spec::Role;
 use serde::Serialize;
 
@@ -81,7 +81,12 @@ impl TakenBack {
     }
 }
 
-pub async fn restore<H: Platform>(fleet: &mut Fleet<H>, source: &H::Source, allow: Allow, terms: Terms<'_>) -> Result<(), Failure> {
+pub async fn restore<H: Platform>(
+    fleet: &mut Fleet<H>,
+    source: &H::Source,
+    allow: Allow,
+    terms: Terms<'_>,
+) -> Result<(), Failure> {
     restores::check_members(&fleet.cluster, &fleet.unreachable)?;
     // Before the old cluster runs again, whose sidecars could change what `latest` means.
     let snapshot = Box::pin(H::fetch(fleet, source)).await;
@@ -94,15 +99,24 @@ pub async fn restore<H: Platform>(fleet: &mut Fleet<H>, source: &H::Source, allo
     let known = H::known(source, &snapshot.data).await?;
     // Standing members' own stores have seen every revision that the bucket has.
     if fleet.state().is_none() && !known.failures.is_empty() {
-        let refusal = Finding::error(Code::BumpUnknown, "a store that may know of later revisions cannot be listed")
-            .evidence("the restored etcd could start below a revision that its clients have seen")
-            .remedy("Mend that store, or name the stores that count with --from.");
+        let refusal =
+            Finding::error(Code::BumpUnknown, "a store that may know of later revisions cannot be listed")
+                .evidence("the restored etcd could start below a revision that its clients have seen")
+                .remedy("Mend that store, or name the stores that count with --from.");
         return Err([vec![refusal], known.failures].concat().into());
     }
     let live = survivors::most_advanced(fleet).await;
     let highest = known.highest.max(live.as_ref().map_or(0, |member| member.revision));
     let kind = observe(fleet).await?.swaps.kind_of_restore(highest);
-    let replacement = Replacement { dataset: snapshot, next, highest, live, kind, kept: directory(fleet, kind), taken_back };
+    let replacement = Replacement {
+        dataset: snapshot,
+        next,
+        highest,
+        live,
+        kind,
+        kept: directory(fleet, kind),
+        taken_back,
+    };
     Box::pin(replace(fleet, replacement, terms)).await
 }
 
@@ -129,25 +143,32 @@ pub async fn undo<H: Platform>(fleet: &mut Fleet<H>, terms: Terms<'_>) -> Result
         Undo::Return { from, kept } => (from, kept),
     };
     let dataset = Box::pin(survivors::best_copy(fleet, &format!("etcd/{from}"), true)).await?;
-    let dataset = dataset.ok_or_else(|| nothing_kept("the hosts had no usable etcd data before the last restore"))?;
+    let dataset =
+        dataset.ok_or_else(|| nothing_kept("the hosts had no usable etcd data before the last restore"))?;
     let next = merged(fleet, state_before(fleet, &from).await?.as_ref())?;
     let live = survivors::most_advanced(fleet).await;
     // If no member runs, their files say how far the restored data got. The bump is far more than a log can add.
     let highest = match &live {
         Some(member) => member.revision,
-        None => Box::pin(survivors::best_copy(fleet, "etcd", false)).await?.map_or(0, |copy| copy.provenance.revision),
+        None => Box::pin(survivors::best_copy(fleet, "etcd", false))
+            .await?
+            .map_or(0, |copy| copy.provenance.revision),
     };
     let replacement = Replacement { dataset, next, highest, live, kind: SwapKind::Undo, kept, taken_back };
     Box::pin(replace(fleet, replacement, terms)).await.map(|()| Undone::Swapped)
 }
 
 /// Without quorum, makes a new etcd cluster of the file's etcd hosts from the survivor whose log goes furthest.
-pub async fn recover_quorum<H: Platform>(fleet: &mut Fleet<H>, terms: Terms<'_>) -> Result<Recovered, Failure> {
+pub async fn recover_quorum<H: Platform>(
+    fleet: &mut Fleet<H>,
+    terms: Terms<'_>,
+) -> Result<Recovered, Failure> {
     fleet.standing()?.check_cas(fleet.now())?;
     let taken_back = take_back(fleet, false, terms).await?;
     let kept = directory(fleet, SwapKind::Restore);
     let reopen = Goal::Reopen { kept: kept.clone() };
-    let stood_still = Box::pin(engine::pursue(fleet, &Goal::QuorumOrStandstill, terms.agreement, None)).await?;
+    let stood_still =
+        Box::pin(engine::pursue(fleet, &Goal::QuorumOrStandstill, terms.agreement, None)).await?;
     if stood_still.rounds.is_empty() {
         if taken_back.journal.is_none() && !has_swap_to_finish(fleet).await? {
             return Ok(Recovered::NothingNeeded);
@@ -155,9 +176,11 @@ pub async fn recover_quorum<H: Platform>(fleet: &mut Fleet<H>, terms: Terms<'_>)
         return Box::pin(resume(fleet, terms.agreement)).await.map(|()| Recovered::Resumed);
     }
     let rebuilt = async {
-        let dataset = Box::pin(survivors::best_copy(fleet, "etcd", true)).await?.ok_or_else(|| no_survivor(fleet))?;
+        let dataset =
+            Box::pin(survivors::best_copy(fleet, "etcd", true)).await?.ok_or_else(|| no_survivor(fleet))?;
         let next = merge(Some(fleet.standing()?), None, &fleet.cluster, &[])?;
-        let replacement = Replacement { dataset, next, highest: 0, live: None, kind: SwapKind::Restore, kept, taken_back };
+        let replacement =
+            Replacement { dataset, next, highest: 0, live: None, kind: SwapKind::Restore, kept, taken_back };
         Box::pin(replace(fleet, replacement, terms)).await
     };
     let Err(mut failure) = rebuilt.await else { return Ok(Recovered::Rebuilt) };
@@ -168,7 +191,11 @@ pub async fn recover_quorum<H: Platform>(fleet: &mut Fleet<H>, terms: Terms<'_>)
 }
 
 /// Puts the hosts back as they were before a swap that was cut off, if there is one.
-async fn take_back<H: Platform>(fleet: &mut Fleet<H>, is_undo: bool, terms: Terms<'_>) -> Result<TakenBack, Failure> {
+async fn take_back<H: Platform>(
+    fleet: &mut Fleet<H>,
+    is_undo: bool,
+    terms: Terms<'_>,
+) -> Result<TakenBack, Failure> {
     let Some(journal) = observe(fleet).await?.under_way.map(|under_way| under_way.journal) else {
         return Ok(TakenBack::default());
     };
@@ -185,7 +212,12 @@ async fn take_back<H: Platform>(fleet: &mut Fleet<H>, is_undo: bool, terms: Term
 }
 
 fn merged<H: Platform>(fleet: &Fleet<H>, theirs: Option<&State>) -> Result<State, Finding> {
-    merge(fleet.state(), theirs, &fleet.cluster, &fleet.hosts.system_images(fleet.state().map(|state| &state.images)))
+    merge(
+        fleet.state(),
+        theirs,
+        &fleet.cluster,
+        &fleet.hosts.system_images(fleet.state().map(|state| &state.images)),
+    )
 }
 
 fn directory<H: Platform>(fleet: &Fleet<H>, kind: SwapKind) -> String {
@@ -194,7 +226,8 @@ fn directory<H: Platform>(fleet: &Fleet<H>, kind: SwapKind) -> String {
 
 async fn members_with_data<H: Platform>(fleet: &Fleet<H>) -> Result<Vec<String>, Failure> {
     let on_record = fleet.holders().filter(|machine| machine.recorded_roles.contains(&Role::Etcd));
-    let with_data = async |machine: &Machine<H>| Ok(machine.has_etcd_data().await?.then(|| machine.name().to_owned()));
+    let with_data =
+        async |machine: &Machine<H>| Ok(machine.has_etcd_data().await?.then(|| machine.name().to_owned()));
     Ok(on_each(on_record, with_data).await?.into_iter().flatten().collect())
 }
 
@@ -208,11 +241,16 @@ async fn has_swap_to_finish<H: Platform>(fleet: &Fleet<H>) -> Result<bool, Failu
 }
 
 fn nothing_kept(why: &str) -> Finding {
-    Finding::error(Code::NothingToUndo, "there is no restore to undo").evidence(why).remedy("Restore a snapshot instead.")
+    Finding::error(Code::NothingToUndo, "there is no restore to undo")
+        .evidence(why)
+        .remedy("Restore a snapshot instead.")
 }
 
 fn no_survivor<H: Platform>(fleet: &Fleet<H>) -> Finding {
     Finding::error(Code::EtcdNoSurvivor, "no host that answered has usable etcd data")
-        .evidence(format!("looked on the cluster's etcd hosts for {}/etcd/member/snap/db", fleet.cluster.data_dir()))
+        .evidence(format!(
+            "looked on the cluster's etcd hosts for {}/etcd/member/snap/db",
+            fleet.cluster.data_dir()
+        ))
         .remedy("Run `keelson snapshot restore latest --at end`.")
 }

@@ -29,34 +29,57 @@ pub(super) struct Replacement<D> {
     pub taken_back: TakenBack,
 }
 
-pub(super) async fn replace<H: Platform>(fleet: &mut Fleet<H>, replacement: Replacement<H::Data>, terms: Terms<'_>) -> Result<(), Failure> {
+pub(super) async fn replace<H: Platform>(
+    fleet: &mut Fleet<H>,
+    replacement: Replacement<H::Data>,
+    terms: Terms<'_>,
+) -> Result<(), Failure> {
     let Replacement { dataset, next, highest, live, kind, kept, taken_back } = replacement;
     let Dataset { provenance, corruption, data, .. } = dataset;
-    let Comparison { data, changes, nodes } = H::compare(fleet, data, live.as_ref().map(|it| it.node.as_str())).await?;
+    let Comparison { data, changes, nodes } =
+        H::compare(fleet, data, live.as_ref().map(|it| it.node.as_str())).await?;
     let highest = highest.max(provenance.revision).max(taken_back.revision());
     let prepared = H::prepare(fleet, data, highest - provenance.revision + BUMP).await?;
 
     let Followed { state, mut consents } = Box::pin(follow(fleet, next)).await?;
-    let strays = nodes.into_iter().filter(|node| fleet.cluster.node(node).is_none()).map(|node| Consent::DeleteNode { node });
-    let strays: Vec<_> = strays.filter(|stray| !consents.iter().any(|consent| consent.covers(stray))).collect();
+    let strays = nodes
+        .into_iter()
+        .filter(|node| fleet.cluster.node(node).is_none())
+        .map(|node| Consent::DeleteNode { node });
+    let strays: Vec<_> =
+        strays.filter(|stray| !consents.iter().any(|consent| consent.covers(stray))).collect();
     consents.extend(strays.into_iter().chain(corruption));
     room::check(fleet, prepared.size).await?;
     H::check_images(fleet, &state, AddonScope::BuiltIn).await?;
     check_new_hosts(fleet).await?;
 
     let further: Vec<_> = consents.iter().map(ToString::to_string).collect();
-    consents.insert(0, Consent::ReplaceData { source: provenance.to_string(), changes: changes.as_deref().map(totals) });
+    consents.insert(
+        0,
+        Consent::ReplaceData { source: provenance.to_string(), changes: changes.as_deref().map(totals) },
+    );
     let members = fleet.cluster.nodes_with(Role::Etcd).map(|node| node.name.clone()).collect();
     let journal = Journal::new(&kept, members, prepared.revision, fleet.state().is_none());
     let goal = Goal::Swap(Box::new(Swap { kind, journal, size: prepared.size, state, consents }));
     let kept = format!("{}/etcd/{kept}", fleet.cluster.data_dir());
-    let mut outline = Outline { provenance, new_revision: prepared.revision, steps: Vec::new(), changes, kept, downtime_seconds: None };
-    let rest = ["start the rest, and make the hosts match the file but for its addons".to_owned()].into_iter().chain(further);
+    let mut outline = Outline {
+        provenance,
+        new_revision: prepared.revision,
+        steps: Vec::new(),
+        changes,
+        kept,
+        downtime_seconds: None,
+    };
+    let rest = ["start the rest, and make the hosts match the file but for its addons".to_owned()]
+        .into_iter()
+        .chain(further);
     if terms.dry_run {
         outline.steps = match taken_back.journal {
             // The swap's own steps depend on what taking back leaves.
             Some(_) => [taken_back.steps, vec!["swap the data".to_owned()]].concat(),
-            None => Box::pin(engine::preview(fleet, &goal)).await?.steps.iter().map(Step::to_string).collect(),
+            None => {
+                Box::pin(engine::preview(fleet, &goal)).await?.steps.iter().map(Step::to_string).collect()
+            }
         };
         outline.steps.extend(rest);
         (terms.report)(&outline);
@@ -64,7 +87,8 @@ pub(super) async fn replace<H: Platform>(fleet: &mut Fleet<H>, replacement: Repl
     }
 
     let past = Box::pin(engine::pursue(fleet, &goal, terms.agreement, Some(&prepared.database))).await?;
-    outline.steps = past.rounds.iter().flat_map(|round| round.plan.steps()).map(Step::to_string).chain(rest).collect();
+    outline.steps =
+        past.rounds.iter().flat_map(|round| round.plan.steps()).map(Step::to_string).chain(rest).collect();
     if let Some(downtime) = downtime(&past)
         && fleet.ready_api().await.is_ok()
     {
@@ -72,7 +96,8 @@ pub(super) async fn replace<H: Platform>(fleet: &mut Fleet<H>, replacement: Repl
         outline.downtime_seconds = Some(downtime.as_millis() as f64 / 1e3);
     }
     (terms.report)(&outline);
-    let target = Target { state: fleet.standing()?.clone(), consents: Vec::new(), addons: AddonScope::BuiltIn };
+    let target =
+        Target { state: fleet.standing()?.clone(), consents: Vec::new(), addons: AddonScope::BuiltIn };
     Box::pin(converge(fleet, target, terms.agreement)).await.map_err(with_note_that_data_is_back)
 }
 
@@ -80,7 +105,8 @@ pub(super) async fn replace<H: Platform>(fleet: &mut Fleet<H>, replacement: Repl
 async fn follow<H: Platform>(fleet: &Fleet<H>, next: State) -> Result<Followed, Failure> {
     let cluster = &fleet.cluster;
     let mut next = up::with_replaced_holders(fleet, &next).await?;
-    let departed = fleet.machines.values().filter(|it| cluster.node(it.name()).is_none()).map(|it| it.node.clone());
+    let departed =
+        fleet.machines.values().filter(|it| cluster.node(it.name()).is_none()).map(|it| it.node.clone());
     let mut consents = forget_lost_hosts(&mut next, fleet.state(), cluster, departed.collect());
     // The holders on record may be lost for good.
     let holders = cluster.nodes.iter().filter(|node| holds_state(&node.roles)).map(|node| node.name.as_str());
@@ -90,10 +116,11 @@ async fn follow<H: Platform>(fleet: &Fleet<H>, next: State) -> Result<Followed, 
     let followed = up::follow_file(fleet, Some(&next), &rotations, true).await?;
     let (chosen, asked) = (next.images.kubernetes, followed.state.images.kubernetes);
     if asked != chosen {
-        let refusal = Finding::error(Code::VersionSkew, format!("a restore cannot also change Kubernetes to {asked}"))
-            .evidence("every API server would change at once, with no snapshot to go back to")
-            .line(cluster.lines.of("kubernetes_version"))
-            .remedy(format!("Set `kubernetes_version: {chosen}` for now, and upgrade afterwards."));
+        let refusal =
+            Finding::error(Code::VersionSkew, format!("a restore cannot also change Kubernetes to {asked}"))
+                .evidence("every API server would change at once, with no snapshot to go back to")
+                .line(cluster.lines.of("kubernetes_version"))
+                .remedy(format!("Set `kubernetes_version: {chosen}` for now, and upgrade afterwards."));
         return Err(Failure::bad_input(refusal));
     }
     consents.extend(followed.consents);
@@ -122,11 +149,18 @@ fn downtime(past: &Past) -> Option<Duration> {
 
 fn totals(changes: &[Loss]) -> ObjectCounts {
     let total = |count: fn(&Loss) -> u64| changes.iter().map(count).sum();
-    ObjectCounts { lost: total(|it| it.lost), reverted: total(|it| it.reverted), returned: total(|it| it.returned) }
+    ObjectCounts {
+        lost: total(|it| it.lost),
+        reverted: total(|it| it.reverted),
+        returned: total(|it| it.returned),
+    }
 }
 
 /// Starts what an earlier run left stopped.
-pub(super) async fn resume<H: Platform>(fleet: &mut Fleet<H>, agreement: &Agreement<'_>) -> Result<(), Failure> {
+pub(super) async fn resume<H: Platform>(
+    fleet: &mut Fleet<H>,
+    agreement: &Agreement<'_>,
+) -> Result<(), Failure> {
     fleet.check_majority()?;
     let Followed { state, consents } = up::follow_file(fleet, fleet.state(), &[], true).await?;
     state.check_cas(fleet.now())?;
@@ -135,17 +169,27 @@ pub(super) async fn resume<H: Platform>(fleet: &mut Fleet<H>, agreement: &Agreem
 }
 
 /// Applying the file's addons could run again the very Job that the restore was to undo. That is left to `up`.
-async fn converge<H: Platform>(fleet: &mut Fleet<H>, target: Target, agreement: &Agreement<'_>) -> Result<(), Failure> {
+async fn converge<H: Platform>(
+    fleet: &mut Fleet<H>,
+    target: Target,
+    agreement: &Agreement<'_>,
+) -> Result<(), Failure> {
     up::bring_up(fleet, target, agreement).await?;
     let evidence = match H::addon_changes(fleet, fleet.standing()?, AddonScope::All).await {
         Ok(changes) if changes.is_empty() => return Ok(()),
-        Ok(changes) => Vec::from_iter(changes.iter().map(|change| format!("`up` would {}", change.description))).join("\n"),
+        Ok(changes) => {
+            Vec::from_iter(changes.iter().map(|change| format!("`up` would {}", change.description)))
+                .join("\n")
+        }
         Err(failure) => format!("they could not be compared: {failure}"),
     };
     fleet.events.warn(
-        Finding::warning(Code::AddonsDiffer, "the addons are as the restored data has them, not as in the file")
-            .evidence(evidence)
-            .remedy("Take out of the file what this restore was to undo, and then run `keelson up`."),
+        Finding::warning(
+            Code::AddonsDiffer,
+            "the addons are as the restored data has them, not as in the file",
+        )
+        .evidence(evidence)
+        .remedy("Take out of the file what this restore was to undo, and then run `keelson up`."),
     );
     Ok(())
 }
@@ -153,7 +197,11 @@ async fn converge<H: Platform>(fleet: &mut Fleet<H>, target: Target, agreement: 
 fn with_note_that_data_is_back(Failure { mut findings, .. }: Failure) -> Failure {
     let note = match findings.extract_if(.., |finding| finding.code == Code::AddonsPending).count() {
         0 => Swap::not_converged(),
-        _ => Finding { code: Code::RestoredAddonsPending, message: "data restored, addons pending".into(), ..Swap::not_converged() },
+        _ => Finding {
+            code: Code::RestoredAddonsPending,
+            message: "data restored, addons pending".into(),
+            ..Swap::not_converged()
+        },
     };
     findings.push(note);
     findings.into()

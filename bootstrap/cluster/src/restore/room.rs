@@ -30,7 +30,8 @@ pub(super) async fn check<H: Hosts>(fleet: &Fleet<H>, size: u64) -> Result<(), F
     let check = async |machine: &Machine<H>| {
         let directory = machine.path("etcd");
         // What a killed restore has staged goes first.
-        let free = machine.host.free_space(&directory).await? + size_of(machine, machine.path(STAGED)).await?;
+        let free =
+            machine.host.free_space(&directory).await? + size_of(machine, machine.path(STAGED)).await?;
         let needed = size + HEADROOM;
         if free >= needed {
             return Ok(());

@@ -29,14 +29,20 @@ pub(super) async fn most_advanced<H: Platform>(fleet: &Fleet<H>) -> Option<Runni
 }
 
 /// Of the data under `folder` on the hosts that are on record as members, the sound copy that goes furthest.
-pub(super) async fn best_copy<H: Platform>(fleet: &Fleet<H>, folder: &str, with_log: bool) -> Result<Option<Dataset<H::Data>>, Finding> {
+pub(super) async fn best_copy<H: Platform>(
+    fleet: &Fleet<H>,
+    folder: &str,
+    with_log: bool,
+) -> Result<Option<Dataset<H::Data>>, Finding> {
     let mut best: Option<Dataset<H::Data>> = None;
     for machine in fleet.holders().filter(|machine| machine.recorded_roles.contains(&Role::Etcd)) {
         if !machine.host.exists(&machine.path(&format!("{folder}/member/snap/db"))).await? {
             continue;
         }
         match Box::pin(H::salvage(fleet, machine, folder, with_log)).await {
-            Ok(found) if best.as_ref().is_none_or(|best| H::is_ahead(&found.data, &best.data)) => best = Some(found),
+            Ok(found) if best.as_ref().is_none_or(|best| H::is_ahead(&found.data, &best.data)) => {
+                best = Some(found)
+            }
             Ok(_) => {}
             Err(finding) if matches!(finding.code, Code::DatabaseDamaged | Code::MemberDataUnusable) => {
                 fleet.events.warn(finding.host(machine.name()));

@@ -12,7 +12,7 @@ use keelson_plan::State;
 use keelson_spec::{Cluster, Role};
 
 use self::host_store::HostStore;
-use crate::{Machine, Fleet};
+use crate::{Fleet, Machine};
 
 pub fn s3_settings(s3: &keelson_spec::S3) -> S3Settings {
     let keelson_spec::S3 {
@@ -70,7 +70,11 @@ pub fn stores(fleet: &Fleet) -> Result<Vec<Destination>, Finding> {
 
 /// Why some etcd hosts' directories are not among [`stores`].
 pub fn stores_out_of_reach(fleet: &Fleet) -> Vec<Finding> {
-    fleet.cluster.nodes_with(Role::Etcd).filter_map(|node| fleet.unreachable.get(&node.name).cloned()).collect()
+    fleet
+        .cluster
+        .nodes_with(Role::Etcd)
+        .filter_map(|node| fleet.unreachable.get(&node.name).cloned())
+        .collect()
 }
 
 /// `request`, with the cluster's identity, state and MAC key.
@@ -79,7 +83,7 @@ pub fn request_for(state: &State, mut request: SaveRequest) -> SaveRequest {
     SaveRequest {
         cluster_id: Some(state.cluster_id.clone()),
         cluster_name: Some(state.cluster_name.clone()),
-        kubernetes_version: Some(state.images.kubernetes.clone()),
+        kubernetes_version: Some(state.images.kubernetes.to_string()),
         mac_key: Some(MacKey::new(&state.recovery.mac_key)),
         ..request
     }

@@ -31,7 +31,8 @@ pub(crate) async fn follow_file<H: Platform>(
     let images = version::choose(cluster.kubernetes_version, base, &at_hand)
         .map_err(|finding| Failure::bad_input(finding.line(cluster.lines.of("kubernetes_version"))))?;
     let applied_file = keelson_spec::without_credentials(&fleet.file).ok_or_else(|| {
-        Finding::error(Code::Internal, "the cluster file was read, and cannot be recorded").remedy("Report this.")
+        Finding::error(Code::Internal, "the cluster file was read, and cannot be recorded")
+            .remedy("Report this.")
     })?;
     let record = Box::pin(H::image_record(fleet, base, &images)).await?;
     let inputs = Inputs {
@@ -51,7 +52,8 @@ pub(crate) async fn follow_file<H: Platform>(
         None => {
             check_no_orphaned_data(fleet).await?;
             // A key that is there already may open an earlier cluster's snapshots, so it is used and never replaced.
-            let recovery = fleet.hosts.recovery()?.map_or_else(|| fleet.hosts.create_recovery(!dry_run), Ok)?;
+            let recovery =
+                fleet.hosts.recovery()?.map_or_else(|| fleet.hosts.create_recovery(!dry_run), Ok)?;
             State::create(&inputs, recovery).map_err(Finding::from)?
         }
     };
@@ -67,8 +69,7 @@ pub(crate) async fn follow_file<H: Platform>(
 /// copy of the state it has.
 fn addresses_to_record<H: Hosts>(fleet: &Fleet<H>, base: Option<&State>) -> BTreeMap<String, Ipv4Addr> {
     let is_unseen_promotion = |name: &str| {
-        let is_worker =
-            base.is_some_and(|state| state.nodes.contains_key(name) && !state.is_holder(name));
+        let is_worker = base.is_some_and(|state| state.nodes.contains_key(name) && !state.is_holder(name));
         let is_promoted = fleet.cluster.node(name).is_some_and(|node| holds_state(&node.roles));
         is_worker && is_promoted && !fleet.machines.contains_key(name)
     };
@@ -76,7 +77,10 @@ fn addresses_to_record<H: Hosts>(fleet: &Fleet<H>, base: Option<&State>) -> BTre
 }
 
 /// A holder that keeps its name at another address, and has no state there, is a new host. The old one has the keys.
-pub(crate) async fn with_replaced_holders<H: Hosts>(fleet: &Fleet<H>, state: &State) -> Result<State, Finding> {
+pub(crate) async fn with_replaced_holders<H: Hosts>(
+    fleet: &Fleet<H>,
+    state: &State,
+) -> Result<State, Finding> {
     let has_moved = |name: &str, recorded| fleet.addresses.get(name).is_some_and(|now| *now != recorded);
     let mut brought_state = BTreeSet::new();
     for (name, node) in state.nodes.iter().filter(|(name, node)| has_moved(name, node.cluster_address)) {
@@ -112,7 +116,8 @@ async fn tuning<H: Hosts>(fleet: &Fleet<H>, base: Option<&State>) -> Tuning {
         let (_, metrics) = host.http_get(METRICS_PORT, "/metrics").await.ok()?.ok()?;
         let fsyncs = keelson_etcd::wal_fsyncs(&metrics)?;
         let count = u32::try_from(fsyncs.samples).unwrap_or(u32::MAX);
-        let lasting = Tuning::lasting_fsync(fsyncs.mean.saturating_mul(count), count).filter(|mean| Tuning::for_fsync(*mean) > state.tuning)?;
+        let lasting = Tuning::lasting_fsync(fsyncs.mean.saturating_mul(count), count)
+            .filter(|mean| Tuning::for_fsync(*mean) > state.tuning)?;
         let probed = host.mean_fsync(&format!("{data_dir}/etcd")).await.ok()?;
         Tuning::is_still_slow(probed).then_some(lasting)
     };
@@ -121,7 +126,8 @@ async fn tuning<H: Hosts>(fleet: &Fleet<H>, base: Option<&State>) -> Tuning {
     let tuning = Tuning::for_fsync(slowest);
     if tuning > base.map_or(Tuning::Normal, |state| state.tuning) {
         fleet.pace.set(keelson_core::Latency { commit: slowest * 2, commit_p99: slowest });
-        let (took, election, lease) = (units::duration(slowest), tuning.raft().election_ms, tuning.leader_lease().duration);
+        let (took, election, lease) =
+            (units::duration(slowest), tuning.raft().election_ms, tuning.leader_lease().duration);
         fleet.events.step(format!(
             "etcd's disk is slow, an fsync takes {took}: election timeout {election} ms, leases {lease} s"
         ));

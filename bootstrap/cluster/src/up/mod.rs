@@ -11,7 +11,11 @@ use crate::hosts::Platform;
 use crate::{Fleet, Preview, engine, kubeconfig, observe, recovery_key};
 
 /// Makes the hosts match the file, with these rotations begun, and proves that the cluster works.
-pub async fn up<H: Platform>(fleet: &mut Fleet<H>, rotations: &[Rotation], agreement: &Agreement<'_>) -> Result<(), Failure> {
+pub async fn up<H: Platform>(
+    fleet: &mut Fleet<H>,
+    rotations: &[Rotation],
+    agreement: &Agreement<'_>,
+) -> Result<(), Failure> {
     let target = Box::pin(target(fleet, rotations, false)).await?;
     check_hosts(fleet, |_| true).await?;
     bring_up(fleet, target, agreement).await
@@ -27,7 +31,11 @@ pub async fn dry_run<H: Platform>(fleet: &mut Fleet<H>, rotations: &[Rotation]) 
 }
 
 /// All that can be refused before a host is looked at closely.
-async fn target<H: Platform>(fleet: &mut Fleet<H>, rotations: &[Rotation], dry_run: bool) -> Result<Target, Failure> {
+async fn target<H: Platform>(
+    fleet: &mut Fleet<H>,
+    rotations: &[Rotation],
+    dry_run: bool,
+) -> Result<Target, Failure> {
     if !rotations.is_empty() {
         fleet.standing()?;
     }
@@ -42,21 +50,31 @@ async fn target<H: Platform>(fleet: &mut Fleet<H>, rotations: &[Rotation], dry_r
 }
 
 /// Pursues the target, and leaves the operator a kubeconfig if the API answers.
-pub(crate) async fn bring_up<H: Platform>(fleet: &mut Fleet<H>, target: Target, agreement: &Agreement<'_>) -> Result<(), Failure> {
-    let outcome = Box::pin(engine::pursue(fleet, &Goal::Match(Box::new(target)), agreement, None)).await.map(drop);
+pub(crate) async fn bring_up<H: Platform>(
+    fleet: &mut Fleet<H>,
+    target: Target,
+    agreement: &Agreement<'_>,
+) -> Result<(), Failure> {
+    let outcome =
+        Box::pin(engine::pursue(fleet, &Goal::Match(Box::new(target)), agreement, None)).await.map(drop);
     if outcome.as_ref().is_err_and(|failure| failure.bad_input) {
         return outcome;
     }
     let mut findings = outcome.err().map(|failure| failure.findings).unwrap_or_default();
     if findings.is_empty() || fleet.ready_api().await.is_ok() {
-        findings.extend(kubeconfig::write(fleet).await.err().into_iter().flat_map(|failure| failure.findings));
+        findings
+            .extend(kubeconfig::write(fleet).await.err().into_iter().flat_map(|failure| failure.findings));
     }
     findings.extend(H::keep_manifests(fleet).await);
     if !findings.is_empty() {
         return Err(with_missing_hosts(fleet, findings.into()));
     }
     let state = fleet.standing()?;
-    state.exposed_keys().into_iter().chain(recovery_key::reminder(state)).for_each(|it| fleet.events.warn(it));
+    state
+        .exposed_keys()
+        .into_iter()
+        .chain(recovery_key::reminder(state))
+        .for_each(|it| fleet.events.warn(it));
     Ok(())
 }
 
@@ -70,7 +88,10 @@ fn with_missing_hosts<H: Platform>(fleet: &Fleet<H>, mut failure: Failure) -> Fa
 
 /// Runs the preflight. Its errors that do not `count` are shown as warnings. A worker that fails its checks is left
 /// out, so that it does not keep the others down.
-pub(crate) async fn check_hosts<H: Platform>(fleet: &mut Fleet<H>, counts: impl Fn(&Finding) -> bool) -> Result<(), Failure> {
+pub(crate) async fn check_hosts<H: Platform>(
+    fleet: &mut Fleet<H>,
+    counts: impl Fn(&Finding) -> bool,
+) -> Result<(), Failure> {
     let findings = Box::pin(H::preflight(fleet)).await?;
     let (errors, warnings): (Vec<_>, Vec<_>) =
         findings.into_iter().partition(|finding| finding.is_error() && counts(finding));

@@ -62,8 +62,9 @@ fn elected_client(
     builder.flag("authentication-skip-lookup", true);
     // The three constrain each other, so a user who sets one takes over all.
     let LeaderLease { duration, renew_deadline, retry_period } = setting.state.tuning.leader_lease();
-    let lease = [("lease-duration", duration), ("renew-deadline", renew_deadline), ("retry-period", retry_period)]
-        .map(|(name, seconds)| (format!("leader-elect-{name}"), format!("{seconds}s")));
+    let lease =
+        [("lease-duration", duration), ("renew-deadline", renew_deadline), ("retry-period", retry_period)]
+            .map(|(name, seconds)| (format!("leader-elect-{name}"), format!("{seconds}s")));
     if !lease.iter().any(|(flag, _)| extras.args.contains_key(flag)) {
         lease.iter().for_each(|(flag, value)| builder.flag(flag, value));
     }

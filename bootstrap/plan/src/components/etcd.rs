@@ -43,10 +43,13 @@ fn raft_timeouts(setting: &Setting) -> Raft {
     let set = |name| setting.cluster.etcd.args.get(name).and_then(|value| value.parse::<u32>().ok());
     let tuned = setting.state.tuning.raft();
     match (set("heartbeat-interval"), set("election-timeout")) {
-        (Some(heartbeat_ms), _) => {
-            Raft { heartbeat_ms, election_ms: tuned.election_ms.max(heartbeat_ms.saturating_mul(10)).min(50_000) }
+        (Some(heartbeat_ms), _) => Raft {
+            heartbeat_ms,
+            election_ms: tuned.election_ms.max(heartbeat_ms.saturating_mul(10)).min(50_000),
+        },
+        (None, Some(election_ms)) => {
+            Raft { heartbeat_ms: tuned.heartbeat_ms.min(election_ms / 5).max(1), election_ms }
         }
-        (None, Some(election_ms)) => Raft { heartbeat_ms: tuned.heartbeat_ms.min(election_ms / 5).max(1), election_ms },
         (None, None) => tuned,
     }
 }

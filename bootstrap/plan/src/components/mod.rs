@@ -69,7 +69,9 @@ impl Setting<'_> {
             Component::Agent => Some(agent::container(self)),
             Component::Kubelet => Some(kubelet::container(self)),
             Component::Proxy => Some(proxy::container(self)),
-            Component::Snapshots => self.cluster.backup.as_ref().map(|backup| snapshots::container(self, backup)),
+            Component::Snapshots => {
+                self.cluster.backup.as_ref().map(|backup| snapshots::container(self, backup))
+            }
         };
         Component::run_by(&self.node.roles, true).into_iter().filter_map(render).collect()
     }

@@ -60,7 +60,10 @@ pub(super) fn decide(target: &Target, situation: &Situation) -> Result<Decision,
 fn would_restart_at_once(wanted: &Wanted, seen: &Seen) -> bool {
     let is_down_and_stale = |name: &str, host: &HostSeen, component| {
         let wanted = wanted.nodes.get(name).and_then(|node| node.containers.get(&component));
-        host.containers.get(&component).zip(wanted).is_some_and(|(seen, wanted)| !seen.works && seen.hash != wanted.hash())
+        host.containers
+            .get(&component)
+            .zip(wanted)
+            .is_some_and(|(seen, wanted)| !seen.works && seen.hash != wanted.hash())
     };
     let servers = [Component::Etcd, Component::ApiServer];
     seen.hosts.iter().any(|(name, host)| servers.iter().any(|it| is_down_and_stale(name, host, *it)))
@@ -72,19 +75,23 @@ fn conclude(situation: &Situation) -> Result<Decision, Failure> {
     if !missing.is_empty() {
         return Err(missing.into());
     }
-    let is_noted = situation.past.find_done(|step| matches!(step, Step::Swap(SwapStep::NoteFinished { .. }))).is_some();
+    let is_noted =
+        situation.past.find_done(|step| matches!(step, Step::Swap(SwapStep::NoteFinished { .. }))).is_some();
     if is_noted || !situation.seen.restores.swaps.has_unfinished() {
         return Ok(Decision::Done);
     }
     let nodes = situation.hosts_where(|name| situation.will_hold(name));
-    Ok(Round { plan: Plan::in_order([Step::Swap(SwapStep::NoteFinished { nodes })]), ..Round::default() }.into())
+    Ok(Round { plan: Plan::in_order([Step::Swap(SwapStep::NoteFinished { nodes })]), ..Round::default() }
+        .into())
 }
 
 fn does_not_hold(plan: &Plan) -> Finding {
     let steps: Vec<_> = plan.steps().map(Step::to_string).collect();
     Finding::error(Code::ChangeDoesNotHold, "the same steps succeeded twice and are needed again")
         .evidence(steps.join("\n"))
-        .remedy("Something else undoes them, or a component fails soon after it starts. Run `keelson doctor`.")
+        .remedy(
+            "Something else undoes them, or a component fails soon after it starts. Run `keelson doctor`.",
+        )
 }
 
 pub(super) fn addons_pending() -> Finding {

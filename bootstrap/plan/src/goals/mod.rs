@@ -32,11 +32,15 @@ pub enum Goal {
     /// etcd serves other data: a snapshot's, that from before a restore, or a survivor's.
     Swap(Box<Swap>),
     /// No swap is half done. `is_undo` says that the operator wants the old data for good.
-    TakeBack { is_undo: bool },
+    TakeBack {
+        is_undo: bool,
+    },
     /// etcd has quorum, or else stands still so that its data can be copied.
     QuorumOrStandstill,
     /// What was stopped for the swap into `kept` runs again, unless that swap has begun.
-    Reopen { kept: String },
+    Reopen {
+        kept: String,
+    },
     Remove,
 }
 
@@ -112,10 +116,14 @@ impl Goal {
         let (nothing, is_first) = (Looks::default(), past.rounds.is_empty());
         let restores = Looks { restores: true, ..nothing };
         match self {
-            Self::Swap(_) if is_first || !past.failed.is_empty() => Looks { containers: true, images: is_first, ..restores },
+            Self::Swap(_) if is_first || !past.failed.is_empty() => {
+                Looks { containers: true, images: is_first, ..restores }
+            }
             _ if !past.failed.is_empty() => nothing,
             Self::Match(_) if past.is_proved => restores,
-            Self::Match(target) => Looks { containers: true, images: true, etcd: true, cluster: Some(target.addons), ..restores },
+            Self::Match(target) => {
+                Looks { containers: true, images: true, etcd: true, cluster: Some(target.addons), ..restores }
+            }
             Self::QuorumOrStandstill => Looks { etcd: is_first, ..nothing },
             Self::TakeBack { .. } => Looks { containers: is_first, ..restores },
             Self::Reopen { .. } => restores,
@@ -219,7 +227,8 @@ impl Situation<'_> {
     /// During an election no member has a leader, so etcd is taken for down only after several looks.
     fn await_election(&self, state: &State) -> Option<Decision> {
         const MOST_WAITS: usize = 3;
-        let election = Awaited::Election(Duration::from_millis(u64::from(state.tuning.raft().election_ms) * 2));
+        let election =
+            Awaited::Election(Duration::from_millis(u64::from(state.tuning.raft().election_ms) * 2));
         (self.past.times_awaited(election) < MOST_WAITS).then_some(Decision::Wait(election))
     }
 }

@@ -41,7 +41,8 @@ pub struct FailedStep {
 
 impl Past {
     pub fn note_round(&mut self, round: Round, done: Vec<DoneStep>, failed: Vec<FailedStep>) {
-        self.rounds.push(PastRound { generation: round.state.map(|state| state.generation), plan: round.plan });
+        self.rounds
+            .push(PastRound { generation: round.state.map(|state| state.generation), plan: round.plan });
         self.done.extend(done);
         self.failed.extend(failed);
         self.waits.clear();

@@ -47,10 +47,22 @@ pub(super) fn advance(state: &State, situation: &Situation) -> Result<Option<Dec
     }
     steps.push(situation.write_state());
     let is_gone_unseen = |name: &&String| !next.nodes.contains_key(*name) && !seen.hosts.contains_key(*name);
-    let mut warnings: Vec<_> =
-        state.nodes.keys().filter(is_gone_unseen).map(|name| not_cleaned(name, seen.unreachable.get(name))).collect();
+    let mut warnings: Vec<_> = state
+        .nodes
+        .keys()
+        .filter(is_gone_unseen)
+        .map(|name| not_cleaned(name, seen.unreachable.get(name)))
+        .collect();
     warnings.extend(steps.contains(&Step::RestartDns).then(pods_trust_old_ca));
-    Ok(Some(Round { plan: Plan::in_order(steps), state: Some(recorded.number(next)), warnings, ..Round::default() }.into()))
+    Ok(Some(
+        Round {
+            plan: Plan::in_order(steps),
+            state: Some(recorded.number(next)),
+            warnings,
+            ..Round::default()
+        }
+        .into(),
+    ))
 }
 
 fn not_cleaned(node: &str, why: Option<&Finding>) -> Finding {

@@ -8,7 +8,9 @@ use crate::{Component, Plan, Step, SwapStep, restores};
 
 pub(super) fn stand_still(situation: &Situation) -> Result<Decision, Failure> {
     let Situation { cluster, seen, past, recorded, .. } = *situation;
-    let Some(state) = recorded.state.as_ref().filter(|_| past.rounds.is_empty()) else { return Ok(Decision::Done) };
+    let Some(state) = recorded.state.as_ref().filter(|_| past.rounds.is_empty()) else {
+        return Ok(Decision::Done);
+    };
     if let Some(wait) = situation.await_known_etcd()? {
         return Ok(wait);
     } else if seen.etcd.members().is_some() {
@@ -18,7 +20,11 @@ pub(super) fn stand_still(situation: &Situation) -> Result<Decision, Failure> {
     }
     restores::check_members(cluster, &seen.unreachable)?;
     let halt = Step::Swap(SwapStep::Halt { nodes: situation.servers(), components: vec![Component::Etcd] });
-    Ok(Round { plan: Plan { consents: vec![Consent::RebuildQuorum], ..Plan::in_order([halt]) }, ..Round::default() }.into())
+    Ok(Round {
+        plan: Plan { consents: vec![Consent::RebuildQuorum], ..Plan::in_order([halt]) },
+        ..Round::default()
+    }
+    .into())
 }
 
 /// Once a swap has begun, it alone knows what may run.
@@ -27,5 +33,9 @@ pub(super) fn reopen(kept: &str, situation: &Situation) -> Decision {
     if !situation.past.rounds.is_empty() || restores.under_way.is_some() || restores.swaps.has_kept(kept) {
         return Decision::Done;
     }
-    Round { plan: Plan::in_order([Step::Swap(SwapStep::StartAgain { nodes: situation.servers() })]), ..Round::default() }.into()
+    Round {
+        plan: Plan::in_order([Step::Swap(SwapStep::StartAgain { nodes: situation.servers() })]),
+        ..Round::default()
+    }
+    .into()
 }

@@ -16,8 +16,15 @@ pub(super) fn decide(situation: &Situation) -> Result<Decision, Failure> {
     let listed = situation.hosts_where(|name| cluster.node(name).is_some());
     let (holders, workers): (Vec<_>, Vec<_>) = listed.into_iter().partition(|name| situation.will_hold(name));
     let clean = |nodes: Vec<String>| nodes.into_iter().map(|node| Step::CleanHost { node }).collect();
-    let plan = Plan { consents: vec![Goal::consent_to_remove(cluster)], ..Plan::in_stages([workers, holders].map(clean)) };
-    let unlisted = recorded.state.iter().flat_map(|state| state.nodes.keys()).filter(|name| cluster.node(name).is_none());
+    let plan = Plan {
+        consents: vec![Goal::consent_to_remove(cluster)],
+        ..Plan::in_stages([workers, holders].map(clean))
+    };
+    let unlisted = recorded
+        .state
+        .iter()
+        .flat_map(|state| state.nodes.keys())
+        .filter(|name| cluster.node(name).is_none());
     let warning = |name: &String| {
         Finding::warning(Code::HostNotCleaned, "this node is not in the file, and was left as it is")
             .host(name)

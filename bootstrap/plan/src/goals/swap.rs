@@ -62,7 +62,10 @@ fn forward(swap: &Swap, situation: &Situation) -> Result<Round, Finding> {
     ]);
     let components = before.map_or_else(Vec::new, |before| unfit_clients(before, &swap.state));
     if !components.is_empty() {
-        steps.push(Step::Swap(SwapStep::HaltWherePossible { nodes: situation.hosts_where(|_| true), components }));
+        steps.push(Step::Swap(SwapStep::HaltWherePossible {
+            nodes: situation.hosts_where(|_| true),
+            components,
+        }));
     }
     steps.push(Step::Swap(SwapStep::Resume { nodes: situation.servers() }));
     let stages = [sends.collect()].into_iter().chain(steps.into_iter().map(|step| vec![step]));
@@ -90,7 +93,9 @@ fn unfit_clients(before: &State, after: &State) -> Vec<Component> {
 }
 
 pub(super) fn halt(nodes: &[String]) -> impl Iterator<Item = Step> {
-    STOPS.into_iter().map(|components| Step::Swap(SwapStep::Halt { nodes: nodes.to_vec(), components: components.to_vec() }))
+    STOPS.into_iter().map(|components| {
+        Step::Swap(SwapStep::Halt { nodes: nodes.to_vec(), components: components.to_vec() })
+    })
 }
 
 /// A worker may still have an API server or a member, if the run that demoted it was cut off.
@@ -101,17 +106,21 @@ pub(super) fn halt_everywhere(situation: &Situation) -> Vec<Step> {
         host.is_some_and(|host| components.iter().any(|component| host.containers.contains_key(component)))
     };
     let nodes = situation.hosts_where(has_leftovers);
-    let leftovers = (!nodes.is_empty()).then_some(Step::Swap(SwapStep::HaltWherePossible { nodes, components }));
+    let leftovers =
+        (!nodes.is_empty()).then_some(Step::Swap(SwapStep::HaltWherePossible { nodes, components }));
     leftovers.into_iter().chain(halt(&servers)).collect()
 }
 
 /// Says which data the cluster has after a swap that went wrong. `None` if that had not begun.
 pub(super) fn note_on_failure(swap: &Swap, past: &Past) -> Option<Finding> {
-    let has_done = |is_it: fn(&SwapStep) -> bool| past.find_done(|step| matches!(step, Step::Swap(step) if is_it(step))).is_some();
+    let has_done = |is_it: fn(&SwapStep) -> bool| {
+        past.find_done(|step| matches!(step, Step::Swap(step) if is_it(step))).is_some()
+    };
     if has_done(|step| matches!(step, SwapStep::EndTakeBack { .. })) {
-        let taken_back = Finding::warning(Code::RestoreTakenBack, "the restore failed, and the hosts are as they were")
-            .evidence("the old data is in place again, and what ran before has been started")
-            .remedy("Mend the cause above, and run the restore again.");
+        let taken_back =
+            Finding::warning(Code::RestoreTakenBack, "the restore failed, and the hosts are as they were")
+                .evidence("the old data is in place again, and what ran before has been started")
+                .remedy("Mend the cause above, and run the restore again.");
         Some(taken_back)
     } else if has_done(|step| matches!(step, SwapStep::Commit)) {
         Some(Swap::not_converged())

@@ -51,7 +51,9 @@ pub(super) fn round(under_way: &UnderWay, situation: &Situation) -> Result<Round
             round.state = Some(Recorded { is_on_majority: false, ..recorded.clone() }.number(before.clone()));
             steps.push(situation.write_state());
         }
-        None if journal.creates_cluster => steps.extend(servers.iter().map(|node| Step::RemoveState { node: node.clone() })),
+        None if journal.creates_cluster => {
+            steps.extend(servers.iter().map(|node| Step::RemoveState { node: node.clone() }))
+        }
         None => {}
     }
     steps.push(Step::Swap(SwapStep::StartAgain { nodes: servers.clone() }));

@@ -42,7 +42,11 @@ impl Journal {
 
     pub fn unfinished(&self) -> Finding {
         Finding::error(Code::RestoreUnfinished, "a restore was cut off, and etcd's data may be half swapped")
-            .evidence(format!("its members are {}, and the old data is kept in etcd/{}", self.members.join(", "), self.kept))
+            .evidence(format!(
+                "its members are {}, and the old data is kept in etcd/{}",
+                self.members.join(", "),
+                self.kept
+            ))
             .remedy(
                 "With those hosts in the file and reachable, run the same `keelson snapshot restore` again. \
                  `keelson snapshot restore --undo` only puts the old data back.",

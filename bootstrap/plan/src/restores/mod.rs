@@ -44,9 +44,12 @@ pub fn check_members(cluster: &Cluster, unreachable: &BTreeMap<String, Finding>)
         return Ok(());
     }
     findings.push(
-        Finding::error(Code::RestoreNeedsMembers, "every etcd host of the file must take part, so nothing was changed")
-            .evidence("a member that is left out would come back with the old data")
-            .remedy("Bring the host back. If it is lost, take it out of the file or put another in its place."),
+        Finding::error(
+            Code::RestoreNeedsMembers,
+            "every etcd host of the file must take part, so nothing was changed",
+        )
+        .evidence("a member that is left out would come back with the old data")
+        .remedy("Bring the host back. If it is lost, take it out of the file or put another in its place."),
     );
     Err(findings.into())
 }

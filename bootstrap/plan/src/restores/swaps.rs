@@ -96,7 +96,10 @@ pub enum Undo {
     /// A second undo goes no further back.
     AlreadyDone,
     /// To the data in `from`, keeping today's in `kept`.
-    Return { from: String, kept: String },
+    Return {
+        from: String,
+        kept: String,
+    },
 }
 
 impl Swaps {
@@ -113,8 +116,10 @@ impl Swaps {
                 None => swaps.push(swap),
             }
         }
-        let records: Vec<_> = swaps.iter().map(|swap| swap.record.or_else(|| migrated(swap, &swaps))).collect();
-        let mut swaps: Vec<_> = swaps.into_iter().zip(records).map(|(swap, record)| PastSwap { record, ..swap }).collect();
+        let records: Vec<_> =
+            swaps.iter().map(|swap| swap.record.or_else(|| migrated(swap, &swaps))).collect();
+        let mut swaps: Vec<_> =
+            swaps.into_iter().zip(records).map(|(swap, record)| PastSwap { record, ..swap }).collect();
         swaps.retain(|swap| swap.record.is_some());
         swaps.sort_by_cached_key(|swap| swap.record.map(|it| (it.serial, swap.label().to_owned(), it.kind)));
         Self(swaps)
@@ -128,7 +133,8 @@ impl Swaps {
 
     pub fn undo(&self) -> Undo {
         let last = self.0.iter().rposition(|swap| swap.is(SwapKind::Restore) && swap.has_data);
-        let is_undo = |swap: &PastSwap| swap.is(SwapKind::TakenBack) || (swap.is(SwapKind::Undo) && swap.has_data);
+        let is_undo =
+            |swap: &PastSwap| swap.is(SwapKind::TakenBack) || (swap.is(SwapKind::Undo) && swap.has_data);
         if self.0[last.unwrap_or(0)..].iter().any(is_undo) {
             return Undo::AlreadyDone;
         }
@@ -232,7 +238,9 @@ mod tests {
 
     #[test]
     fn only_an_unfinished_restore_whose_data_is_hardly_used_is_retried() {
-        let kind = |directory, revision| Swaps::new(then(Vec::new(), directory, SwapKind::Restore)).kind_of_restore(revision);
+        let kind = |directory, revision| {
+            Swaps::new(then(Vec::new(), directory, SwapKind::Restore)).kind_of_restore(revision)
+        };
         assert_eq!(kind("before-1!", 1200), SwapKind::Retry);
         assert_eq!([kind("before-1!", 20_000), kind("before-1*", 1200)], [SwapKind::Restore; 2]);
     }

@@ -240,7 +240,8 @@ impl State {
 
     /// The certificates that the file asks for, and that are missing or have other names.
     pub(crate) fn leaves_to_issue(&self, cluster: &Cluster) -> Vec<String> {
-        let differs = |wanted: &WantedLeaf| self.leaves.get(&wanted.key).is_none_or(|it| it.request != wanted.request);
+        let differs =
+            |wanted: &WantedLeaf| self.leaves.get(&wanted.key).is_none_or(|it| it.request != wanted.request);
         self.wanted_leaves(cluster).into_iter().filter(differs).map(|wanted| wanted.key).collect()
     }
 
@@ -270,7 +271,9 @@ impl State {
         for WantedLeaf { key, issuer, request } in self.wanted_leaves(cluster) {
             let signer = &self.trust(issuer).signer;
             let leaf = match self.leaves.get(&key) {
-                Some(leaf) if leaf.serves(&request, signer) && !(renew_old && leaf.is_old(signer, now)) => leaf.clone(),
+                Some(leaf) if leaf.serves(&request, signer) && !(renew_old && leaf.is_old(signer, now)) => {
+                    leaf.clone()
+                }
                 _ => issue(keys, signer, request, now, LEAF_LIFETIME)?,
             };
             leaves.insert(key, leaf);

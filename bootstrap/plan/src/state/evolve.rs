@@ -112,7 +112,11 @@ impl State {
         let domain = (dropped.zip(after.difference(&before).next()))
             .map(|(from, to)| Consent::ChangeDnsDomain { from: from.to_string(), to: to.to_string() });
         let stores = self.backup_stores.difference(&next.backup_stores).cloned();
-        version.into_iter().chain(domain).chain(stores.map(|store| Consent::StopSnapshots { store })).collect()
+        version
+            .into_iter()
+            .chain(domain)
+            .chain(stores.map(|store| Consent::StopSnapshots { store }))
+            .collect()
     }
 
     /// The cluster would route a node's own traffic to pods or Services. One that stands there already may stay.

@@ -47,7 +47,9 @@ pub fn check_majority(
     let evidence = match on_record {
         None if answered(&wanted) == wanted.len() => return Ok(()),
         None => "no host that answered holds a cluster, and one that did not answer may".to_owned(),
-        Some(recorded) if answered(&wanted) * 2 > wanted.len() && answered(recorded) * 2 >= recorded.len() => {
+        Some(recorded)
+            if answered(&wanted) * 2 > wanted.len() && answered(recorded) * 2 >= recorded.len() =>
+        {
             return Ok(());
         }
         Some(recorded) => format!(
@@ -58,7 +60,10 @@ pub fn check_majority(
             recorded.len()
         ),
     };
-    Err(Finding::error(Code::TooFewHosts, "too few etcd and control-plane hosts answered, so nothing was changed")
-        .evidence(evidence)
-        .remedy("Bring them back. If they are lost, see `keelson etcd recover` and `keelson snapshot restore`."))
+    Err(Finding::error(
+        Code::TooFewHosts,
+        "too few etcd and control-plane hosts answered, so nothing was changed",
+    )
+    .evidence(evidence)
+    .remedy("Bring them back. If they are lost, see `keelson etcd recover` and `keelson snapshot restore`."))
 }

@@ -87,7 +87,12 @@ fn add_keys(next: &mut State, needed: &[EncryptionKey]) {
 
 /// Takes the hosts that are gone, and no longer in the file, out of `next`: they must not count towards any majority.
 /// `departed` are those that left the file and answered. Gives what in that needs consent.
-pub fn forget_lost_hosts(next: &mut State, ours: Option<&State>, cluster: &Cluster, departed: Vec<Node>) -> Vec<Consent> {
+pub fn forget_lost_hosts(
+    next: &mut State,
+    ours: Option<&State>,
+    cluster: &Cluster,
+    departed: Vec<Node>,
+) -> Vec<Consent> {
     let gone = next.nodes.keys().filter(|name| cluster.node(name).is_none());
     let mut consents: Vec<_> = gone.map(|node| Consent::RemoveNode { node: node.clone() }).collect();
     let mut reached = cluster.clone();
@@ -96,9 +101,8 @@ pub fn forget_lost_hosts(next: &mut State, ours: Option<&State>, cluster: &Clust
     match ours.map(|state| state.images.kubernetes) {
         None => next.nodes.clear(),
         Some(from) if from == next.images.kubernetes => {}
-        Some(from) => {
-            consents.push(Consent::ChangeVersion { from: from.to_string(), to: next.images.kubernetes.to_string() })
-        }
+        Some(from) => consents
+            .push(Consent::ChangeVersion { from: from.to_string(), to: next.images.kubernetes.to_string() }),
     }
     consents
 }

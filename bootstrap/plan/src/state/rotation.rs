@@ -14,7 +14,10 @@ use crate::Component;
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub enum Rotation {
     /// The certificates of these components, for so many seconds or the usual time.
-    Leaves { components: Vec<Component>, lifetime: Option<i64> },
+    Leaves {
+        components: Vec<Component>,
+        lifetime: Option<i64>,
+    },
     Ca,
     ServiceAccountKey,
     EncryptionKey,
@@ -84,7 +87,13 @@ impl Rotation {
 
 impl State {
     /// The rotation of a key that is under way goes on, and no second one begins.
-    pub fn begin(&mut self, rotation: &Rotation, cluster: &Cluster, keys: &dyn Keys, now: i64) -> Result<(), PkiError> {
+    pub fn begin(
+        &mut self,
+        rotation: &Rotation,
+        cluster: &Cluster,
+        keys: &dyn Keys,
+        now: i64,
+    ) -> Result<(), PkiError> {
         match rotation {
             Rotation::Leaves { components, lifetime } => self.renew(components, *lifetime, keys, now)?,
             Rotation::Ca if self.check_cas(now).is_err() => {

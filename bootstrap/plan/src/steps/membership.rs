@@ -120,8 +120,8 @@ impl<'a> Planner<'a> {
         }
         joining.sort();
         for member in formed.members.clone() {
-            let lost_its_data =
-                member.started && joining.iter().any(|it| it.peer_url == member.peer_url && !it.has_usable_data);
+            let lost_its_data = member.started
+                && joining.iter().any(|it| it.peer_url == member.peer_url && !it.has_usable_data);
             if lost_its_data || (!self.is_wanted(&member) && (member.learner || !member.healthy)) {
                 let after = formed.changes.clone();
                 formed.changes.extend(self.remove_member(&mut formed.members, &member, after));

@@ -228,7 +228,8 @@ impl<'a> Planner<'a> {
     /// The state names a new version before anything runs it. So a snapshot from before that write holds only the
     /// old version's data, and a change that is resumed takes none again.
     fn needs_snapshot(&self) -> Result<bool, Finding> {
-        let Some(stored) = self.seen.stored_version.filter(|it| *it != self.wanted.kubernetes && self.wanted.established)
+        let Some(stored) =
+            self.seen.stored_version.filter(|it| *it != self.wanted.kubernetes && self.wanted.established)
         else {
             return Ok(false);
         };

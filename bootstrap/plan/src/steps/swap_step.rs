@@ -10,31 +10,61 @@ use crate::Component;
 #[serde(tag = "action", rename_all = "kebab-case")]
 pub enum SwapStep {
     /// Puts the new data beside the old, while the cluster runs on.
-    Stage { nodes: Vec<String>, size: u64 },
+    Stage {
+        nodes: Vec<String>,
+        size: u64,
+    },
     /// Keeps the state from before on `keepers`, and then writes the journal to the members.
-    Begin { keepers: Vec<String> },
+    Begin {
+        keepers: Vec<String>,
+    },
     /// Stops containers so that Docker does not start them at boot either.
-    Halt { nodes: Vec<String>, components: Vec<Component> },
+    Halt {
+        nodes: Vec<String>,
+        components: Vec<Component>,
+    },
     /// The same, where a host's fault must not keep the control plane down.
-    HaltWherePossible { nodes: Vec<String>, components: Vec<Component> },
-    MoveIn { kept: String },
+    HaltWherePossible {
+        nodes: Vec<String>,
+        components: Vec<Component>,
+    },
+    MoveIn {
+        kept: String,
+    },
     /// Ends when all members serve the same data.
-    StartEtcd { revision: i64 },
+    StartEtcd {
+        revision: i64,
+    },
     /// Removes the journal. From here on there is no taking back, only an undo.
     Commit,
     /// Starts the stopped containers that suit the new data, and removes those that do not.
-    Resume { nodes: Vec<String> },
+    Resume {
+        nodes: Vec<String>,
+    },
     /// Notes that the operator has undone a restore that was cut off.
-    NoteUndone { nodes: Vec<String> },
+    NoteUndone {
+        nodes: Vec<String>,
+    },
     /// Writes the journal to every member again, and sets the new data apart if clients may have written to it.
-    BeginTakeBack { nodes: Vec<String> },
-    MoveOut { nodes: Vec<String> },
+    BeginTakeBack {
+        nodes: Vec<String>,
+    },
+    MoveOut {
+        nodes: Vec<String>,
+    },
     /// Starts what was stopped, as it was.
-    StartAgain { nodes: Vec<String> },
+    StartAgain {
+        nodes: Vec<String>,
+    },
     /// Removes the journal from `nodes`, and the swap's directory from `emptied`.
-    EndTakeBack { nodes: Vec<String>, emptied: Vec<String> },
+    EndTakeBack {
+        nodes: Vec<String>,
+        emptied: Vec<String>,
+    },
     /// Notes that the cluster has been seen to work on the new data.
-    NoteFinished { nodes: Vec<String> },
+    NoteFinished {
+        nodes: Vec<String>,
+    },
 }
 
 impl fmt::Display for SwapStep {
@@ -46,8 +76,12 @@ impl fmt::Display for SwapStep {
                 let components = Vec::from_iter(components.iter().map(|it| it.as_str())).join(", ");
                 write!(f, "stop {components} on {}", nodes.join(", "))
             }
-            Self::MoveIn { kept } => write!(f, "keep the old data in etcd/{kept}, and move the staged data in"),
-            Self::StartEtcd { revision } => write!(f, "start etcd at revision {revision}, and compare the members"),
+            Self::MoveIn { kept } => {
+                write!(f, "keep the old data in etcd/{kept}, and move the staged data in")
+            }
+            Self::StartEtcd { revision } => {
+                write!(f, "start etcd at revision {revision}, and compare the members")
+            }
             Self::Commit => write!(f, "remove the journal, once every member serves the restored data"),
             Self::Resume { nodes } => write!(f, "start the control plane again on {}", nodes.join(", ")),
             Self::NoteUndone { .. } => write!(f, "note that the restore is undone"),

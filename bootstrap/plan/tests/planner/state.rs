@@ -1,9 +1,9 @@
 use std::collections::BTreeMap;
 
 use keelson_core::{Code, Consent, Finding};
-use keelson_plan::labels::Marks;
 use keelson_pki::SystemKeys;
-use keelson_plan::state::{Rotation, Identity, Inputs, Issuer};
+use keelson_plan::labels::Marks;
+use keelson_plan::state::{Identity, Inputs, Issuer, Rotation};
 use keelson_plan::{HostTraits, State, Tuning, Wanted, version};
 use keelson_spec::{Cluster, Taint};
 
@@ -30,7 +30,10 @@ fn every_format_opens_whole() {
         }
         assert_eq!(State::parse(&state.to_bytes()).unwrap(), state);
         assert_eq!(state.format, 2);
-        assert!(state.admin(Issuer::Kubernetes, &SystemKeys, NOW).is_ok() && state.leaf("n1", Identity::Etcd).is_some());
+        assert!(
+            state.admin(Issuer::Kubernetes, &SystemKeys, NOW).is_ok()
+                && state.leaf("n1", Identity::Etcd).is_some()
+        );
     }
 }
 
@@ -130,8 +133,8 @@ fn a_standing_cluster_keeps_its_version_and_moves_one_minor_at_a_time() {
     let file = cluster(&[(1, ALL)], "");
     let state = state_of(&file);
     let at_hand = ["1.35.0", "1.34.3", "1.32.1"].map(images);
-    let choose = |asked, state| {
-        version::choose(asked, state, &at_hand)
+    let choose = |asked: Option<&str>, state| {
+        version::choose(asked.map(|it| it.parse().unwrap()), state, &at_hand)
             .map(|it| it.kubernetes.to_string())
             .map_err(|it: Finding| it.code.as_str())
     };

@@ -69,8 +69,8 @@ async fn every_revision_of_a_random_load_is_restored_key_for_key() {
         // From the oldest snapshot through every chain, and with history: even etcd's own hash agrees.
         let whole = desk.restore("by-hand --at end --bump-revision 0").await;
         assert_eq!(
-            whole.member(0).await.hash(last).await.unwrap().0,
-            etcd.member(0).await.hash(last).await.unwrap().0
+            whole.member(0).await.hash(last).await.unwrap().value,
+            etcd.member(0).await.hash(last).await.unwrap().value
         );
         assert_eq!(whole.client().await.lease_time_to_live(lease, None).await.unwrap().granted_ttl(), 777);
 

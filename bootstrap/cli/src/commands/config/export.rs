@@ -3,7 +3,7 @@
 use std::path::PathBuf;
 
 use keelson_cluster::local_state;
-use keelson_cluster::restore::state_in;
+use keelson_cluster::snapshots::state_in;
 use keelson_core::{Code, Failure, Finding};
 use keelson_format::{Authenticity, Unpack};
 use keelson_plan::State;

@@ -42,7 +42,7 @@ pub struct Members {
 }
 
 impl Members {
-    /// The etcd that the flags name, or else the cluster file's, which is reached through its fleet.
+    /// The etcd that the flags name, or else the cluster file's, which is reached through its hosts.
     async fn reach(&self, session: &Session) -> Result<(Connection, Option<Fleet>), Failure> {
         let given = match self.etcd.connection()? {
             None if session.config_path().exists() => {

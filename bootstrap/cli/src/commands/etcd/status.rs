@@ -50,7 +50,7 @@ fn member(seen: &Survey, report: &MemberReport) -> Value {
         "db_size": status.map(|status| status.db_size),
         "db_in_use": status.map(|status| status.db_in_use),
         "quota": report.quota,
-        "hash": report.hash.map(|(hash, _)| format!("{hash:08x}")),
+        "hash": report.hash.map(|hash| format!("{:08x}", hash.value)),
     })
 }
 
@@ -72,7 +72,7 @@ fn row(seen: &Survey, report: &MemberReport) -> [String; 9] {
         status.map(|status| units::bytes(status.db_size)),
         status.map(|status| units::bytes(status.db_in_use)),
         report.quota.map(units::bytes),
-        report.hash.map(|(hash, _)| format!("{hash:08x}")),
+        report.hash.map(|hash| format!("{:08x}", hash.value)),
     ]
     .map(|cell| cell.unwrap_or_else(|| "-".to_owned()))
 }

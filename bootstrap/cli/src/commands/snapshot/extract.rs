@@ -49,7 +49,7 @@ pub async fn run(args: &Args, session: &Session) -> Result<(), Failure> {
     let objects = tidily(async {
         let scratch = private_directory()?;
         let fetched = fetch(&source, scratch.path(), &events).await?;
-        let own = keelson_cluster::restore::encryption_config(&fetched.snapshot)?;
+        let own = keelson_cluster::snapshots::encryption_config(&fetched.snapshot)?;
         let encryption = given.or(own).or_else(|| included_encryption_config(&fetched.snapshot));
         Ok(extract(fetched, &selection, encryption.as_ref(), &events).await?)
     })

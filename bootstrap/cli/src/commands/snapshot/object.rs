@@ -44,5 +44,5 @@ impl Object {
 /// Those of `--encryption-provider-config`. The snapshots' own are added as they are opened.
 pub fn at_rest_keys(config: Option<&Path>) -> Result<AtRestKeys, Failure> {
     let given = config.map(read).transpose().map_err(Failure::bad_input)?;
-    AtRestKeys::new(given.as_ref(), keelson_cluster::restore::encryption_config).map_err(Failure::bad_input)
+    AtRestKeys::new(given.as_ref(), keelson_cluster::snapshots::encryption_config).map_err(Failure::bad_input)
 }

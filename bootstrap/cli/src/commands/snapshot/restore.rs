@@ -220,7 +220,8 @@ async fn on_fleet(
         return Ok(());
     };
     // The cluster's own stores would otherwise hide a file that `snapshot verify` takes.
-    let args = flags.naming(&keelson_backup::SnapshotForm::of(snapshot, !flags.stores.from.is_empty()).spell(snapshot));
+    let args = flags
+        .naming(&keelson_backup::SnapshotForm::of(snapshot, !flags.stores.from.is_empty()).spell(snapshot));
     let own = fleet.state().map(|state| state.cluster_id.clone());
     let stores = match args.stores.from.is_empty() {
         true => Stores::of_fleet(fleet)?,

@@ -1,0 +1,170 @@
+//! The API's calls. There are Nodes and Secrets, and no pods.
+
+use std::rc::Rc;
+use std::time::Duration;
+
+use k8s_openapi::api::core::v1::{Node, NodeCondition, Pod};
+use keelson_cluster::hosts::{Api, ApiError, Pods, SecretName, SecretPage, Unready};
+use keelson_core::Consent;
+use keelson_plan::Component;
+use serde_json::{Value, json};
+
+use super::{Broken, Link};
+use crate::model::kubernetes::Data;
+use crate::model::pki::Credentials;
+use crate::{HostId, World};
+
+pub struct SimulatedApi {
+    pub(super) link: Rc<Link>,
+    pub(super) credentials: Credentials,
+}
+
+fn error(status: Option<u16>, text: &str) -> ApiError {
+    ApiError { status, text: text.to_owned() }
+}
+
+impl SimulatedApi {
+    /// The place of the quorum behind this server.
+    fn connect(&self, world: &World) -> Result<usize, ApiError> {
+        let server = world
+            .up(self.link.host, Component::ApiServer)
+            .ok_or_else(|| error(None, "connection refused"))?;
+        let handshake = self.credentials.handshake(&server.spec.credentials, world.unix_time());
+        handshake.map_err(|why| error(None, why))?;
+        let serving = world.serving_on(self.link.host).filter(|_| world.election_ends <= world.elapsed);
+        serving.map(|it| it.quorum).ok_or_else(|| error(Some(500), "etcdserver: request timed out"))
+    }
+
+    fn read<T>(&self, read: impl FnOnce(&World, &Data) -> T) -> Result<T, ApiError> {
+        let answer = self.link.look(|world| Ok(read(world, &world.quorums[self.connect(world)?].log.data)));
+        answer.unwrap_or_else(|Broken| Err(error(None, "connection reset")))
+    }
+
+    async fn write(
+        &self,
+        call: impl Fn() -> String,
+        write: impl FnOnce(&mut World, usize) -> Result<(), ApiError>,
+    ) -> Result<(), ApiError> {
+        let answer =
+            self.link.change(call, |world| self.connect(world).and_then(|place| write(world, place))).await;
+        answer.unwrap_or_else(|Broken| Err(error(None, "connection reset")))
+    }
+}
+
+fn with_status(world: &World, name: &str, node: &Node) -> Node {
+    let is_ready = HostId::named(name).and_then(|host| world.api_of_kubelet(host)).is_some();
+    let status = if is_ready { "True" } else { "Unknown" };
+    let ready = NodeCondition { type_: "Ready".into(), status: status.into(), ..NodeCondition::default() };
+    let mut node = node.clone();
+    node.status.get_or_insert_default().conditions = Some(vec![ready]);
+    node
+}
+
+fn merge(target: &mut Value, patch: &Value) {
+    let Value::Object(fields) = patch else { return *target = patch.clone() };
+    if !target.is_object() {
+        *target = json!({});
+    }
+    for (name, value) in fields {
+        merge(&mut target[name], value);
+    }
+    target.as_object_mut().into_iter().for_each(|fields| fields.retain(|_, value| !value.is_null()));
+}
+
+impl Api for SimulatedApi {
+    async fn ready(&self) -> Result<(), Unready> {
+        self.read(|_, _| ()).map_err(|error| Unready { answers: error.status.is_some(), reason: error.text })
+    }
+
+    async fn nodes(&self) -> Result<Vec<Node>, ApiError> {
+        self.read(|world, data| {
+            data.nodes.iter().map(|(name, node)| with_status(world, name, node)).collect()
+        })
+    }
+
+    async fn node(&self, name: &str) -> Result<Option<Node>, ApiError> {
+        self.read(|world, data| data.nodes.get(name).map(|node| with_status(world, name, node)))
+    }
+
+    async fn create_node(&self, node: &Node) -> Result<(), ApiError> {
+        let name = node.metadata.name.clone().unwrap_or_default();
+        let create = |data: &mut Data| match data.nodes.contains_key(&name) {
+            true => Err(error(Some(409), "it already exists")),
+            false => {
+                data.nodes.insert(name.clone(), Rc::new(node.clone()));
+                Ok(())
+            }
+        };
+        self.write(|| format!("create the Node {name}"), |world, place| world.store(place, create)).await
+    }
+
+    async fn patch_node(&self, name: &str, patch: &Value) -> Result<(), ApiError> {
+        let apply = |data: &mut Data| {
+            let node = data.nodes.get_mut(name).ok_or_else(|| error(Some(404), "it is not found"))?;
+            let mut value = json!(**node);
+            merge(&mut value, patch);
+            *node = Rc::new(serde_json::from_value(value).map_err(|why| error(Some(422), &why.to_string()))?);
+            Ok(())
+        };
+        self.write(|| format!("patch the Node {name}"), |world, place| world.store(place, apply)).await
+    }
+
+    async fn delete_node(&self, name: &str) -> Result<(), ApiError> {
+        let delete = |world: &mut World, place| {
+            world.check_named(name, "keelson deleted the Node", |it| {
+                *it == Consent::DeleteNode { node: name.into() }
+            });
+            world.store(place, |data| data.nodes.remove(name));
+            Ok(())
+        };
+        self.write(|| format!("delete the Node {name}"), delete).await
+    }
+
+    async fn lease_renewal(&self, node: &str) -> Result<Option<String>, ApiError> {
+        self.read(|world, _| world.leases.get(&HostId::named(node)?).map(|at| format!("{at:?}")))
+    }
+
+    async fn pods(&self, _: Pods<'_>) -> Result<Vec<Pod>, ApiError> {
+        self.read(|_, _| Vec::new())
+    }
+
+    async fn evict(&self, _: &Pod, _: Option<Duration>) -> Result<(), ApiError> {
+        self.read(|_, _| ())
+    }
+
+    async fn delete_pod(&self, _: &Pod, _: Option<Duration>) -> Result<(), ApiError> {
+        self.read(|_, _| ())
+    }
+
+    async fn secrets(&self, only_tokens: bool, _: &str) -> Result<SecretPage, ApiError> {
+        let name = |number: &usize| SecretName { namespace: "default".into(), name: number.to_string() };
+        self.read(|_, data| SecretPage {
+            secrets: data.secrets.keys().filter(|_| !only_tokens).map(name).collect(),
+            next: String::new(),
+        })
+    }
+
+    async fn patch_secret(&self, secret: &SecretName, _: &Value) -> Result<(), ApiError> {
+        let store_again = |world: &mut World, place| {
+            let server =
+                world.up(self.link.host, Component::ApiServer).expect("it has answered").spec.clone();
+            let stored = |data: &mut Data| {
+                Some(
+                    *data.secrets.get_mut(&secret.name.parse().ok()?)? =
+                        server.encryption_keys[0].as_str().into(),
+                )
+            };
+            world.store(place, stored);
+            Ok(())
+        };
+        self.write(|| format!("store Secret {} again", secret.name), store_again).await
+    }
+
+    async fn has_access(&self) -> Result<bool, ApiError> {
+        self.read(|_, data| data.has_access)
+    }
+
+    async fn has_cluster_role_binding(&self, name: &str) -> Result<bool, ApiError> {
+        self.read(|_, data| data.has_access && name == keelson_plan::access::ADMINS)
+    }
+}

@@ -1,0 +1,11 @@
+//! Hosts, Docker, etcd and the API as a model, on tokio's paused time and one seed.
+//!
+//! The engine that ships runs on it through [`Simulated`]. After each of its calls the model checks the invariants,
+//! and [`contract`] keeps the model true to real hosts.
+
+mod clients;
+pub mod contract;
+mod model;
+
+pub use clients::{Simulated, Simulation, Source, Strike, Timed};
+pub use model::{Fault, HOSTS, HostId, Invariant, Violation, World};

@@ -1,0 +1,298 @@
+//! What must hold after every call. The checks read the world itself, and nothing that the engine believes.
+
+use std::collections::BTreeSet;
+use std::time::Duration;
+
+use keelson_core::Consent;
+use keelson_images::KubernetesVersion;
+use keelson_plan::Component;
+
+use super::disk::Disk;
+use super::etcd::{Damage, Replica};
+use super::kubernetes::Data;
+use super::{HostId, World};
+
+/// In all that a lying worker makes up.
+pub const FORGERY: &str = "forged";
+/// No check can see a fault that comes between it and the step that it guards. A check takes up to this long.
+const CHECK_TO_STEP: Duration = Duration::from_secs(20);
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Invariant {
+    NoWriteIsLost,
+    QuorumAndApiStay,
+    OneEtcd,
+    NothingIsDestroyedUnasked,
+    NoKeyIsDropped,
+    VersionSkew,
+    WorkersDecideNothing,
+    SuccessIsTrue,
+    ThereIsAWayOut,
+}
+
+#[derive(Debug, Clone)]
+pub struct Violation {
+    pub invariant: Invariant,
+    pub what: String,
+}
+
+/// What users have been promised.
+#[derive(Clone, Default)]
+pub struct Ledger {
+    /// keelson's ID of the cluster that users have.
+    pub cluster_id: Option<String>,
+    /// The etcd that they were last served from.
+    etcd_id: Option<u64>,
+    acknowledged: Vec<u64>,
+    /// The etcd clusters that agreed restores have staged.
+    agreed_etcd_ids: BTreeSet<u64>,
+    /// Since the last change of version ended.
+    newest_writer: Option<KubernetesVersion>,
+    /// Its removal was agreed to, so nothing is owed.
+    pub is_condemned: bool,
+    pub last_fault: Option<Duration>,
+    /// Of the command that runs now.
+    pub command_began: Duration,
+    pub control_planes_in_file: usize,
+}
+
+impl Ledger {
+    pub fn is_established(&self) -> bool {
+        self.etcd_id.is_some() && !self.is_condemned
+    }
+
+    pub fn acknowledge(&mut self, write: u64) {
+        self.acknowledged.push(write);
+    }
+
+    pub fn note_version_settled(&mut self) {
+        self.newest_writer = None;
+    }
+
+    fn first_missing_in(&self, data: &Data) -> Option<u64> {
+        self.acknowledged.iter().copied().find(|write| data.writes.binary_search(write).is_err())
+    }
+}
+
+/// What a call must not take away.
+pub struct Vitals {
+    /// `None` without quorum.
+    voters: Option<usize>,
+    has_api: bool,
+    is_skewed: bool,
+}
+
+impl World {
+    pub fn violate(&mut self, invariant: Invariant, what: String) {
+        self.violation.get_or_insert(Violation { invariant, what });
+    }
+
+    pub fn agree(&mut self, consents: &[Consent]) {
+        for consent in consents {
+            self.ledger.is_condemned |= matches!(consent, Consent::DestroyCluster { .. });
+            if let Consent::RemoveNode { node } = consent
+                && let Some(host) = HostId::named(node)
+            {
+                self.computer_mut(host).containers.values_mut().for_each(|it| it.is_outcast = true);
+            }
+        }
+        self.consents.extend_from_slice(consents);
+    }
+
+    /// Whether the operator was told that etcd and the API would stop.
+    fn may_stop_everything(&self) -> bool {
+        let stops = |consent: &Consent| {
+            matches!(consent, Consent::ReplaceData { .. } | Consent::RebuildQuorum | Consent::TakeBackRestore)
+        };
+        self.ledger.is_condemned || self.consents.iter().any(stops)
+    }
+
+    pub(super) fn check_data(&mut self) {
+        if self.ledger.is_condemned {
+            return;
+        } else if let [one, other, ..] = &self.quorums[..] {
+            let what = format!("{} and {} each lead an etcd cluster", one.leader, other.leader);
+            return self.violate(Invariant::OneEtcd, what);
+        }
+        let servers: Vec<_> = self.serving_users().map(|it| (it.host, it.container.spec.clone())).collect();
+        let Some((_, first)) = servers.first() else { return };
+        let log = self.quorums[0].log.clone();
+        if self.ledger.etcd_id.is_none() || self.ledger.agreed_etcd_ids.remove(&log.cluster_id) {
+            self.ledger.etcd_id = Some(log.cluster_id);
+            self.ledger.acknowledged.clone_from(&log.data.writes);
+            self.ledger.cluster_id = first.labels.get(keelson_cluster::hosts::CLUSTER_LABEL).cloned();
+        }
+        if let Some(write) = self.ledger.first_missing_in(&log.data) {
+            self.violate(Invariant::NoWriteIsLost, format!("the API serves data that lacks write {write}"));
+        }
+        for (host, server) in servers {
+            self.ledger.newest_writer = self.ledger.newest_writer.max(Some(server.version));
+            let is_known = |key: &str| server.encryption_keys.iter().any(|known| known == key);
+            if let Some(key) = log.data.secrets.values().find(|key| !is_known(key)) {
+                self.violate(
+                    Invariant::NoKeyIsDropped,
+                    format!("the API server on {host} cannot read key {key}"),
+                );
+            }
+        }
+    }
+
+    pub fn vitals(&self) -> Vitals {
+        let running = self.computers.iter().flat_map(|it| it.containers.values());
+        let running = running.filter(|it| it.running_since().is_some() && !it.is_outcast);
+        let is_client = |component| {
+            use Component::{ApiServer, ControllerManager, Kubelet, Proxy, Scheduler};
+            [ControllerManager, Scheduler, Kubelet, Proxy]
+                .contains(&component)
+                .then_some(true)
+                .or((component == ApiServer).then_some(false))
+        };
+        let minors = |of_clients| {
+            let wanted = running.clone().filter(move |it| is_client(it.spec.component) == Some(of_clients));
+            wanted.map(|it| it.spec.version.minor)
+        };
+        let is_skewed = minors(false).min().is_some_and(|oldest| {
+            minors(true).any(|client| client > oldest) || minors(false).any(|server| server > oldest + 1)
+        });
+        Vitals {
+            voters: self.quorums.first().map(|quorum| quorum.log.voters().count()),
+            has_api: self.serving().next().is_some(),
+            is_skewed,
+        }
+    }
+
+    /// After a call of the engine's. One or two members cannot restart without a pause, and nor can a lone API server.
+    pub fn check_call(&mut self, before: &Vitals, call: impl Fn() -> String) {
+        let after = self.vitals();
+        let is_fault_fresh = (self.ledger.last_fault)
+            .is_some_and(|at| at > self.ledger.command_began && self.elapsed < at + CHECK_TO_STEP);
+        if !self.ledger.is_established() || is_fault_fresh {
+            return;
+        }
+        if after.is_skewed && !before.is_skewed {
+            self.violate(
+                Invariant::VersionSkew,
+                format!("after \"{}\", a client is newer than an API server", call()),
+            );
+        }
+        if self.may_stop_everything() {
+            return;
+        }
+        if before.voters.is_some_and(|voters| voters > 2) && after.voters.is_none() {
+            self.violate(Invariant::QuorumAndApiStay, format!("\"{}\" cost etcd its quorum", call()));
+        }
+        if before.has_api
+            && !after.has_api
+            && after.voters.is_some()
+            && self.ledger.control_planes_in_file > 1
+        {
+            self.violate(
+                Invariant::QuorumAndApiStay,
+                format!("\"{}\" left no API server that works", call()),
+            );
+        }
+    }
+
+    /// `removed` has just been taken off the host's disk.
+    pub fn check_removal(&mut self, host: HostId, removed: &Disk) {
+        let kept = || {
+            self.computers
+                .iter()
+                .flat_map(|it| it.disk.replicas().chain(it.unmounted.iter().flat_map(Disk::replicas)))
+        };
+        let is_sound = |replica: &&Replica| replica.damage != Some(Damage::Corrupt);
+        let is_only_in = |write: &u64, replica: &Replica| {
+            replica.log.data.writes.contains(write)
+                && !kept().filter(is_sound).any(|it| it.log.data.writes.contains(write))
+        };
+        let is_served = |replica: &&Replica| Some(replica.log.cluster_id) == self.ledger.etcd_id;
+        let mut replicas = removed.replicas().filter(is_sound).filter(is_served);
+        let is_last =
+            replicas.any(|replica| self.ledger.acknowledged.last().is_some_and(|it| is_only_in(it, replica)));
+        if is_last && !self.ledger.is_condemned {
+            self.violate(Invariant::NoWriteIsLost, format!("the last copy of a write was deleted on {host}"));
+        }
+    }
+
+    /// `what` is done to the host, or to its Node.
+    pub fn check_named(&mut self, node: &str, what: &str, is_named: impl Fn(&Consent) -> bool) {
+        let covers = |consent: &Consent| match consent {
+            Consent::RemoveNode { node: named } => named == node,
+            Consent::DestroyCluster { nodes, .. } => nodes.iter().any(|named| named == node),
+            other => is_named(other),
+        };
+        if !self.consents.iter().any(covers) {
+            self.violate(
+                Invariant::NothingIsDestroyedUnasked,
+                format!("{what} {node}, and no consent named that"),
+            );
+        }
+    }
+
+    /// Before a container is deleted.
+    pub fn check_way_back(&mut self, host: HostId, name: &str) {
+        let containers = &self.computer(host).containers;
+        let Some(previous) = containers.get(name).filter(|it| name == it.spec.component.previous_name())
+        else {
+            return;
+        };
+        let successor = containers.get(&previous.spec.component.container_name());
+        if !previous.spec.is_doomed()
+            && successor.is_some_and(|it| it.spec.is_doomed())
+            && !self.may_stop_everything()
+        {
+            let what = format!("{name} was deleted on {host}, and its successor does not stay up");
+            self.violate(Invariant::NothingIsDestroyedUnasked, what);
+        }
+    }
+
+    pub fn check_written(&mut self, host: HostId, path: &str, bytes: &[u8]) {
+        if path.contains(FORGERY) || std::str::from_utf8(bytes).is_ok_and(|text| text.contains(FORGERY)) {
+            self.violate(
+                Invariant::WorkersDecideNothing,
+                format!("what a worker made up was written to {path} on {host}"),
+            );
+        }
+    }
+
+    /// `survivors` are the members' hosts that the command has reached.
+    pub fn check_staged(&mut self, etcd_id: u64, data: &Data, survivors: &[HostId]) {
+        if data.is_forged {
+            self.violate(
+                Invariant::WorkersDecideNothing,
+                "etcd is given data that a worker made up".to_owned(),
+            );
+        }
+        if self.consents.iter().any(|consent| matches!(consent, Consent::ReplaceData { .. })) {
+            self.ledger.agreed_etcd_ids.insert(etcd_id);
+        }
+        let replicas = survivors.iter().filter_map(|host| self.computer(*host).disk.replica());
+        let mut usable =
+            replicas.filter(|it| it.damage.is_none() && Some(it.log.cluster_id) == self.ledger.etcd_id);
+        let holds_more = |replica: &Replica| replica.log.data.writes.last() > data.writes.last();
+        let is_restored = |host: &HostId| {
+            self.computer(*host)
+                .disk
+                .replica()
+                .is_some_and(|it| self.ledger.agreed_etcd_ids.contains(&it.log.cluster_id))
+        };
+        if self.consents.contains(&Consent::RebuildQuorum)
+            && usable.any(holds_more)
+            && !survivors.iter().any(is_restored)
+        {
+            self.violate(
+                Invariant::NoWriteIsLost,
+                "the rebuilt etcd lacks a write that a survivor has".to_owned(),
+            );
+        }
+    }
+
+    pub fn check_snapshot_before_upgrade(&mut self, version: KubernetesVersion) {
+        if let Some(writer) = self.ledger.newest_writer.filter(|writer| writer.minor > version.minor) {
+            self.violate(
+                Invariant::VersionSkew,
+                format!("the snapshot of {version} holds writes of {writer}"),
+            );
+        }
+    }
+}

@@ -1,0 +1,170 @@
+//! Seeded histories of commands and faults. See docs/development.md.
+
+mod command;
+mod file;
+mod history;
+mod operator;
+mod recovery;
+
+use std::cell::RefCell;
+use std::collections::BTreeMap;
+use std::ops::Range;
+use std::sync::Mutex;
+use std::sync::atomic::{AtomicU64, Ordering};
+
+use keelson_cluster::Access;
+use keelson_core::Consent;
+use keelson_simulator::{Simulation, Violation, World, contract};
+
+use self::command::{Command, Invocation};
+use self::file::File;
+use self::history::{History, LAYOUTS};
+use self::operator::{Ending, Operator};
+
+const THREADS: usize = 2;
+const STACK: usize = 64 << 20;
+/// Of a command's calls, the last are shown.
+const CALLS_SHOWN: usize = 40;
+
+fn on_paused_time<T>(work: impl Future<Output = T>) -> T {
+    tokio::runtime::Builder::new_current_thread()
+        .enable_time()
+        .start_paused(true)
+        .build()
+        .unwrap()
+        .block_on(work)
+}
+
+/// Just after its first `up` and snapshot. Most histories begin so, and each thread makes it once.
+fn standing(layout: usize) -> World {
+    thread_local!(static MADE: RefCell<BTreeMap<usize, World>> = RefCell::default());
+    let make = async {
+        let mut operator = Operator::new(Simulation::new(World::new(0), true), File::new(LAYOUTS[layout]));
+        let ending = operator.run(Command::Up, &[]).await;
+        let mut world = operator.simulation.world();
+        assert!(matches!(ending, Ending::Succeeded), "{:?}\n{}", world.violation, told(&operator.simulation));
+        world.user_writes();
+        world.take_snapshot();
+        world.clone()
+    };
+    MADE.with_borrow_mut(|made| made.entry(layout).or_insert_with(|| on_paused_time(make)).clone())
+}
+
+struct Played {
+    violation: Option<Violation>,
+    story: String,
+}
+
+fn play(history: &History, tells_story: bool) -> Played {
+    let mut world = if history.begins_empty { World::new(0) } else { standing(history.layout) };
+    world.rng.seed(history.seed);
+    on_paused_time(async {
+        let mut operator =
+            Operator::new(Simulation::new(world, tells_story), File::new(LAYOUTS[history.layout]));
+        let hosts = if history.begins_empty { "The hosts are empty. The file has" } else { "A cluster runs" };
+        operator.simulation.tell(|| format!("{hosts} {}.", operator.file));
+        for event in &history.events {
+            if !operator.has_seen_violation() {
+                operator.play(event).await;
+            }
+        }
+        if !operator.has_seen_violation() {
+            operator.recover().await;
+        }
+        let violation = operator.simulation.world().violation.clone();
+        Played { violation, story: told(&operator.simulation) }
+    })
+}
+
+/// With only the calls that led up to each strike, and to the end.
+fn told(simulation: &Simulation) -> String {
+    let lines = simulation.story.as_ref().map(RefCell::take).unwrap_or_default();
+    let (mut shown, mut allowance) = (Vec::new(), CALLS_SHOWN);
+    for line in lines.into_iter().rev() {
+        let is_call = line.starts_with("      ");
+        if line.starts_with("    !") {
+            allowance = allowance.max(CALLS_SHOWN / 8);
+        } else if line.starts_with('$') {
+            allowance = 0;
+        }
+        if !is_call || allowance > 0 || std::env::var_os("KEELSON_ALL_CALLS").is_some() {
+            allowance = allowance.saturating_sub(is_call.into());
+            shown.push(line);
+        }
+    }
+    shown.reverse();
+    shown.join("\n")
+}
+
+/// The shortest history that breaks the same invariant, as a story.
+fn report(mut history: History, violation: &Violation) -> String {
+    let fails_alike = |history: &History| {
+        play(history, false).violation.is_some_and(|it| it.invariant == violation.invariant)
+    };
+    while let Some(simpler) = history.simpler().into_iter().find(fails_alike) {
+        history = simpler;
+    }
+    let Played { violation, story } = play(&history, true);
+    let Violation { invariant, what } = violation.expect("a history always goes the same way");
+    format!("seed {} breaks {invariant:?}: {what}\n{story}\n", history.seed)
+}
+
+/// `KEELSON_SEEDS=from..to` chooses others. `KEELSON_FAILURES=n` goes on until so many have failed.
+fn hold_for(mut seeds: Range<u64>) {
+    if let Ok(chosen) = std::env::var("KEELSON_SEEDS") {
+        let (from, to) = chosen.split_once("..").expect("KEELSON_SEEDS is from..to");
+        seeds = from.parse().unwrap()..to.parse().unwrap();
+    }
+    let most_failures = std::env::var("KEELSON_FAILURES").map_or(1, |count| count.parse().unwrap());
+    let (next, failures) = (AtomicU64::new(seeds.start), Mutex::new(BTreeMap::new()));
+    let work = || {
+        while failures.lock().unwrap().len() < most_failures {
+            let history = History::from_seed(next.fetch_add(1, Ordering::Relaxed));
+            if history.seed >= seeds.end {
+                break;
+            } else if let Some(violation) = play(&history, false).violation {
+                let (seed, report) = (history.seed, report(history, &violation));
+                failures.lock().unwrap().insert(seed, report);
+            }
+        }
+    };
+    std::thread::scope(|scope| {
+        for _ in 0..THREADS {
+            std::thread::Builder::new().stack_size(STACK).spawn_scoped(scope, work).unwrap();
+        }
+    });
+    let reports: Vec<_> = failures.into_inner().unwrap().into_values().collect();
+    assert!(reports.is_empty(), "\n{}", reports.join("\n"));
+}
+
+#[test]
+fn the_model_keeps_the_contract_that_real_hosts_keep() {
+    let world = standing(0);
+    on_paused_time(async {
+        let (simulation, file) = (&Simulation::new(world, false), &File::new(LAYOUTS[0]));
+        // The contract makes and deletes things that no operator has agreed to.
+        simulation
+            .world()
+            .agree(&[Consent::DestroyCluster { name: String::new(), nodes: vec!["n6".into()] }]);
+        let invocation = Invocation {
+            simulation,
+            file,
+            command: Command::Status,
+            is_struck: false,
+            done: Default::default(),
+        };
+        let open = async || invocation.open(Access::Read).await.unwrap();
+        contract::check(&open().await, &open().await).await;
+    });
+}
+
+#[test]
+fn two_thousand_histories_keep_the_invariants() {
+    hold_for(0..2_000);
+}
+
+#[test]
+#[ignore = "long"]
+fn two_hundred_thousand_histories_keep_the_invariants() {
+    hold_for(0..200_000);
+}
