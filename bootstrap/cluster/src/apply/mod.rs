@@ -123,7 +123,8 @@ impl<'a, H: Platform> Run<'a, H> {
                 }
             }
         }
-        let failed = Box::pin(self.without_resolved(failed)).await;
+        let mut failed = Box::pin(self.without_resolved(failed)).await;
+        Box::pin(self.name_lost_quorum(&mut failed)).await;
         Outcome { done, failed, recorded: self.recorded.take() }
     }
 

@@ -125,12 +125,15 @@ impl<H: Platform> Run<'_, H> {
     pub(super) async fn roll_back(&self, machine: &Machine<H>, components: &[Component]) -> Finding {
         let mut restored = Vec::new();
         let mut put_back = async || {
-            for component in components {
+            // All stop before any starts, so that no client is ever newer than its API server.
+            for component in components.iter().rev() {
                 if machine.previous(*component).await?.is_some() {
                     machine.put_back(*component).await?;
-                    machine.resume(*component).await?;
-                    restored.push(*component);
+                    restored.insert(0, *component);
                 }
+            }
+            for component in &restored {
+                machine.resume(*component).await?;
             }
             for component in &restored {
                 // It listens where its own flags say, not where the failed ones did.

@@ -4,13 +4,13 @@ use std::time::Duration;
 
 use keelson_core::{Code, Failure, Finding, Progress};
 use keelson_plan::goals::FailedStep;
-use keelson_plan::{Component, Step};
+use keelson_plan::{Component, EtcdSeen, Step};
 use tokio::time::timeout;
 
 use super::Run;
 use super::start::Before;
 use crate::each;
-use crate::health::{components, nodes};
+use crate::health::{components, etcd, nodes};
 use crate::hosts::Platform;
 
 /// For the second look at one step. What works answers well within it.
@@ -25,6 +25,21 @@ impl<H: Platform> Run<'_, H> {
         }
         let resolved: Vec<_> = each(looks).await.into_iter().flatten().collect();
         remaining(failed, &resolved)
+    }
+
+    /// Without quorum every step stalls, and none of them can say why.
+    pub(super) async fn name_lost_quorum(&self, failed: &mut [FailedStep]) {
+        let Some(state) = self.round.state.as_ref().filter(|_| self.round.journal.is_none()) else { return };
+        let is_stall =
+            |failed: &&mut FailedStep| failed.failure.findings.iter().any(|it| it.code == Code::Stalled);
+        if let Some(stalled) = failed.iter_mut().find(is_stall)
+            && etcd::view(self.fleet).await.seen == EtcdSeen::NoQuorum
+        {
+            let has_formed =
+                state.established || self.recorded.borrow().state.as_ref().is_some_and(|it| it.established);
+            let cause = if has_formed { etcd::why_no_quorum(self.fleet).await } else { etcd::never_formed() };
+            stalled.failure.findings.insert(0, cause);
+        }
     }
 
     async fn if_resolved(&self, step: &Step, stall: &Finding) -> Option<Finding> {

@@ -12,7 +12,7 @@ use keelson_spec::Role;
 use tokio::time::timeout;
 
 use super::{Run, lacking};
-use crate::health::{components, etcd};
+use crate::health::{components, etcd, waiting};
 use crate::hosts::{Host, Hosts, Platform};
 use crate::observe::restores::swaps;
 use crate::{Machine, on_each};
@@ -157,7 +157,15 @@ impl<H: Platform> Run<'_, H> {
             Duration::from_secs(files.iter().flatten().map(|file| file.size >> 20).max().unwrap_or(0) + 120);
         Wait::new("the restored etcd", &fleet.pace, &fleet.events).floor(floor).until(&look).await?;
         // Members that were given different data would form a cluster all the same.
-        let mut faults = etcd::findings(fleet, &Box::pin(etcd::survey(fleet, members)).await);
+        let compare = async || {
+            let survey = Box::pin(etcd::survey(fleet, members)).await;
+            match survey.unanswered.iter().find(|error| error.is_transient()) {
+                Some(error) => waiting::etcd_failed(error.clone()),
+                None => Progress::Done(survey),
+            }
+        };
+        let survey = Wait::new("the members' hashes", &fleet.pace, &fleet.events).until(&compare).await?;
+        let mut faults = etcd::findings(fleet, &survey);
         faults.retain(Finding::is_error);
         if faults.is_empty() { Ok(()) } else { Err(faults.into()) }
     }

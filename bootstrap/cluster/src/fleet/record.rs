@@ -3,7 +3,7 @@
 use keelson_core::{Code, Failure, Finding};
 use keelson_host::Lock;
 use keelson_plan::State;
-use keelson_plan::state::{Recorded, check_majority, holds_state};
+use keelson_plan::state::{Recorded, RecordedNode, check_majority, holds_state};
 
 use super::ownership::{self, Claim, FOREIGN_FILES, Holding};
 use super::{Access, Fleet, Machine};
@@ -133,6 +133,30 @@ impl<H: Hosts> Fleet<H> {
         let foreign =
             self.orphans.iter().filter(|(_, id)| state.is_none_or(|state| state.cluster_id != **id));
         let refusals: Vec<_> = foreign.map(|(node, id)| ownership::other_cluster(node, None, id)).collect();
+        if refusals.is_empty() { Ok(()) } else { Err(refusals.into()) }
+    }
+
+    /// With hosts that run a cluster whose state they have lost, refuses if a holder that the file leaves out still has
+    /// it. That one would go on as a cluster of its own. Hosts that never were that cluster's look at none of its own.
+    pub(crate) async fn check_no_holder_is_left_out(&self, state: &State) -> Result<(), Failure> {
+        let left_out = state.nodes.iter().filter(|(name, _)| {
+            !self.orphans.is_empty() && state.is_holder(name) && self.cluster.node(name).is_none()
+        });
+        let holds_it = async |(name, recorded): (&String, &RecordedNode)| {
+            let host =
+                self.hosts.connect(&self.departed_node(name, recorded), &self.events.on(name)).await.ok()?;
+            let copy = host.read(&format!("{}/{STATE}", self.cluster.data_dir())).await;
+            host.close(false).await;
+            State::parse(&copy.ok()??).ok().filter(|copy| copy.cluster_id == state.cluster_id)?;
+            let finding = Finding::error(
+                Code::RestoreNeedsMembers,
+                "a host that the file leaves out still holds this cluster",
+            );
+            Some(finding.host(name).evidence(format!("{} has its state", recorded.address)).remedy(
+                "Put it back in the file, and run `keelson up`: the other hosts then get the state from it.",
+            ))
+        };
+        let refusals: Vec<_> = each(left_out.map(holds_it)).await.into_iter().flatten().collect();
         if refusals.is_empty() { Ok(()) } else { Err(refusals.into()) }
     }
 

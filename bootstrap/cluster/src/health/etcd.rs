@@ -158,8 +158,16 @@ pub async fn why_no_quorum<H: Hosts>(fleet: &Fleet<H>) -> Finding {
             seen.push(format!("{}: the host did not answer", node.name));
             continue;
         };
-        if let Ok(Some(crash)) = crash(fleet, machine, Component::Etcd, i64::MAX).await {
-            return crash;
+        match crash(fleet, machine, Component::Etcd, i64::MAX).await {
+            // Only a quorum could give it data, so starting it is no remedy.
+            Ok(Some(crash))
+                if crash.code == Code::ComponentMissing && machine.has_etcd_data().await == Ok(false) =>
+            {
+                seen.push(format!("{}: it has no etcd data", node.name));
+                continue;
+            }
+            Ok(Some(crash)) => return crash,
+            Ok(None) | Err(_) => {}
         }
         seen.push(format!(
             "{}: {}",
@@ -171,6 +179,17 @@ pub async fn why_no_quorum<H: Hosts>(fleet: &Fleet<H>) -> Finding {
         .component(Component::Etcd.as_str())
         .evidence(seen.join("\n"))
         .remedy("Bring back most of the etcd hosts and run `keelson up`. If they are lost, run `keelson etcd recover`.")
+}
+
+/// A founder waits for the very hosts that it was first started with.
+pub fn never_formed() -> Finding {
+    Finding::error(Code::EtcdQuorumLost, "etcd has not had quorum yet")
+        .component(Component::Etcd.as_str())
+        .evidence("the first `up` of this cluster did not get that far, so it holds no data")
+        .remedy(
+            "With every etcd host reachable, run `keelson up`. If the file's etcd hosts are no longer those of that \
+             first run, start again with `keelson remove`.",
+        )
 }
 
 /// Where the members are not the file's etcd nodes.

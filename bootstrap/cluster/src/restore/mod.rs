@@ -93,6 +93,9 @@ pub async fn restore<H: Platform>(
     let taken_back = take_back(fleet, false, terms).await?;
     let snapshot = snapshot?;
     fleet.check_orphans_are_of(snapshot.state.as_ref())?;
+    if let Some(state) = &snapshot.state {
+        Box::pin(fleet.check_no_holder_is_left_out(state)).await?;
+    }
     restores::check_old_data_is_kept(&fleet.cluster, &members_with_data(fleet).await?)?;
     identity::check(&snapshot, fleet.state(), allow)?;
     let next = merged(fleet, snapshot.state.as_ref())?;

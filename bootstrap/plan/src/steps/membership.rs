@@ -100,8 +100,7 @@ impl<'a> Planner<'a> {
             let has_usable_data = host.has_etcd_data && !host.is_etcd_data_damaged;
             match formed.members.iter_mut().find(|member| member.peer_url == url) {
                 Some(member) if !member.learner && has_usable_data => {
-                    if self.gap(name, Component::Etcd) == Gap::Start {
-                        let start = Step::Start { node: name.into(), component: Component::Etcd };
+                    if let Some(start) = self.mend_member(name) {
                         let id = self.add(start, self.prepared(name), &[]);
                         self.started.insert((name, Component::Etcd), id);
                         formed.changes.push(id);
@@ -161,6 +160,17 @@ impl<'a> Planner<'a> {
             });
         }
         formed
+    }
+
+    /// A member that is down comes back before anything counts on its vote, also if its replacement was cut off.
+    fn mend_member(&self, name: &str) -> Option<Step> {
+        match self.gap(name, Component::Etcd) {
+            Gap::Start => Some(Step::Start { node: name.into(), component: Component::Etcd }),
+            Gap::Replace if !self.works(name, Component::Etcd) => {
+                Some(Step::Replace { node: name.into(), components: vec![Component::Etcd], drain: false })
+            }
+            Gap::Replace | Gap::None => None,
+        }
     }
 
     /// Removes the healthy members that are no longer wanted. Gives the task that ends that.

@@ -165,6 +165,10 @@ impl<'a> Planner<'a> {
             .collect()
     }
 
+    fn works(&self, name: &str, component: Component) -> bool {
+        self.seen.hosts.get(name).and_then(|host| host.containers.get(&component)).is_some_and(|it| it.works)
+    }
+
     fn gap(&self, name: &str, component: Component) -> Gap {
         let wanted = self.wanted.nodes.get(name).and_then(|node| node.containers.get(&component));
         let Some((wanted, host)) = wanted.zip(self.seen.hosts.get(name)) else { return Gap::None };

@@ -37,11 +37,16 @@ impl<'a> Planner<'a> {
         }
         let (control, others): (Vec<_>, Vec<_>) =
             self.hosts().partition(|(_, node, _)| node.roles.contains(&Role::ControlPlane));
-        let [control, others] =
+        let [mut control, others] =
             [control, others].map(|hosts| hosts.into_iter().map(|(name, ..)| name).collect::<Vec<_>>());
-        // However the strategy counts, one API server stays.
-        let at_once =
-            self.wanted.upgrade.control_planes.of(control.len()).min(control.len().saturating_sub(1).max(1));
+        // However the strategy counts, one API server stays. One whose replacement was cut off has to be back first.
+        let is_serving = |name: &&str| {
+            self.works(name, Component::ApiServer)
+                || self.started.contains_key(&(*name, Component::ApiServer))
+        };
+        control.sort_by_key(is_serving);
+        let spare_servers = control.iter().copied().filter(is_serving).count().saturating_sub(1);
+        let at_once = self.wanted.upgrade.control_planes.of(control.len()).min(spare_servers.max(1));
         let workers_at_once = self.wanted.upgrade.workers.of(others.len());
         let mut control_plane = Component::CONTROL_PLANE;
         // No client may be newer than an API server, so on the way back the clients go first.

@@ -82,8 +82,7 @@ impl World {
             Fault::Lost(host) => {
                 let lost = self.computers.iter().filter(|it| it.is_lost).count();
                 (may_destroy && lost < 2).then_some(())?;
-                self.power_off(host);
-                self.computer_mut(host).is_lost = true;
+                self.lose(host);
             }
             Fault::SshDown(host) => {
                 self.computer_mut(host).is_ssh_down = true;
@@ -200,6 +199,11 @@ impl World {
         HostId::all().for_each(|host| self.wipe(host));
         self.ledger = Default::default();
         self.settle();
+    }
+
+    pub(super) fn lose(&mut self, host: HostId) {
+        self.power_off(host);
+        self.computer_mut(host).is_lost = true;
     }
 
     fn wipe(&mut self, host: HostId) {

@@ -88,15 +88,20 @@ impl World {
     }
 
     pub fn agree(&mut self, consents: &[Consent]) {
+        self.consents.extend_from_slice(consents);
         for consent in consents {
             self.ledger.is_condemned |= matches!(consent, Consent::DestroyCluster { .. });
             if let Consent::RemoveNode { node } = consent
                 && let Some(host) = HostId::named(node)
             {
                 self.computer_mut(host).containers.values_mut().for_each(|it| it.is_outcast = true);
+                // A restore tells the operator to leave out only a host that is lost.
+                if self.may_stop_everything() && !self.computer(host).answers_operator() {
+                    self.lose(host);
+                }
             }
         }
-        self.consents.extend_from_slice(consents);
+        self.settle();
     }
 
     /// Whether the operator was told that etcd and the API would stop.
@@ -137,27 +142,29 @@ impl World {
         }
     }
 
+    /// Controllers call only their own host's API server. Any server may call a kubelet.
+    fn is_skewed(&self) -> bool {
+        let minor = |host, component| {
+            let container = self.computer(host).running(component).filter(|it| !it.is_outcast);
+            container.map(|it| it.spec.version.minor)
+        };
+        let servers = || HostId::all().filter_map(|host| minor(host, Component::ApiServer));
+        let Some(oldest) = servers().min() else { return false };
+        let has_newer_client = |host| {
+            let own_server = minor(host, Component::ApiServer);
+            let controllers =
+                minor(host, Component::ControllerManager).max(minor(host, Component::Scheduler));
+            minor(host, Component::Kubelet).max(minor(host, Component::Proxy)) > Some(oldest)
+                || (own_server.is_some() && controllers > own_server)
+        };
+        servers().any(|server| server > oldest + 1) || HostId::all().any(has_newer_client)
+    }
+
     pub fn vitals(&self) -> Vitals {
-        let running = self.computers.iter().flat_map(|it| it.containers.values());
-        let running = running.filter(|it| it.running_since().is_some() && !it.is_outcast);
-        let is_client = |component| {
-            use Component::{ApiServer, ControllerManager, Kubelet, Proxy, Scheduler};
-            [ControllerManager, Scheduler, Kubelet, Proxy]
-                .contains(&component)
-                .then_some(true)
-                .or((component == ApiServer).then_some(false))
-        };
-        let minors = |of_clients| {
-            let wanted = running.clone().filter(move |it| is_client(it.spec.component) == Some(of_clients));
-            wanted.map(|it| it.spec.version.minor)
-        };
-        let is_skewed = minors(false).min().is_some_and(|oldest| {
-            minors(true).any(|client| client > oldest) || minors(false).any(|server| server > oldest + 1)
-        });
         Vitals {
             voters: self.quorums.first().map(|quorum| quorum.log.voters().count()),
             has_api: self.serving().next().is_some(),
-            is_skewed,
+            is_skewed: self.is_skewed(),
         }
     }
 

@@ -27,6 +27,7 @@ pub enum Edit {
     PreviousMinor,
     Flag(&'static str, Flag),
     DropBadFlags,
+    RollFaster,
 }
 
 impl fmt::Display for Edit {
@@ -41,6 +42,7 @@ impl fmt::Display for Edit {
             Self::Flag(service, Flag::CrashesLate) => {
                 write!(f, "gives {service} a flag on which it crashes late")
             }
+            Self::RollFaster => write!(f, "lets two control planes be unavailable at once"),
             Self::DropBadFlags => write!(f, "takes the bad flags out"),
         }
     }
@@ -51,6 +53,7 @@ pub struct File {
     pub nodes: BTreeMap<HostId, &'static str>,
     pub minor: u32,
     flags: BTreeMap<&'static str, Flag>,
+    rolls_faster: bool,
 }
 
 impl File {
@@ -59,6 +62,7 @@ impl File {
             nodes: HostId::all().zip(roles.iter().copied()).collect(),
             minor: OLDEST,
             flags: BTreeMap::new(),
+            rolls_faster: false,
         }
     }
 
@@ -71,6 +75,7 @@ impl File {
             Edit::NextMinor => next.minor = NEWEST.min(self.minor + 1),
             Edit::PreviousMinor => next.minor = OLDEST.max(self.minor - 1),
             Edit::Flag(service, flag) => drop(next.flags.insert(service, flag)),
+            Edit::RollFaster => next.rolls_faster = true,
             Edit::DropBadFlags => next.flags.retain(|_, flag| matches!(flag, Flag::Harmless(_))),
         }
         let has = |role| next.nodes.values().any(|roles| roles.contains(role));
@@ -95,6 +100,9 @@ impl File {
             let address = host.address();
             writeln!(text, "- {{address: {address}, hostname_override: {host}, user: u, role: [{roles}]}}")
                 .unwrap();
+        }
+        if self.rolls_faster {
+            text += "upgrade_strategy: {max_unavailable_controlplane: 2, drain: true}\n";
         }
         let service = |(name, flag): (&&str, &Flag)| match flag {
             Flag::Harmless(value) => format!("{name}: {{extra_args: {{setting: '{value}'}}}}"),

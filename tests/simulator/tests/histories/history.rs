@@ -56,6 +56,7 @@ impl History {
             events.extend(draw.one_in(3).then_some(Event::Fault(Fault::AddonFails)));
             events.push(draw.run(Command::Up));
         }
+        events.extend(draw.one_in(5).then_some(Event::Edit(Edit::RollFaster)));
         for _ in 0..draw.rng.u8(1..=3) {
             events.extend(draw.episode());
         }

@@ -24,7 +24,7 @@ use self::operator::{Ending, Operator};
 const THREADS: usize = 2;
 const STACK: usize = 64 << 20;
 /// Of a command's calls, the last are shown.
-const CALLS_SHOWN: usize = 40;
+const CALLS_SHOWN: usize = 16;
 
 fn on_paused_time<T>(work: impl Future<Output = T>) -> T {
     tokio::runtime::Builder::new_current_thread()
@@ -81,9 +81,9 @@ fn told(simulation: &Simulation) -> String {
     let lines = simulation.story.as_ref().map(RefCell::take).unwrap_or_default();
     let (mut shown, mut allowance) = (Vec::new(), CALLS_SHOWN);
     for line in lines.into_iter().rev() {
-        let is_call = line.starts_with("      ");
+        let is_call = line.starts_with("      ") && line.contains(" s  n");
         if line.starts_with("    !") {
-            allowance = allowance.max(CALLS_SHOWN / 8);
+            allowance = allowance.max(CALLS_SHOWN / 4);
         } else if line.starts_with('$') {
             allowance = 0;
         }

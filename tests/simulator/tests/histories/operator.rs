@@ -95,6 +95,11 @@ impl Operator {
             Command::Up if self.shows_no_cluster() => Command::Restore(Source::Latest),
             other => other,
         };
+        // Onto such hosts a restore makes a copy, as in a drill. The operator means it only if the rest are gone.
+        if matches!(command, Command::Restore(_)) && self.shows_no_cluster() {
+            let others = HostId::all().filter(|host| !self.file.nodes.contains_key(host));
+            others.for_each(|host| self.simulation.world().rebuild(host));
+        }
         sleep(PAUSE).await;
         let (simulation, file, cluster) = (&self.simulation.clone(), &self.file.clone(), self.file.cluster());
         simulation.world().user_writes();
@@ -191,7 +196,7 @@ impl Operator {
     }
 
     /// A removal that has begun is run again until it ends, and the hosts that it did not list are cleared by hand.
-    async fn remove(&mut self, strikes: &[Timed]) {
+    pub async fn remove(&mut self, strikes: &[Timed]) {
         let mut ending = self.run(Command::Remove, strikes).await;
         if !self.simulation.world().ledger.is_condemned {
             return;

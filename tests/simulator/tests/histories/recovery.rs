@@ -4,7 +4,7 @@ use keelson_core::{Code, Failure, Finding};
 use keelson_simulator::{HostId, Invariant, Source};
 
 use crate::command::Command;
-use crate::file::Edit;
+use crate::file::{ALL, Edit};
 use crate::operator::{Ending, Operator};
 
 const MOST_COMMANDS: usize = 12;
@@ -16,6 +16,7 @@ enum Advice {
     MoveStateAway(HostId),
     MoveDataAway(HostId),
     ClearHost(HostId),
+    PutBack(HostId),
 }
 
 fn advice_in(finding: &Finding) -> Vec<Advice> {
@@ -25,12 +26,14 @@ fn advice_in(finding: &Finding) -> Vec<Advice> {
     let host = finding.host.as_deref().and_then(HostId::named);
     let phrases = [
         ("kubernetes_version: ", version.map(Advice::SetVersion)),
+        ("Put it back in the file", host.map(Advice::PutBack)),
         ("`keelson up`", Some(Advice::Run(Command::Up))),
         ("`keelson cert rotate --ca`", Some(Advice::Run(Command::RotateCa))),
         ("`keelson etcd recover`", Some(Advice::Run(Command::Recover))),
         ("`keelson snapshot restore", Some(Advice::Run(Command::Restore(Source::Latest)))),
         ("restore a snapshot", Some(Advice::Run(Command::Restore(Source::Latest)))),
         ("`keelson snapshot restore --undo`", Some(Advice::Run(Command::Undo))),
+        ("start again with `keelson remove`", Some(Advice::Run(Command::Remove))),
         ("move state/state.json away", host.map(Advice::MoveStateAway)),
         ("move etcd/member away", host.map(Advice::MoveDataAway)),
         ("clear it with `keelson remove`", host.map(Advice::ClearHost)),
@@ -48,6 +51,10 @@ impl Operator {
         self.replace_lost_hosts();
         let (mut command, mut tried) = (Command::Up, Vec::new());
         for _ in 0..MOST_COMMANDS {
+            if command == Command::Remove {
+                self.remove(&[]).await;
+                command = Command::Up;
+            }
             let ending = self.run(command, &[]).await;
             command = match ending {
                 _ if self.has_seen_violation() => return,
@@ -86,7 +93,8 @@ impl Operator {
                 };
                 match HostId::all().find(is_spare) {
                     Some(spare) => {
-                        drop(self.edit(Edit::Roles(spare, roles)) && self.edit(Edit::TakeOut(host)))
+                        self.edit(Edit::Roles(spare, roles));
+                        self.edit(Edit::TakeOut(host));
                     }
                     None => self.simulation.world().rebuild(host),
                 }
@@ -115,6 +123,7 @@ impl Operator {
             Advice::MoveStateAway(host) => world.move_away(host, "state/state.json"),
             Advice::MoveDataAway(host) => world.move_away(host, "etcd/member"),
             Advice::ClearHost(host) => world.rebuild(host),
+            Advice::PutBack(host) => drop(self.file.nodes.insert(host, ALL)),
         }
         self.simulation.tell(|| format!("The operator follows the remedy: {advice:?}."));
         failed
