@@ -176,7 +176,7 @@ impl<H: Platform> Run<'_, H> {
     }
 
     /// Data of a member that etcd no longer knows cannot be used, and is kept all the same.
-    async fn set_etcd_data_aside(&self, machine: &Machine<H>) -> Result<(), Finding> {
+    pub(super) async fn set_etcd_data_aside(&self, machine: &Machine<H>) -> Result<(), Finding> {
         machine.remove_container(Component::Etcd).await?;
         if machine.has_etcd_data().await? {
             // Within the directory, which may be a disk of its own.

@@ -13,6 +13,7 @@ mod state;
 mod swap;
 
 use std::cell::RefCell;
+use std::collections::BTreeMap;
 
 use futures::StreamExt;
 use futures::stream::FuturesUnordered;
@@ -36,6 +37,8 @@ pub(crate) struct Run<'a, H: Platform> {
     database: Option<&'a H::Database>,
     /// What the hosts hold, as the steps so far have left it.
     recorded: RefCell<Recorded>,
+    /// When this round started each container, by node. No host's clock can jump under these.
+    starts: RefCell<BTreeMap<(String, Component), Instant>>,
     /// Opens when no kubelet is still to start.
     joined: Gate,
     head_start: head_start::HeadStart,
@@ -84,6 +87,7 @@ impl<'a, H: Platform> Run<'a, H> {
             addons,
             database,
             recorded,
+            starts: RefCell::default(),
             joined: Gate::closed(),
             head_start: Default::default(),
         }

@@ -65,8 +65,10 @@ impl<H: Platform> Run<'_, H> {
         components: &[Component],
     ) -> Result<(), Finding> {
         let settled = components.iter().map(|component| {
+            let started = self.starts.borrow().get(&(machine.name().to_owned(), *component)).copied();
             // A kubelet renews its lease before it has begun its own work.
-            let watch_for = if *component == Component::Kubelet { SETTLING } else { Default::default() };
+            let started = started.filter(|_| *component != Component::Kubelet);
+            let watch_for = started.map_or(SETTLING, |started| SETTLING.saturating_sub(started.elapsed()));
             Box::pin(stays_up(self.fleet, machine, *component, Patience { restarts: 0, watch_for }))
         });
         try_join_all(settled).await.map(drop)
@@ -129,6 +131,9 @@ impl<H: Platform> Run<'_, H> {
             for component in components.iter().rev() {
                 if machine.previous(*component).await?.is_some() {
                     machine.put_back(*component).await?;
+                    restored.insert(0, *component);
+                } else if machine.status(*component).await?.is_some_and(|it| !it.running) {
+                    // It was stopped, and the step failed before it was set aside.
                     restored.insert(0, *component);
                 }
             }

@@ -38,7 +38,10 @@ impl<H: Platform> Run<'_, H> {
             let has_formed =
                 state.established || self.recorded.borrow().state.as_ref().is_some_and(|it| it.established);
             let cause = if has_formed { etcd::why_no_quorum(self.fleet).await } else { etcd::never_formed() };
-            stalled.failure.findings.insert(0, cause);
+            // One member's crash may not be all that is in the way.
+            let outcome = (cause.code != Code::EtcdQuorumLost)
+                .then(|| etcd::quorum_lost("too few of its members work"));
+            stalled.failure.findings.splice(..0, [cause].into_iter().chain(outcome));
         }
     }
 

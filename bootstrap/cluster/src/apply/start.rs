@@ -78,6 +78,7 @@ impl<H: Platform> Run<'_, H> {
             before.lease = starting::lease(self.fleet, machine.name()).await.ok().flatten();
         }
         machine.run(container, &self.state()?.cluster_id, &[]).await?;
+        self.starts.borrow_mut().insert((machine.name().to_owned(), container.component), Instant::now());
         Ok(before)
     }
 
@@ -142,11 +143,11 @@ impl<H: Platform> Run<'_, H> {
     }
 }
 
-/// Sets aside a control-plane container that only lacks a changed setting. It may be down merely because a restore
-/// or etcd's outage stopped it, and then it can serve if that setting turns out to be bad.
+/// Sets aside a member or a control-plane container that only lacks a changed setting. It may be down merely because a
+/// restore or etcd's outage stopped it, and then it can serve if that setting turns out to be bad.
 async fn keep_stand_in<H: Hosts>(machine: &Machine<H>, wanted: &Container) -> Result<bool, Finding> {
     let component = wanted.component;
-    if !Component::CONTROL_PLANE.contains(&component) {
+    if component != Component::Etcd && !Component::CONTROL_PLANE.contains(&component) {
         return Ok(false);
     }
     if let Some(previous) = machine.previous(component).await? {

@@ -1,11 +1,12 @@
 //! Writes the cluster state to the hosts, and takes it off them.
 
 use keelson_core::{Failure, Finding};
-use keelson_plan::State;
+use keelson_plan::restores::JOURNAL_FILE;
 use keelson_plan::state::{Recorded, holds_state};
+use keelson_plan::{Component, State};
 
 use super::Run;
-use crate::fleet::{FACTS, MANIFESTS, RESERVED, STATE};
+use crate::fleet::{FACTS, RESERVED, STATE};
 use crate::hosts::{Host, Platform};
 use crate::{Machine, on_each};
 
@@ -20,11 +21,10 @@ impl<H: Platform> Run<'_, H> {
                 .iter()
                 .partition(|machine| recorded.state.as_ref().is_none_or(|it| it.is_holder(machine.name())))
         };
-        let clear = async |machine: &Machine<H>| {
-            machine.host.remove(&machine.path(STATE)).await?;
-            machine.host.remove(&machine.path(MANIFESTS)).await
-        };
-        on_each(newcomers.iter().copied(), clear).await?;
+        // A swap has done that before it wrote its journal.
+        if self.round.journal.is_none() {
+            on_each(newcomers.iter().copied(), async |machine| self.clear_newcomer(machine).await).await?;
+        }
 
         let reserved = self.recorded.borrow().reserved.max(state.generation);
         self.recorded.borrow_mut().reserved = reserved;
@@ -44,6 +44,16 @@ impl<H: Platform> Run<'_, H> {
             .await?;
         }
         self.recorded.replace(Recorded { state: Some(state.clone()), reserved, is_on_majority: true });
+        Ok(())
+    }
+
+    /// A member whose demotion was cut off still has its container, and etcd says what becomes of its data.
+    pub(super) async fn clear_newcomer(&self, machine: &Machine<H>) -> Result<(), Finding> {
+        machine.host.remove(&machine.path("state")).await?;
+        machine.host.remove(&machine.path(JOURNAL_FILE)).await?;
+        if machine.status(Component::Etcd).await?.is_none() {
+            self.set_etcd_data_aside(machine).await?;
+        }
         Ok(())
     }
 

@@ -113,6 +113,9 @@ impl<H: Platform> Run<'_, H> {
 
     async fn begin(&self, keepers: &[String]) -> Result<(), Failure> {
         let Journal { kept, members, .. } = self.journal()?;
+        let is_newcomer = |node: &&String| self.fleet.state().is_some_and(|state| !state.is_holder(node));
+        let newcomers: Vec<_> = keepers.iter().filter(is_newcomer).cloned().collect();
+        self.on(&newcomers, async |machine| self.clear_newcomer(machine).await).await?;
         let begin = async |machine: &Machine<H>| {
             self.write_record(machine, kept).await?;
             machine.host.write(&machine.kept_path(kept, UNFINISHED_FILE), b"").await
@@ -308,9 +311,10 @@ async fn forget<H: Hosts>(machine: &Machine<H>, kept: &str) -> Result<(), Findin
 
 async fn start_again<H: Hosts>(machine: &Machine<H>) -> Result<(), Finding> {
     for component in [Component::Etcd, Component::Snapshots].into_iter().chain(Component::CONTROL_PLANE) {
-        // Docker would refuse to start etcd without its data.
-        let may_start = component != Component::Etcd || machine.has_etcd_data().await?;
-        if may_start && machine.status(component).await?.is_some() {
+        if component == Component::Etcd && !machine.has_etcd_data().await? {
+            // Docker would refuse to start it now, and will start it at the boot that brings its disk back.
+            machine.host.set_restart(&component.container_name(), true).await?;
+        } else if machine.status(component).await?.is_some() {
             machine.resume(component).await?;
         }
     }

@@ -175,9 +175,13 @@ pub async fn why_no_quorum<H: Hosts>(fleet: &Fleet<H>) -> Finding {
             member.status().await.map_or_else(|error| error.detail, |_| "it has no leader".into())
         ));
     }
+    quorum_lost(&seen.join("\n"))
+}
+
+pub fn quorum_lost(evidence: &str) -> Finding {
     Finding::error(Code::EtcdQuorumLost, "etcd has no quorum, and so the API cannot work")
         .component(Component::Etcd.as_str())
-        .evidence(seen.join("\n"))
+        .evidence(evidence)
         .remedy("Bring back most of the etcd hosts and run `keelson up`. If they are lost, run `keelson etcd recover`.")
 }
 

@@ -87,13 +87,14 @@ pub async fn restore<H: Platform>(
     allow: Allow,
     terms: Terms<'_>,
 ) -> Result<(), Failure> {
-    restores::check_members(&fleet.cluster, &fleet.unreachable)?;
+    restores::check_members(&fleet.cluster, fleet.state(), &fleet.unreachable)?;
     // Before the old cluster runs again, whose sidecars could change what `latest` means.
     let snapshot = Box::pin(H::fetch(fleet, source)).await;
     let taken_back = take_back(fleet, false, terms).await?;
     let snapshot = snapshot?;
     fleet.check_orphans_are_of(snapshot.state.as_ref())?;
-    if let Some(state) = &snapshot.state {
+    if let Some(state) = snapshot.state.as_ref().filter(|_| fleet.state().is_none()) {
+        restores::check_members(&fleet.cluster, Some(state), &fleet.unreachable)?;
         Box::pin(fleet.check_no_holder_is_left_out(state)).await?;
     }
     restores::check_old_data_is_kept(&fleet.cluster, &members_with_data(fleet).await?)?;
@@ -125,7 +126,7 @@ pub async fn restore<H: Platform>(
 
 /// Returns to the data that the last restore replaced. It is a restore like any other, so revisions only ever go up.
 pub async fn undo<H: Platform>(fleet: &mut Fleet<H>, terms: Terms<'_>) -> Result<Undone, Failure> {
-    restores::check_members(&fleet.cluster, &fleet.unreachable)?;
+    restores::check_members(&fleet.cluster, fleet.state(), &fleet.unreachable)?;
     let taken_back = take_back(fleet, true, terms).await?;
     let undo = match taken_back.journal.as_ref().and_then(|journal| SwapKind::of_directory(&journal.kept)) {
         Some(SwapKind::Restore) => Undo::AlreadyDone,

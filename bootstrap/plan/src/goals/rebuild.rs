@@ -18,7 +18,7 @@ pub(super) fn stand_still(situation: &Situation) -> Result<Decision, Failure> {
     } else if let Some(wait) = situation.await_election(state) {
         return Ok(wait);
     }
-    restores::check_members(cluster, &seen.unreachable)?;
+    restores::check_members(cluster, Some(state), &seen.unreachable)?;
     let halt = Step::Swap(SwapStep::Halt { nodes: situation.servers(), components: vec![Component::Etcd] });
     Ok(Round {
         plan: Plan { consents: vec![Consent::RebuildQuorum], ..Plan::in_order([halt]) },

@@ -4,6 +4,7 @@
 //! only renaming.
 
 use keelson_core::{Code, Consent, Failure, Finding};
+use keelson_images::SystemImages;
 
 use super::{Decision, Goal, Past, Round, Situation, take_back};
 use crate::restores::{Journal, SwapKind};
@@ -60,8 +61,8 @@ fn forward(swap: &Swap, situation: &Situation) -> Result<Round, Finding> {
         Step::Swap(SwapStep::StartEtcd { revision: journal.revision }),
         Step::Swap(SwapStep::Commit),
     ]);
-    let components = before.map_or_else(Vec::new, |before| unfit_clients(before, &swap.state));
-    if !components.is_empty() {
+    let components = unfit_clients(before, &swap.state);
+    if !components.is_empty() && situation.seen.hosts.values().any(|host| !host.containers.is_empty()) {
         steps.push(Step::Swap(SwapStep::HaltWherePossible {
             nodes: situation.hosts_where(|_| true),
             components,
@@ -80,11 +81,14 @@ fn forward(swap: &Swap, situation: &Situation) -> Result<Round, Finding> {
 }
 
 /// Pods run on without these.
-fn unfit_clients(before: &State, after: &State) -> Vec<Component> {
-    if before.kubernetes_ca != after.kubernetes_ca {
-        // Another cluster's CA would not accept their credentials.
-        vec![Component::Agent, Component::Kubelet, Component::Proxy]
-    } else if after.images.kubernetes < before.images.kubernetes {
+fn unfit_clients(before: Option<&State>, after: &State) -> Vec<Component> {
+    let is_newer = |images: &SystemImages| images.kubernetes > after.images.kubernetes;
+    // Hosts that have lost their state may run anything.
+    let Some(before) = before.filter(|before| before.kubernetes_ca == after.kubernetes_ca) else {
+        // Another CA would not accept their credentials.
+        return vec![Component::Agent, Component::Kubelet, Component::Proxy];
+    };
+    if is_newer(&before.images) || before.upgrading_from.as_ref().is_some_and(is_newer) {
         // They must not be newer than the API servers.
         vec![Component::Kubelet, Component::Proxy]
     } else {

@@ -37,8 +37,17 @@ impl Restores {
 }
 
 /// A member that is left out of a swap would come back with the old data, as a cluster of its own.
-pub fn check_members(cluster: &Cluster, unreachable: &BTreeMap<String, Finding>) -> Result<(), Failure> {
-    let missing = cluster.nodes_with(Role::Etcd).filter_map(|node| unreachable.get(&node.name).cloned());
+/// That is also so for one in `on_record` to which the file gives other roles.
+pub fn check_members(
+    cluster: &Cluster,
+    on_record: Option<&State>,
+    unreachable: &BTreeMap<String, Finding>,
+) -> Result<(), Failure> {
+    let was_member = |name| {
+        on_record.and_then(|state| state.nodes.get(name)).is_some_and(|it| it.roles().contains(&Role::Etcd))
+    };
+    let members = cluster.nodes.iter().filter(|node| node.has(Role::Etcd) || was_member(&node.name));
+    let missing = members.filter_map(|node| unreachable.get(&node.name).cloned());
     let mut findings: Vec<_> = missing.collect();
     if findings.is_empty() {
         return Ok(());
@@ -61,6 +70,7 @@ pub fn check_old_data_is_kept(cluster: &Cluster, with_data: &[String]) -> Result
         return Ok(());
     }
     Err(Finding::error(Code::RestoreNeedsMembers, "this restore would leave no copy of the data that it replaces")
+        .host(&with_data[0])
         .evidence(format!("the data is on {}, and the file gives the etcd role only to others", with_data.join(", ")))
-        .remedy("Leave one of them its etcd role until after the restore. If that data is not needed, move etcd/member away there."))
+        .remedy("Give it its etcd role back until after the restore. If that data is not needed, move etcd/member away there."))
 }

@@ -5,7 +5,7 @@ use keelson_core::{Code, Consent, Finding};
 use keelson_spec::Role;
 
 use super::{Gap, Id, Planner, Step};
-use crate::{Component, EtcdMember, peer_url, quorum};
+use crate::{Component, EtcdMember, HostSeen, peer_url, quorum};
 
 #[derive(Default)]
 pub(super) struct Formed {
@@ -48,7 +48,16 @@ impl<'a> Planner<'a> {
         let established = self.wanted.established;
         let hosts: Vec<_> =
             self.hosts_with(Role::Etcd).filter(|(.., host)| host.has_etcd_data || !established).collect();
-        if hosts.is_empty() {
+        let has_data_in_vain = |(_, _, host): &(&str, _, &HostSeen)| host.is_holder && host.has_etcd_data;
+        if let Some((name, ..)) = self.hosts().find(has_data_in_vain).filter(|_| hosts.is_empty()) {
+            return Err(Finding::error(
+                Code::EtcdQuorumLost,
+                "etcd has no quorum, and the file takes the etcd role from the host with its data",
+            )
+            .host(name)
+            .evidence("a member can hand its data to others only while etcd has quorum")
+            .remedy("Give it its etcd role back for now, and run `keelson up`."));
+        } else if hosts.is_empty() {
             return Err(Finding::error(
                 Code::EtcdQuorumLost,
                 "etcd has no quorum, and no host that answered has its data",

@@ -104,6 +104,9 @@ pub fn plan(wanted: &Wanted, seen: &Seen) -> Result<Plan, Finding> {
     planner.check_upgrade()?;
     planner.prepare_hosts()?;
     let etcd = planner.form_etcd()?;
+    if planner.must_see_api_servers_first() {
+        return Ok(planner.plan);
+    }
     let api = planner.start_api_servers(&etcd);
     if !planner.has_older_api_server() {
         planner.start_nodes(&api, None);
@@ -180,6 +183,17 @@ impl<'a> Planner<'a> {
             Some(seen) if seen.works => Gap::Replace,
             _ => Gap::Start,
         }
+    }
+
+    /// Without quorum no API server works, and each would get its new settings at once. But they come back with etcd,
+    /// and then they can be replaced in turn.
+    fn must_see_api_servers_first(&self) -> bool {
+        let is_stale = |(_, node, host): (&str, &WantedNode, &HostSeen)| {
+            let both =
+                host.containers.get(&Component::ApiServer).zip(node.containers.get(&Component::ApiServer));
+            both.is_some_and(|(seen, wanted)| seen.hash != wanted.hash())
+        };
+        self.wanted.established && self.seen.etcd.members().is_none() && self.hosts().any(is_stale)
     }
 
     /// A kubelet must never be newer than an API server, so none may be left behind.

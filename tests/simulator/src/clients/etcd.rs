@@ -10,7 +10,7 @@ use tokio::time::sleep;
 
 use super::{Broken, Link};
 use crate::World;
-use crate::model::etcd::{Replica, host_of, new_peer};
+use crate::model::etcd::{Damage, Replica, host_of, new_peer};
 use crate::model::pki::Credentials;
 
 const CALL_TIMEOUT: Duration = Duration::from_secs(15);
@@ -115,9 +115,9 @@ impl Calls for SimulatedEtcd {
     }
 
     async fn hash(&self, _: i64) -> Result<Hash, Error> {
-        let hash = |replica: &Replica| Hash {
-            value: replica.damage.map_or(0, |_| replica.member_id as u32 | 1),
-            compacted: 0,
+        let hash = |replica: &Replica| match replica.damage {
+            Some(Damage::Diverged { hash }) => Hash { value: hash, compacted: 0 },
+            Some(Damage::Corrupt) | None => Hash { value: 0, compacted: 0 },
         };
         self.ask(|world| self.connect(world).map(hash)).await
     }

@@ -267,14 +267,16 @@ impl Hosts for Simulated {
     }
 
     fn recovery(&self) -> Result<Option<Recovery>, Finding> {
-        Ok(self.simulation.world().recovery_key.clone())
+        let world = self.simulation.world();
+        Ok(world.recovery_key.clone().filter(|_| !world.is_recovery_key_mislaid))
     }
 
     fn create_recovery(&self, keep: bool) -> Result<Recovery, Finding> {
         let recipient = self.keys.random_hex(8)?;
         let recovery = Recovery { mac_key: Secret::new(recipient.clone()), recipient, confirmed: false };
         if keep {
-            self.simulation.world().recovery_key = Some(recovery.clone());
+            let mut world = self.simulation.world();
+            (world.recovery_key, world.is_recovery_key_mislaid) = (Some(recovery.clone()), false);
         }
         Ok(recovery)
     }

@@ -70,7 +70,7 @@ pub enum Damage {
     /// etcd cannot open the files.
     Corrupt,
     /// It opens them, and they hold other values than the rest have.
-    Diverged,
+    Diverged { hash: u32 },
 }
 
 /// One member's data directory.
@@ -217,6 +217,9 @@ impl World {
         let is_new = |host: &HostId| log.peer_on(*host).is_some_and(|peer| !peer.started);
         let newcomers: Vec<_> = hosts.iter().copied().filter(is_new).collect();
         for host in &hosts {
+            // A new member is sent the leader's database as it is.
+            let blank = self.computer_mut(*host).disk.replica_mut().filter(|replica| replica.log.index == 0);
+            blank.into_iter().for_each(|replica| replica.damage = replica.damage.or(leader.replica.damage));
             self.running_mut(*host, Component::Etcd).into_iter().for_each(|it| it.has_served = true);
         }
         self.quorums.push(Quorum { leader: leader.host, hosts, log });

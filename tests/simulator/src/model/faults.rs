@@ -128,8 +128,9 @@ impl World {
                     .crash(now, "assertion failed: Page expected to be: 217");
             }
             Fault::DivergedMember(host) => {
+                let hash = self.unique() as u32;
                 let replica = self.computer_mut(host).disk.replica_mut().filter(|_| may_destroy)?;
-                replica.damage = replica.damage.or(Some(Damage::Diverged));
+                replica.damage = replica.damage.or(Some(Damage::Diverged { hash }));
             }
             Fault::DamagedState(host) => {
                 let disk = &mut self.computer_mut(host).disk;
@@ -149,7 +150,7 @@ impl World {
                 let quorum = self.serving_users().next()?.quorum;
                 self.store(quorum, |data| data.nodes.remove(&host.to_string()))?;
             }
-            Fault::RecoveryKeyMislaid => self.recovery_key.take().map(drop)?,
+            Fault::RecoveryKeyMislaid => self.is_recovery_key_mislaid = self.recovery_key.is_some(),
             Fault::AddonFails => self.is_addon_failing = true,
         }
         Some(())

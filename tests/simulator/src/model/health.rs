@@ -36,9 +36,8 @@ impl World {
         if members != wanted || !wanted.iter().all(|host| quorum.has_voter_on(*host)) {
             return Err(format!("etcd's members are {members:?}, of which {:?} work", quorum.hosts));
         }
-        let has_diverged =
-            |host: &HostId| self.computer(*host).disk.replica().is_some_and(|it| it.damage.is_some());
-        if members.len() > 1 && members.iter().any(has_diverged) {
+        let damage = |host: &HostId| self.computer(*host).disk.replica().and_then(|it| it.damage);
+        if members.iter().any(|host| damage(host) != damage(&quorum.leader)) {
             return Err("a member holds other data than the rest".to_owned());
         }
         if let Some(stray) = quorum.log.data.nodes.keys().find(|name| cluster.node(name).is_none()) {

@@ -79,6 +79,8 @@ pub struct Vitals {
     /// `None` without quorum.
     voters: Option<usize>,
     has_api: bool,
+    /// One that keeps crashing is no loss.
+    has_lasting_api: bool,
     is_skewed: bool,
 }
 
@@ -164,6 +166,7 @@ impl World {
         Vitals {
             voters: self.quorums.first().map(|quorum| quorum.log.voters().count()),
             has_api: self.serving().next().is_some(),
+            has_lasting_api: self.serving().any(|it| !it.container.spec.is_doomed()),
             is_skewed: self.is_skewed(),
         }
     }
@@ -188,7 +191,7 @@ impl World {
         if before.voters.is_some_and(|voters| voters > 2) && after.voters.is_none() {
             self.violate(Invariant::QuorumAndApiStay, format!("\"{}\" cost etcd its quorum", call()));
         }
-        if before.has_api
+        if before.has_lasting_api
             && !after.has_api
             && after.voters.is_some()
             && self.ledger.control_planes_in_file > 1

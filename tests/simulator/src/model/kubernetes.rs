@@ -49,9 +49,10 @@ impl World {
         HostId::all().filter_map(|host| self.serving_on(host))
     }
 
-    /// Those that users call.
+    /// Those that users call. Nobody has a kubeconfig before the rights are granted.
     pub fn serving_users(&self) -> impl Iterator<Item = Serving<'_>> {
-        self.serving().filter(|server| !server.container.is_outcast)
+        self.serving()
+            .filter(|server| !server.container.is_outcast && self.quorums[server.quorum].log.data.has_access)
     }
 
     /// The quorum behind the API that a host's kubelet reaches: its own server, or else any through its agent.

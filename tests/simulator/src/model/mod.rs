@@ -123,6 +123,7 @@ pub struct World {
     pub snapshots: Vec<Snapshot>,
     pub operator_clock_skew: SignedDuration,
     pub recovery_key: Option<Recovery>,
+    pub is_recovery_key_mislaid: bool,
     pub is_addon_failing: bool,
     /// Given during the command that runs now.
     pub consents: Vec<Consent>,
@@ -146,6 +147,7 @@ impl World {
             snapshots: Vec::new(),
             operator_clock_skew: SignedDuration::ZERO,
             recovery_key: None,
+            is_recovery_key_mislaid: false,
             is_addon_failing: false,
             consents: Vec::new(),
             ledger: Ledger::default(),

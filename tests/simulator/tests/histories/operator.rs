@@ -81,22 +81,22 @@ impl Operator {
     }
 
     /// Hosts that show no trace of the cluster would rightly get a new one.
-    pub fn shows_no_cluster(&self) -> bool {
+    fn shows_no_cluster(&self, file: &File) -> bool {
         let world = self.simulation.world();
         let shows_it = |host: &HostId| {
             let computer = world.computer(*host);
             computer.answers_operator() && !(computer.containers.is_empty() && computer.state().is_none())
         };
-        world.ledger.is_established() && !self.file.nodes.keys().any(shows_it)
+        world.ledger.is_established() && !file.nodes.keys().any(shows_it)
     }
 
     pub async fn run(&mut self, command: Command, strikes: &[Timed]) -> Ending {
         let command = match command {
-            Command::Up if self.shows_no_cluster() => Command::Restore(Source::Latest),
+            Command::Up if self.shows_no_cluster(&self.file) => Command::Restore(Source::Latest),
             other => other,
         };
         // Onto such hosts a restore makes a copy, as in a drill. The operator means it only if the rest are gone.
-        if matches!(command, Command::Restore(_)) && self.shows_no_cluster() {
+        if matches!(command, Command::Restore(_)) && self.shows_no_cluster(&self.file) {
             let others = HostId::all().filter(|host| !self.file.nodes.contains_key(host));
             others.for_each(|host| self.simulation.world().rebuild(host));
         }
@@ -127,7 +127,8 @@ impl Operator {
         let (first, stale) = (invocation(command, file, true), self.stale.clone());
         let second = async {
             simulation.second_operator.notified().await;
-            let outcome = invocation(Command::Up, &stale, false).run().await;
+            let command = if self.shows_no_cluster(&stale) { Command::Status } else { Command::Up };
+            let outcome = invocation(command, &stale, false).run().await;
             simulation.tell(|| format!("    the second operator's `up`: {}", describe(&outcome)));
             std::future::pending().await
         };

@@ -17,16 +17,20 @@ enum Advice {
     MoveDataAway(HostId),
     ClearHost(HostId),
     PutBack(HostId),
+    FindRecoveryKey,
 }
 
 fn advice_in(finding: &Finding) -> Vec<Advice> {
     let remedy = &finding.remedy;
     let version =
         remedy.split_once("kubernetes_version: ").and_then(|(_, rest)| rest.split('.').nth(1)?.parse().ok());
-    let host = finding.host.as_deref().and_then(HostId::named);
+    let last_in_evidence = || finding.evidence.lines().last()?.split(':').next();
+    let host = finding.host.as_deref().or_else(last_in_evidence).and_then(HostId::named);
     let phrases = [
         ("kubernetes_version: ", version.map(Advice::SetVersion)),
         ("Put it back in the file", host.map(Advice::PutBack)),
+        ("Give it its etcd role back", host.map(Advice::PutBack)),
+        ("put its recovery.key beside", Some(Advice::FindRecoveryKey)),
         ("`keelson up`", Some(Advice::Run(Command::Up))),
         ("`keelson cert rotate --ca`", Some(Advice::Run(Command::RotateCa))),
         ("`keelson etcd recover`", Some(Advice::Run(Command::Recover))),
@@ -123,6 +127,7 @@ impl Operator {
             Advice::MoveStateAway(host) => world.move_away(host, "state/state.json"),
             Advice::MoveDataAway(host) => world.move_away(host, "etcd/member"),
             Advice::ClearHost(host) => world.rebuild(host),
+            Advice::FindRecoveryKey => world.is_recovery_key_mislaid = false,
             Advice::PutBack(host) => drop(self.file.nodes.insert(host, ALL)),
         }
         self.simulation.tell(|| format!("The operator follows the remedy: {advice:?}."));
