@@ -144,7 +144,7 @@ impl fmt::Display for Consent {
                 )
             }
             Self::TakeBackRestore => {
-                f.write_str("put the old data back first, since an earlier restore was cut off")
+                f.write_str("put the old data back first, since an earlier restore was cut off, and set aside what was written since")
             }
             Self::RebuildQuorum => f.write_str(
                 "rebuild etcd from its most advanced survivor, losing writes that only lost or damaged members had",

@@ -111,7 +111,8 @@ async fn containers<H: Hosts>(fleet: &Fleet<H>, machine: &Machine<H>, state: &St
         (false, before.hash(), Some(&*state.cluster_id))
     );
 
-    let traits = [(machine.name().to_owned(), HostTraits::default())].into();
+    let traits = HostTraits { can_lower_oom_score: machine.facts.cap_sys_resource, ..HostTraits::default() };
+    let traits = [(machine.name().to_owned(), traits)].into();
     let wanted = Wanted::render(&fleet.cluster, state, &traits).expect("containers");
     let sound = &wanted.nodes[machine.name()].containers[&Component::Scheduler];
     let directory = &machine.path(&format!("components/kube-scheduler/{}", before.hash()));

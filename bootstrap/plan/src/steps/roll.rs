@@ -41,7 +41,9 @@ impl<'a> Planner<'a> {
             [control, others].map(|hosts| hosts.into_iter().map(|(name, ..)| name).collect::<Vec<_>>());
         // However the strategy counts, one API server stays. One whose replacement was cut off has to be back first.
         let is_serving = |name: &&str| {
-            self.works(name, Component::ApiServer)
+            let server =
+                self.seen.hosts.get(*name).and_then(|host| host.containers.get(&Component::ApiServer));
+            server.is_some_and(|it| it.works && !it.unsettled)
                 || self.started.contains_key(&(*name, Component::ApiServer))
         };
         control.sort_by_key(is_serving);

@@ -185,7 +185,11 @@ impl Host for SimulatedHost {
     }
 
     async fn rename(&self, from: &str, to: &str) -> Result<(), Finding> {
-        let rename = |world: &mut World| Ok(world.computer_mut(self.id()).disk.rename(from, to)?);
+        let rename = |world: &mut World| {
+            world.computer_mut(self.id()).disk.rename(from, to)?;
+            world.note_data_moved(self.id());
+            Ok(())
+        };
         self.change(|| format!("rename {from} to {to}"), |world| self.keeping_data(world, rename)).await
     }
 

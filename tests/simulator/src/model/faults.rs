@@ -213,7 +213,7 @@ impl World {
         *computer = Computer { connection_epoch: computer.connection_epoch, ..Computer::default() };
     }
 
-    fn has_snapshot_of_cluster(&self) -> bool {
+    pub fn has_snapshot_of_cluster(&self) -> bool {
         self.snapshots
             .iter()
             .any(|snapshot| Some(&snapshot.state.cluster_id) == self.ledger.cluster_id.as_ref())

@@ -43,6 +43,7 @@ pub struct Ledger {
     pub cluster_id: Option<String>,
     /// The etcd that they were last served from.
     etcd_id: Option<u64>,
+    earlier_etcd_id: Option<u64>,
     acknowledged: Vec<u64>,
     /// The etcd clusters that agreed restores have staged.
     agreed_etcd_ids: BTreeSet<u64>,
@@ -125,7 +126,7 @@ impl World {
         let Some((_, first)) = servers.first() else { return };
         let log = self.quorums[0].log.clone();
         if self.ledger.etcd_id.is_none() || self.ledger.agreed_etcd_ids.remove(&log.cluster_id) {
-            self.ledger.etcd_id = Some(log.cluster_id);
+            self.ledger.earlier_etcd_id = self.ledger.etcd_id.replace(log.cluster_id);
             self.ledger.acknowledged.clone_from(&log.data.writes);
             self.ledger.cluster_id = first.labels.get(keelson_cluster::hosts::CLUSTER_LABEL).cloned();
         }
@@ -294,6 +295,17 @@ impl World {
                 Invariant::NoWriteIsLost,
                 "the rebuilt etcd lacks a write that a survivor has".to_owned(),
             );
+        }
+    }
+
+    /// An API server that was away during a swap may serve its data before that is taken back, as was agreed.
+    pub fn note_data_moved(&mut self, host: HostId) {
+        let in_place = self.computer(host).disk.replica().map(|replica| replica.log.cluster_id);
+        if in_place != self.ledger.etcd_id
+            && in_place == self.ledger.earlier_etcd_id
+            && self.may_stop_everything()
+        {
+            self.ledger.agreed_etcd_ids.extend(in_place);
         }
     }
 

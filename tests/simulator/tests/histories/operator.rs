@@ -91,6 +91,9 @@ impl Operator {
     }
 
     pub async fn run(&mut self, command: Command, strikes: &[Timed]) -> Ending {
+        if self.shows_no_cluster(&self.file) && !self.simulation.world().has_snapshot_of_cluster() {
+            self.file = self.applied.clone();
+        }
         let command = match command {
             Command::Up if self.shows_no_cluster(&self.file) => Command::Restore(Source::Latest),
             other => other,
