@@ -104,7 +104,7 @@ pub fn plan(wanted: &Wanted, seen: &Seen) -> Result<Plan, Finding> {
     planner.check_upgrade()?;
     planner.prepare_hosts()?;
     let etcd = planner.form_etcd()?;
-    if planner.must_see_api_servers_first() {
+    if planner.must_see_api_servers_first() || planner.clear_way_for_older_api_server(&etcd) {
         return Ok(planner.plan);
     }
     let api = planner.start_api_servers(&etcd);

@@ -5,9 +5,12 @@ use keelson_spec::Role;
 
 use super::membership::Formed;
 use super::startup::Api;
-use super::{Gap, Id, Planner, Step};
+use super::{Gap, Id, Planner, Step, SwapStep};
 use crate::state::holds_state;
 use crate::{Component, VersionChange, peer_url, quorum};
+
+/// They must not be newer than any API server.
+const CLIENTS: [Component; 2] = [Component::Kubelet, Component::Proxy];
 
 impl<'a> Planner<'a> {
     /// etcd, the control plane, its nodes, and then the other nodes. Gives the task that ends the roll,
@@ -53,9 +56,8 @@ impl<'a> Planner<'a> {
         let mut control_plane = Component::CONTROL_PLANE;
         // No client may be newer than an API server, so on the way back the clients go first.
         if self.wanted.version_change == Some(VersionChange::Downgrade) {
-            let clients = [Component::Kubelet, Component::Proxy];
-            last = self.replace(&others, &clients, workers_at_once, last);
-            last = self.replace(&control, &clients, at_once, last);
+            last = self.replace(&others, &CLIENTS, workers_at_once, last);
+            last = self.replace(&control, &CLIENTS, at_once, last);
             control_plane.reverse();
         }
         last = self.replace(&control, &control_plane, at_once, last);
@@ -73,6 +75,29 @@ impl<'a> Planner<'a> {
             }
         }
         self.plan.held_back.is_empty().then_some(last)
+    }
+
+    /// On the way back to an earlier version, an API server that is down or new would start ahead of the roll. So a plan
+    /// of its own takes the clients back first, and stops those that have no server to report to. True if this is one.
+    pub(super) fn clear_way_for_older_api_server(&mut self, etcd: &Formed) -> bool {
+        let is_starting = |name: &str| self.gap(name, Component::ApiServer) == Gap::Start;
+        let has_stale_client =
+            |name: &&'a str| CLIENTS.iter().any(|it| self.is_stale(name, *it) && self.works(name, *it));
+        let stale: Vec<_> = self.hosts().map(|(name, ..)| name).filter(has_stale_client).collect();
+        let is_downgrade = self.wanted.version_change == Some(VersionChange::Downgrade);
+        if !is_downgrade || stale.is_empty() || !self.hosts().any(|(name, ..)| is_starting(name)) {
+            return false;
+        }
+        let (stranded, served): (Vec<_>, Vec<_>) =
+            stale.iter().partition(|name| self.seen.api.is_none() || is_starting(name));
+        let prepared: Vec<_> = stale.iter().flat_map(|name| self.prepared(name)).collect();
+        let mut last = self.gather([prepared, etcd.changes.clone()].concat());
+        if !stranded.is_empty() {
+            let nodes = stranded.into_iter().map(str::to_owned).collect();
+            last = self.add(Step::Swap(SwapStep::Halt { nodes, components: CLIENTS.into() }), [last], &[]);
+        }
+        self.replace(&served, &CLIENTS, self.wanted.upgrade.workers.of(served.len()).max(1), last);
+        true
     }
 
     /// Before the roll, after which the API servers refuse these nodes' kubelets; and after new nodes can take their pods.

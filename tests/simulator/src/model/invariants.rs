@@ -8,7 +8,7 @@ use keelson_images::KubernetesVersion;
 use keelson_plan::Component;
 
 use super::disk::Disk;
-use super::etcd::{Damage, Replica};
+use super::etcd::{Damage, Quorum, Replica};
 use super::kubernetes::Data;
 use super::{HostId, World};
 
@@ -77,8 +77,9 @@ impl Ledger {
 
 /// What a call must not take away.
 pub struct Vitals {
-    /// `None` without quorum.
-    voters: Option<usize>,
+    has_quorum: bool,
+    /// Of three voters or more, without those that keep crashing.
+    has_quorum_to_keep: bool,
     has_api: bool,
     /// One that keeps crashing is no loss.
     has_lasting_api: bool,
@@ -164,9 +165,21 @@ impl World {
     }
 
     pub fn vitals(&self) -> Vitals {
+        let is_lasting =
+            |host: &HostId| self.up(*host, Component::Etcd).is_some_and(|it| !it.spec.is_doomed());
+        let is_worth_keeping = |quorum: &Quorum| {
+            let lasting =
+                quorum.hosts.iter().filter(|host| quorum.has_voter_on(**host) && is_lasting(host)).count();
+            quorum.log.voters().count() > 2 && lasting * 2 > quorum.log.voters().count()
+        };
+        let awaits_lone_member = |host| {
+            let servers = self.up(host, Component::ApiServer).map(|it| it.spec.etcd_servers.as_slice());
+            matches!(servers, Some([lone]) if self.up(*lone, Component::Etcd).is_none())
+        };
         Vitals {
-            voters: self.quorums.first().map(|quorum| quorum.log.voters().count()),
-            has_api: self.serving().next().is_some(),
+            has_quorum: !self.quorums.is_empty(),
+            has_quorum_to_keep: self.quorums.iter().any(is_worth_keeping),
+            has_api: self.serving().next().is_some() || HostId::all().any(awaits_lone_member),
             has_lasting_api: self.serving().any(|it| !it.container.spec.is_doomed()),
             is_skewed: self.is_skewed(),
         }
@@ -189,12 +202,12 @@ impl World {
         if self.may_stop_everything() {
             return;
         }
-        if before.voters.is_some_and(|voters| voters > 2) && after.voters.is_none() {
+        if before.has_quorum_to_keep && !after.has_quorum {
             self.violate(Invariant::QuorumAndApiStay, format!("\"{}\" cost etcd its quorum", call()));
         }
         if before.has_lasting_api
             && !after.has_api
-            && after.voters.is_some()
+            && after.has_quorum
             && self.ledger.control_planes_in_file > 1
         {
             self.violate(
