@@ -141,7 +141,7 @@ async fn containers<H: Hosts>(fleet: &Fleet<H>, machine: &Machine<H>, state: &St
     assert_eq!([host.stop(name, 0).await, host.remove(&required).await], [Ok(()), Ok(())]);
     assert!(host.start(name).await.is_err(), "it lacks the directory that it requires");
     let refused = status(machine, name).await;
-    assert!(!refused.running && !refused.restarting && !refused.error.is_empty(), "{refused:?}");
+    assert!(!refused.running && !refused.restarting && refused.error.is_empty(), "{refused:?}");
 
     assert_eq!([host.delete(name).await, host.rename_container(aside, name).await], [Ok(()), Ok(())]);
     assert_eq!(host.start(name).await, Ok(()));

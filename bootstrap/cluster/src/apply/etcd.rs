@@ -26,7 +26,10 @@ impl<H: Platform> Run<'_, H> {
         let machine = self.fleet.machine(node)?;
         let url = self.wanted()?.nodes.get(node).map(|wanted| peer_url(wanted.address)).unwrap_or_default();
         let members = self.members(node).await?;
-        if !members.iter().any(|member| member.peer_url == url) {
+        // A voter that has never run has no data. What lies there is of a first run that had other founders.
+        let may_have_own_data =
+            |member: &EtcdMember| member.peer_url == url && (member.started || member.learner);
+        if !members.iter().any(may_have_own_data) {
             self.check_holds_no_member(node, &members).await?;
             self.set_etcd_data_aside(machine).await?;
         }

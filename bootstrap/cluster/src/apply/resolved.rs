@@ -69,7 +69,8 @@ impl<H: Platform> Run<'_, H> {
             && components::crash(self.fleet, machine, component, i64::MAX).await?.is_none()
             // The lease may be an earlier kubelet's.
             && (component != Component::Kubelet || nodes::is_well(self.fleet, node).await);
-        if works {
+        // A previous container is left to the next plan, which sees whether its successor stays up.
+        if works && machine.previous(component).await?.is_none() {
             machine.tidy(component, Some(&container.hash())).await?;
         }
         Ok(works)

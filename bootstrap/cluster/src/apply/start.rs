@@ -37,6 +37,7 @@ impl<H: Platform> Run<'_, H> {
             self.await_head_start().await?;
         }
         let has_stand_in = keep_stand_in(machine, container).await?;
+        let has_previous = has_stand_in || machine.previous(component).await?.is_some();
         let health = match self.ensure(machine, container).await {
             Ok(before) => self.await_health(machine, container, &before).await,
             Err(not_started) => Err(not_started),
@@ -45,7 +46,7 @@ impl<H: Platform> Run<'_, H> {
             self.end_head_start(health.clone());
         }
         let health = match health {
-            Ok(()) if has_stand_in => self.await_settled(machine, &[component]).await,
+            Ok(()) if has_previous => self.await_settled(machine, &[component]).await,
             other => other,
         };
         match health {

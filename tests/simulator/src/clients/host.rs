@@ -275,14 +275,7 @@ impl Host for SimulatedHost {
     }
 
     async fn start(&self, name: &str) -> Result<(), Finding> {
-        let start = |world: &mut World| match world.computer_mut(self.id()).containers.get_mut(name) {
-            Some(container) if container.process != Process::Stopped => Ok(()),
-            found => {
-                found.into_iter().for_each(|container| container.restarts = 0);
-                world.launch(self.id(), name)
-            }
-        };
-        self.change(|| format!("start {name}"), start).await
+        self.change(|| format!("start {name}"), |world| world.start_by_hand(self.id(), name)).await
     }
 
     async fn stop(&self, name: &str, _: i32) -> Result<(), Finding> {

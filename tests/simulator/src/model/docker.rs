@@ -8,6 +8,7 @@ use keelson_cluster::hosts::NewContainer;
 use keelson_images::KubernetesVersion;
 use keelson_plan::{Component, ENCRYPTION_FILE};
 
+use super::disk::Disk;
 use super::pki::Credentials;
 use super::{HostId, World};
 
@@ -74,6 +75,11 @@ impl Spec {
 
     pub fn variable(&self, name: &str) -> Option<&str> {
         self.env.iter().find_map(|entry| entry.strip_prefix(name)?.strip_prefix('='))
+    }
+
+    fn check_mounts(&self, disk: &Disk) -> Result<(), String> {
+        let missing = self.required_directory.as_ref().filter(|path| !disk.exists(path));
+        missing.map_or(Ok(()), |path| Err(format!("bind source path does not exist: {path}")))
     }
 
     pub fn is_doomed(&self) -> bool {
@@ -151,13 +157,23 @@ impl Container {
 }
 
 impl World {
-    /// Starts a container's program. The error is Docker's own.
-    pub fn launch(&mut self, host: HostId, name: &str) -> Result<(), String> {
+    /// The error is Docker's own. It keeps none with the container, as it does for a start of its own.
+    pub fn start_by_hand(&mut self, host: HostId, name: &str) -> Result<(), String> {
+        let computer = self.computer_mut(host);
+        let container =
+            computer.containers.get_mut(name).ok_or_else(|| format!("No such container: {name}"))?;
+        if container.process == Process::Stopped {
+            container.spec.check_mounts(&computer.disk)?;
+            container.restarts = 0;
+            self.launch(host, name);
+        }
+        Ok(())
+    }
+
+    fn launch(&mut self, host: HostId, name: &str) {
         let (now, computer) = (self.elapsed, self.computer(host));
-        let spec =
-            computer.containers.get(name).ok_or_else(|| format!("No such container: {name}"))?.spec.clone();
-        let missing = spec.required_directory.as_ref().filter(|path| !computer.disk.exists(path));
-        let refusal = missing.map(|path| format!("bind source path does not exist: {path}"));
+        let spec = computer.containers[name].spec.clone();
+        let refusal = spec.check_mounts(&computer.disk).err();
         let outcome = if refusal.is_some() {
             Ok(())
         } else if spec.has_unknown_flag {
@@ -172,18 +188,13 @@ impl World {
             Ok(())
         };
         let container = self.computer_mut(host).containers.get_mut(name).expect("it was found above");
-        container.error = refusal.clone().unwrap_or_default();
-        container.has_served = false;
-        match (refusal, outcome) {
-            (Some(refusal), _) => {
-                container.process = Process::Stopped;
-                return Err(refusal);
-            }
-            (None, Ok(())) => container.process = Process::Running { since: now },
-            (None, Err(last_words)) => container.crash(now, last_words),
+        (container.was_started, container.has_served) = (true, false);
+        match outcome {
+            _ if refusal.is_some() => container.process = Process::Stopped,
+            Ok(()) => container.process = Process::Running { since: now },
+            Err(last_words) => container.crash(now, last_words),
         }
-        container.was_started = true;
-        Ok(())
+        container.error = refusal.unwrap_or_default();
     }
 
     pub(super) fn supervise_containers(&mut self) {
@@ -215,10 +226,7 @@ impl World {
     }
 
     fn launch_all(&mut self, host: HostId, names: Vec<String>) {
-        for name in names {
-            // Docker keeps the reason with the container.
-            let _ = self.launch(host, &name);
-        }
+        names.iter().for_each(|name| self.launch(host, name));
     }
 
     pub(super) fn running_mut(&mut self, host: HostId, component: Component) -> Option<&mut Container> {

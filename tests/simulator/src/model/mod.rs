@@ -96,6 +96,14 @@ impl Computer {
         self.containers.values().find(|it| it.spec.component == component && it.running_since().is_some())
     }
 
+    pub fn has_state(&self) -> bool {
+        self.disk.exists(STATE_FILE)
+    }
+
+    pub fn is_lying(&self) -> bool {
+        self.disk.replica().is_some_and(|replica| replica.log.data.is_forged)
+    }
+
     pub fn state(&self) -> Option<State> {
         State::parse(self.disk.read(STATE_FILE)?).ok()
     }

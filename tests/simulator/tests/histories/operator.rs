@@ -85,12 +85,23 @@ impl Operator {
         let world = self.simulation.world();
         let shows_it = |host: &HostId| {
             let computer = world.computer(*host);
-            computer.answers_operator() && !(computer.containers.is_empty() && computer.state().is_none())
+            computer.answers_operator() && !(computer.containers.is_empty() && !computer.has_state())
         };
         world.ledger.is_established() && !file.nodes.keys().any(shows_it)
     }
 
+    /// A file that names no other holder makes the worker the control plane, by the operator's own word.
+    fn rebuild_liars_that_alone_would_hold_the_state(&self) {
+        let mut world = self.simulation.world();
+        let with_state: Vec<_> =
+            self.file.holders().filter(|host| world.computer(*host).has_state()).collect();
+        if with_state.iter().all(|host| world.computer(*host).is_lying()) {
+            with_state.into_iter().for_each(|host| world.rebuild(host));
+        }
+    }
+
     pub async fn run(&mut self, command: Command, strikes: &[Timed]) -> Ending {
+        self.rebuild_liars_that_alone_would_hold_the_state();
         if self.shows_no_cluster(&self.file) && !self.simulation.world().has_snapshot_of_cluster() {
             self.file = self.applied.clone();
         }
@@ -207,6 +218,8 @@ impl Operator {
         }
         if !matches!(ending, Ending::Succeeded) {
             self.heal();
+            // As the refusal says, once too few hosts are left to show whose they are.
+            self.simulation.world().is_recovery_key_mislaid = false;
             let is_lost = |host: &HostId| self.simulation.world().computer(*host).is_lost;
             let has_lost_host = self.file.nodes.keys().any(is_lost);
             ending = self.run(Command::Remove, &[]).await;
