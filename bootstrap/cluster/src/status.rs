@@ -5,7 +5,8 @@ use std::collections::BTreeMap;
 use k8s_openapi::api::core::v1;
 use keelson_backup::MOST_LAG;
 use keelson_core::{Code, Failure, Finding};
-use keelson_plan::{Component, HostSeen, State};
+use keelson_plan::goals::AddonScope;
+use keelson_plan::{ApiSeen, Component, HostSeen, State};
 use keelson_spec::Node;
 use kube::ResourceExt;
 use serde::Serialize;
@@ -13,7 +14,7 @@ use serde::Serialize;
 use crate::health::components::{Patience, stays_up};
 use crate::health::etcd::{self, EtcdView};
 use crate::health::{api, certificates, network, nodes};
-use crate::hosts::{Api, Host, Hosts};
+use crate::hosts::{Api, Host, Hosts, Platform};
 use crate::preflight::SNAPSHOTS_PORT;
 use crate::{Fleet, Machine, each, observe, recovery_key};
 
@@ -51,7 +52,7 @@ struct HostLook {
     seen: Option<HostSeen>,
 }
 
-pub async fn status<H: Hosts>(fleet: &Fleet<H>) -> Result<Status, Failure> {
+pub async fn status<H: Platform>(fleet: &Fleet<H>) -> Result<Status, Failure> {
     let state = fleet.standing()?;
     let listed = async { fleet.api().await?.nodes().await.map_err(|error| error.finding("list the Nodes")) };
     let hosts = each(
@@ -86,7 +87,16 @@ pub async fn status<H: Hosts>(fleet: &Fleet<H>) -> Result<Status, Failure> {
     }
     let of_etcd = Box::pin(etcd_findings(fleet, &view, &findings)).await;
     findings.extend(of_etcd);
-    findings.extend(keelson_plan::drift(&fleet.cluster, state, &seen));
+    let mut in_api = None;
+    if let Some(objects) = &objects {
+        let nodes = objects.iter().map(|(name, node)| (name.clone(), observe::marks(node))).collect();
+        let addon_changes = Box::pin(addon_changes(fleet, state)).await.unwrap_or_else(|unknown| {
+            findings.push(unknown);
+            Vec::new()
+        });
+        in_api = Some(ApiSeen { nodes, addon_changes, ..ApiSeen::default() });
+    }
+    findings.extend(keelson_plan::drift(&fleet.cluster, state, &seen, in_api.as_ref()));
     findings
         .extend(certificates::expiry(state, fleet.now()).into_iter().chain(recovery_key::reminder(state)));
     findings.extend(state.exposed_keys().into_iter().chain(rotation_under_way(state)));
@@ -107,6 +117,16 @@ pub async fn status<H: Hosts>(fleet: &Fleet<H>) -> Result<Status, Failure> {
         nodes,
         findings,
     })
+}
+
+/// A monitor may have the cluster file without the addons' files, and that is no fault of the cluster.
+async fn addon_changes<H: Platform>(fleet: &Fleet<H>, state: &State) -> Result<Vec<String>, Finding> {
+    let changes = H::addon_changes(fleet, state, AddonScope::All).await.map_err(|failure| {
+        Finding::warning(Code::AddonsDiffer, "the addons could not be compared with the file's")
+            .evidence(failure.to_string())
+            .remedy("Run `keelson up --dry-run` beside the addons' files.")
+    })?;
+    Ok(changes.into_iter().map(|change| change.description).collect())
 }
 
 /// `object` is `None` while no API server can say.

@@ -3,14 +3,20 @@
 use std::collections::BTreeMap;
 
 use keelson_core::{Code, Finding};
-use keelson_spec::Cluster;
+use keelson_spec::{Cluster, Node};
 
-use crate::{HostSeen, State, Wanted};
+use crate::labels::Marks;
+use crate::{ApiSeen, HostSeen, State, Wanted};
 
 const MOST_SHOWN: usize = 10;
 
-/// `hosts` are those that answered.
-pub fn drift(cluster: &Cluster, state: &State, hosts: &BTreeMap<String, HostSeen>) -> Option<Finding> {
+/// `hosts` are those that answered, and `api` is `None` while no API server does.
+pub fn drift(
+    cluster: &Cluster,
+    state: &State,
+    hosts: &BTreeMap<String, HostSeen>,
+    api: Option<&ApiSeen>,
+) -> Option<Finding> {
     let mut differences = from_state(cluster, state);
     if differences.is_empty() {
         let traits = hosts.iter().map(|(name, host)| (name.clone(), host.traits.clone())).collect();
@@ -21,6 +27,7 @@ pub fn drift(cluster: &Cluster, state: &State, hosts: &BTreeMap<String, HostSeen
             Err(finding) => vec![finding.message],
         };
     }
+    differences.extend(api.into_iter().flat_map(|api| from_api(cluster, api)));
     let more = differences.len().saturating_sub(MOST_SHOWN);
     differences.truncate(MOST_SHOWN);
     differences.extend((more > 0).then(|| format!("and {more} more")));
@@ -56,6 +63,15 @@ fn from_state(cluster: &Cluster, state: &State) -> Vec<String> {
         );
     }
     differences
+}
+
+fn from_api(cluster: &Cluster, api: &ApiSeen) -> Vec<String> {
+    let differs = |node: &&Node| {
+        api.nodes.get(&node.name).is_some_and(|marks| marks.following(&Marks::wanted(node)) != *marks)
+    };
+    let nodes =
+        cluster.nodes.iter().filter(differs).map(|node| format!("{} has other labels or taints", node.name));
+    nodes.chain(api.addon_changes.iter().map(|change| format!("`up` would {change}"))).collect()
 }
 
 /// One that is absent has a finding of its own.

@@ -52,6 +52,13 @@ fn real_hosts_keep_the_contract_and_damage_has_a_way_out() {
     });
     lab.step(&a.up(&file).stderr);
 
+    lab.check("status says that a label or an addon is not applied", || {
+        let addon = "addons: '{apiVersion: v1, kind: ConfigMap, metadata: {name: a, namespace: default}}'\n";
+        a.write("more.yml", file.replace("node3,", "node3, labels: {rack: r1},") + addon);
+        let differing = a.keelson("status --config more.yml");
+        differing.exits(1).mentions("node3 has other labels").mentions("`up` would install addon");
+    });
+
     lab.check("a deleted Node comes back as its kubelet would register it", || {
         let registration = "get node node2 -o jsonpath='{.metadata.labels} {.spec.podCIDR} {.spec.taints}'";
         let before = a.kubectl(registration);

@@ -68,6 +68,33 @@ pub fn stores(fleet: &Fleet) -> Result<Vec<Destination>, Finding> {
     Ok(on_hosts.chain(bucket).collect())
 }
 
+/// Where a manual save goes: to `chosen`, or else to the cluster's stores. All but the hosts' own directories are away
+/// from the hosts, or may be, and so are encrypted.
+pub fn destinations(
+    fleet: &Fleet,
+    state: &State,
+    chosen: Vec<Destination>,
+    more_recipients: &[String],
+) -> Result<Vec<Destination>, Failure> {
+    let recipients = recipients(&fleet.cluster, state, more_recipients).map_err(Failure::bad_input)?;
+    let is_chosen = !chosen.is_empty();
+    let mut destinations = if is_chosen { chosen } else { reachable_stores(fleet)? };
+    for destination in destinations.iter_mut().filter(|to| is_chosen || to.store.is_shared()) {
+        destination.recipients = recipients.clone();
+    }
+    Ok(destinations)
+}
+
+/// [`stores`], with a warning for each that is out of reach. Fails if all are.
+pub fn reachable_stores(fleet: &Fleet) -> Result<Vec<Destination>, Failure> {
+    let (destinations, missing) = (stores(fleet)?, stores_out_of_reach(fleet));
+    if destinations.is_empty() {
+        return Err(missing.into());
+    }
+    missing.into_iter().for_each(|finding| fleet.events.warn(finding));
+    Ok(destinations)
+}
+
 /// Why some etcd hosts' directories are not among [`stores`].
 pub fn stores_out_of_reach(fleet: &Fleet) -> Vec<Finding> {
     fleet

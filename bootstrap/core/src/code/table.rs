@@ -964,7 +964,7 @@ codes! {
             "A signal stopped the command.",
             "Run it again.";
         RestoreNeedsMembers = "restore-needs-members",
-            "An etcd host of the file does not answer, or none of them has the data that the restore would replace.",
+            "An etcd host of the file does not answer, none of them has the data that the restore would replace, or the file leaves out the host with the state.",
             "Bring the host back or take it out of the file; keep one member that has the data.";
         RestoreNoSpace = "restore-no-space",
             "A member has no room for the new data beside the old.",
@@ -1006,7 +1006,7 @@ codes! {
             "The stores hold later revisions, and no usable snapshot, or not the named one, leads to them.",
             "Start from the snapshot that it names, add a store, or give the `--revision` that it names.";
         AddonsDiffer = "addons-differ",
-            "Warning: a restore left the addons as the snapshot has them, and the file has others.",
+            "Warning: a restore left the addons as the snapshot has them, and the file has others; or `status` could not read the file's.",
             "Take out of the file what the restore was to undo, and run `up`.";
         DeletionInGap = "deletion-in-gap",
             "The object's deletion began, or may have begun, where no changes are recorded.",

@@ -40,6 +40,15 @@ impl World {
         if members.iter().any(|host| damage(host) != damage(&quorum.leader)) {
             return Err("a member holds other data than the rest".to_owned());
         }
+        if !quorum
+            .log
+            .data
+            .addons
+            .zip(cluster.kubernetes_version)
+            .is_some_and(|(applied, asked)| asked.is_met_by(applied))
+        {
+            return Err("the addons are not applied".to_owned());
+        }
         if let Some(stray) = quorum.log.data.nodes.keys().find(|name| cluster.node(name).is_none()) {
             return Err(format!("the Node {stray} is not in the file"));
         }

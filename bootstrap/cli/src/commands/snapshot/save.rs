@@ -7,7 +7,7 @@ use keelson_core::{Code, Failure, Finding, units};
 use keelson_format::{Included, Recipients, read_included};
 use serde_json::json;
 
-use super::stores::{S3Flags, Stores};
+use super::stores::S3Flags;
 use super::{stop_on_signal, usage};
 use crate::commands::etcd::EtcdFlags;
 use crate::commands::fleet;
@@ -152,19 +152,11 @@ async fn take_of_cluster(
     if flags.cluster_id.is_some() {
         return Err(usage("--cluster-id is for another etcd", "this cluster has an id", "Leave it out."));
     }
-    let mut destinations = flags.s3.open(&flags.to, mounts::check_output, session)?;
+    let chosen = flags.s3.open(&flags.to, mounts::check_output, session)?;
     Recipients::parse(&flags.recipient).map_err(Failure::bad_input)?;
     let fleet = fleet::open_with(session, Access::Read, Vec::new()).await?;
     let state = fleet.standing()?;
-    if destinations.is_empty() {
-        destinations = Stores::of_fleet(&fleet)?.destinations;
-    }
-    let recipients =
-        snapshots::recipients(&fleet.cluster, state, &flags.recipient).map_err(Failure::bad_input)?;
-    // All but the hosts' own directories are away from the hosts, or may be.
-    for destination in destinations.iter_mut().filter(|to| !flags.to.is_empty() || to.store.is_shared()) {
-        destination.recipients = recipients.clone();
-    }
+    let destinations = snapshots::destinations(&fleet, state, chosen, &flags.recipient)?;
     let request = snapshots::request_for(state, request);
     let saved = save(&fleet.etcd_connection(), &request, &destinations, &fleet.events).await;
     fleet.close().await;

@@ -43,11 +43,8 @@ impl S3Flags {
     pub fn settings(&self, address: &Address, session: &Session) -> Result<S3Settings, Failure> {
         let Address::S3 { bucket, .. } = address else { return Ok(S3Settings::default()) };
         let cluster = session.read_config().ok().and_then(|file| keelson_spec::read_leniently(&file).cluster);
-        // With another server named, the bucket is another too, and the file's keys are not for it.
-        let s3 = cluster.and_then(|cluster| cluster.backup?.s3).filter(|_| self.s3_endpoint.is_none());
+        let s3 = cluster.and_then(|cluster| cluster.backup?.s3);
         let file = s3.filter(|s3| s3.bucket == *bucket).map(|s3| snapshots::s3_settings(&s3));
-        let from_file = file.is_some();
-        let file = file.unwrap_or_default();
         let read = |path: &PathBuf| {
             mounts::check_input(path)?;
             std::fs::read_to_string(path).map_err(|error| {
@@ -56,22 +53,16 @@ impl S3Flags {
                     .remedy("Give a readable PEM file as --s3-ca.")
             })
         };
-        let settings = S3Settings {
-            endpoint: self.s3_endpoint.clone().or(file.endpoint),
-            region: self.s3_region.clone().or(file.region),
-            keys: file.keys,
-            custom_ca: self
-                .s3_ca
-                .as_ref()
-                .map(read)
-                .transpose()
-                .map_err(Failure::bad_input)?
-                .or(file.custom_ca),
-            path_style: self.s3_addressing.as_ref().map(|style| style == "path").or(file.path_style),
-            server_side_encryption: self.s3_sse.clone().or(file.server_side_encryption),
-            kms_key_id: self.s3_kms_key_id.clone().or(file.kms_key_id),
+        let flags = S3Settings {
+            endpoint: self.s3_endpoint.clone(),
+            region: self.s3_region.clone(),
+            keys: None,
+            custom_ca: self.s3_ca.as_ref().map(read).transpose().map_err(Failure::bad_input)?,
+            path_style: self.s3_addressing.as_ref().map(|style| style == "path"),
+            server_side_encryption: self.s3_sse.clone(),
+            kms_key_id: self.s3_kms_key_id.clone(),
         };
-        if from_file { Ok(settings) } else { settings.or_environment().map_err(Failure::bad_input) }
+        flags.completed_by(file).map_err(Failure::bad_input)
     }
 
     /// Opens STORE arguments, each once. `check` is shown every directory among them.
@@ -121,14 +112,9 @@ pub struct Stores {
 impl Stores {
     /// They keep the fleet's probes running, unless it is closed.
     pub fn of_fleet(fleet: &Fleet) -> Result<Self, Failure> {
-        let (destinations, missing) = (snapshots::stores(fleet)?, snapshots::stores_out_of_reach(fleet));
-        if destinations.is_empty() {
-            return Err(missing.into());
-        }
-        missing.iter().for_each(|finding| fleet.events.warn(finding.clone()));
         Ok(Self {
-            destinations,
-            missing,
+            destinations: snapshots::reachable_stores(fleet)?,
+            missing: snapshots::stores_out_of_reach(fleet),
             cluster_id: fleet.state().map(|state| state.cluster_id.clone()),
             mac_key: fleet.state().map(|state| MacKey::new(&state.recovery.mac_key)),
         })

@@ -47,6 +47,21 @@ fn invalid(why: impl Into<String>) -> Finding {
 }
 
 impl S3Settings {
+    /// Takes what these lack from the settings that a file has for the same bucket, or else from the variables.
+    pub fn completed_by(self, file: Option<Self>) -> Result<Self, Finding> {
+        // With another server named, the bucket is another too, and the file's keys are not for it.
+        let Some(file) = file.filter(|_| self.endpoint.is_none()) else { return self.or_environment() };
+        Ok(Self {
+            endpoint: file.endpoint,
+            region: self.region.or(file.region),
+            keys: self.keys.or(file.keys),
+            custom_ca: self.custom_ca.or(file.custom_ca),
+            path_style: self.path_style.or(file.path_style),
+            server_side_encryption: self.server_side_encryption.or(file.server_side_encryption),
+            kms_key_id: self.kms_key_id.or(file.kms_key_id),
+        })
+    }
+
     /// Fills the endpoint and the authority, where unset, from the variables that the AWS CLI reads.
     pub fn or_environment(mut self) -> Result<Self, Finding> {
         let variable = |name| std::env::var(name).ok().filter(|value| !value.is_empty());
