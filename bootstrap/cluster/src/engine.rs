@@ -39,7 +39,8 @@ pub(crate) async fn pursue<H: Platform>(
             }
             Decision::Act(round) => {
                 let asked = agreement.require(&round.plan.consents);
-                asked.map_err(|refusal| Failure { bad_input: past.rounds.is_empty(), ..refusal })?;
+                asked.map_err(|refusal| Failure { bad_input: !fleet.was_changed, ..refusal })?;
+                fleet.was_changed = true;
                 let run = Run::new(fleet, &round, addon_scope(goal), database);
                 let Outcome { done, failed, recorded } = fleet.measuring(run.apply()).await;
                 fleet.recorded = recorded;

@@ -6,7 +6,7 @@ use k8s_openapi::api::core::v1;
 use keelson_backup::MOST_LAG;
 use keelson_core::{Code, Failure, Finding};
 use keelson_plan::goals::AddonScope;
-use keelson_plan::{ApiSeen, Component, HostSeen, State};
+use keelson_plan::{Component, HostSeen, State};
 use keelson_spec::Node;
 use kube::ResourceExt;
 use serde::Serialize;
@@ -54,12 +54,15 @@ struct HostLook {
 
 pub async fn status<H: Platform>(fleet: &Fleet<H>) -> Result<Status, Failure> {
     let state = fleet.standing()?;
-    let listed = async { fleet.api().await?.nodes().await.map_err(|error| error.finding("list the Nodes")) };
+    let listed = async {
+        let api = fleet.api().await?;
+        tokio::try_join!(api.nodes(), api.has_access()).map_err(|error| error.finding("list the Nodes"))
+    };
     let hosts = each(
         fleet.listed().map(async |machine| (machine.name(), Box::pin(host(fleet, state, machine)).await)),
     );
     let (view, listed, hosts, restores) = tokio::join!(
-        Box::pin(etcd::view(fleet)),
+        Box::pin(etcd::view_after_election(fleet)),
         Box::pin(listed),
         hosts,
         Box::pin(observe::restores::observe(fleet))
@@ -70,8 +73,9 @@ pub async fn status<H: Platform>(fleet: &Fleet<H>) -> Result<Status, Failure> {
         Err(failure) => findings.extend(failure.findings),
     }
     findings.extend(listed.as_ref().err().cloned());
+    let mut in_api = listed.as_ref().ok().map(|(nodes, has_access)| observe::api_seen(nodes, *has_access));
     let objects =
-        listed.ok().map(|all| BTreeMap::from_iter(all.into_iter().map(|node| (node.name_any(), node))));
+        listed.ok().map(|(all, _)| BTreeMap::from_iter(all.into_iter().map(|node| (node.name_any(), node))));
     let (mut hosts, mut seen, mut nodes) = (BTreeMap::from_iter(hosts), BTreeMap::new(), Vec::new());
     for node in &fleet.cluster.nodes {
         let (look, object) =
@@ -87,14 +91,11 @@ pub async fn status<H: Platform>(fleet: &Fleet<H>) -> Result<Status, Failure> {
     }
     let of_etcd = Box::pin(etcd_findings(fleet, &view, &findings)).await;
     findings.extend(of_etcd);
-    let mut in_api = None;
-    if let Some(objects) = &objects {
-        let nodes = objects.iter().map(|(name, node)| (name.clone(), observe::marks(node))).collect();
-        let addon_changes = Box::pin(addon_changes(fleet, state)).await.unwrap_or_else(|unknown| {
-            findings.push(unknown);
-            Vec::new()
-        });
-        in_api = Some(ApiSeen { nodes, addon_changes, ..ApiSeen::default() });
+    if let Some(in_api) = &mut in_api {
+        match Box::pin(addon_changes(fleet, state)).await {
+            Ok(changes) => in_api.addon_changes = changes,
+            Err(unknown) => findings.push(unknown),
+        }
     }
     findings.extend(keelson_plan::drift(&fleet.cluster, state, &seen, in_api.as_ref()));
     findings

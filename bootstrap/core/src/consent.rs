@@ -111,7 +111,7 @@ impl fmt::Display for Consent {
             Self::DeleteNode { node } => write!(f, "delete Node {node}, which is not in the file"),
             Self::RemoveEtcdMember { name, peer_url } => write!(f, "remove etcd member {name} ({peer_url})"),
             Self::ReplaceMemberData { node } => {
-                write!(f, "set aside the damaged etcd data of {node}, and give it a copy from the other members")
+                write!(f, "set aside the etcd data of {node}, which is damaged or not the other members', and give it a copy from them")
             }
             Self::ChangeDnsDomain { from, to } => write!(
                 f,

@@ -6,6 +6,7 @@ use keelson_core::{Code, Finding};
 use keelson_spec::{Cluster, Node};
 
 use crate::labels::Marks;
+use crate::state::backup_stores;
 use crate::{ApiSeen, HostSeen, State, Wanted};
 
 const MOST_SHOWN: usize = 10;
@@ -17,6 +18,9 @@ pub fn drift(
     hosts: &BTreeMap<String, HostSeen>,
     api: Option<&ApiSeen>,
 ) -> Option<Finding> {
+    if let Err(refusal) = state.check_fixed_settings(cluster) {
+        return Some(refusal);
+    }
     let mut differences = from_state(cluster, state);
     if differences.is_empty() {
         let traits = hosts.iter().map(|(name, host)| (name.clone(), host.traits.clone())).collect();
@@ -55,6 +59,9 @@ fn from_state(cluster: &Cluster, state: &State) -> Vec<String> {
             Some(_) => {}
         }
     }
+    if state.backup_stores != backup_stores(cluster) {
+        differences.push("it keeps its snapshots in other stores, or takes none".to_owned());
+    }
     let departed = state.nodes.keys().filter(|name| cluster.node(name).is_none());
     differences.extend(departed.map(|name| format!("{name} is not in the file")));
     if differences.is_empty() {
@@ -71,7 +78,15 @@ fn from_api(cluster: &Cluster, api: &ApiSeen) -> Vec<String> {
     };
     let nodes =
         cluster.nodes.iter().filter(differs).map(|node| format!("{} has other labels or taints", node.name));
-    nodes.chain(api.addon_changes.iter().map(|change| format!("`up` would {change}"))).collect()
+    let cordoned =
+        api.cordoned.iter().map(|name| format!("{name} is still cordoned by a run that was cut off"));
+    let access =
+        (!api.access_granted).then(|| "the components or the administrators lack their rights".to_owned());
+    nodes
+        .chain(cordoned)
+        .chain(access)
+        .chain(api.addon_changes.iter().map(|change| format!("`up` would {change}")))
+        .collect()
 }
 
 /// One that is absent has a finding of its own.

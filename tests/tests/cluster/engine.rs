@@ -33,7 +33,9 @@ fn check_contract(host: &Host) {
 
 /// The member is replaced only with consent, and its data is kept.
 fn assert_replaced(from: &Host, member: &Host) {
-    from.keelson("up --output json").exits(2).mentions(&format!("damaged etcd data of {}", member.name));
+    from.keelson("up --output json")
+        .exits(2)
+        .mentions(&format!("set aside the etcd data of {}", member.name));
     from.keelson("up --yes").exits(0);
     member.sh("ls /var/lib/keelson/etcd/removed-*/snap/db");
     assert_eq!(from.keelson("status --output json").exits(0).json()["etcd_healthy"], 3);
@@ -45,6 +47,16 @@ fn real_hosts_keep_the_contract_and_damage_has_a_way_out() {
     a.up(&cluster_file(&[(&a, EVERY_ROLE)]));
     lab.check("the contract", || check_contract(&a));
 
+    lab.check("a lone founder that has lost its files founds nothing", || {
+        let member = "/var/lib/keelson/etcd/member";
+        a.sh(&format!("docker stop keelson-etcd; mv {member} /var/lib/aside; mkdir -p {member}/wal; docker start keelson-etcd; sleep 2"));
+        let refused = a.keelson("up --output json");
+        let logs = a.sh(&format!("docker stop keelson-etcd >/dev/null; ls {member}/wal"));
+        a.sh(&format!("rm -r {member}; mv /var/lib/aside {member}; docker start keelson-etcd"));
+        refused.exits(1).finding("etcd-quorum-lost");
+        assert_eq!(logs, "");
+    });
+
     let file = cluster_file(&[(&a, EVERY_ROLE), (&b, "etcd, worker"), (&c, "etcd")]);
     a.write("cluster.yml", &file);
     lab.check("status says that the file is not applied", || {
@@ -52,11 +64,22 @@ fn real_hosts_keep_the_contract_and_damage_has_a_way_out() {
     });
     lab.step(&a.up(&file).stderr);
 
-    lab.check("status says that a label or an addon is not applied", || {
+    lab.check("status says that a label, an addon, a backup or a right is not applied", || {
         let addon = "addons: '{apiVersion: v1, kind: ConfigMap, metadata: {name: a, namespace: default}}'\n";
-        a.write("more.yml", file.replace("node3,", "node3, labels: {rack: r1},") + addon);
+        a.write(
+            "more.yml",
+            file.replace("node3,", "node3, labels: {rack: r1},")
+                + addon
+                + "services: {etcd: {snapshot: false}}",
+        );
+        a.kubectl("delete clusterrolebinding keelson:cluster-admins");
         let differing = a.keelson("status --config more.yml");
-        differing.exits(1).mentions("node3 has other labels").mentions("`up` would install addon");
+        a.keelson("up").exits(0);
+        for difference in
+            ["node3 has other labels", "`up` would install addon", "its snapshots", "lack their rights"]
+        {
+            differing.exits(1).mentions(difference);
+        }
     });
 
     lab.check("a deleted Node comes back as its kubelet would register it", || {

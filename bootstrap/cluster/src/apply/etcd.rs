@@ -18,7 +18,16 @@ impl<H: Platform> Run<'_, H> {
         let machine = self.fleet.machine(node)?;
         self.run_etcd(machine, founders.collect(), "new").await?;
         let (container, before) = (self.container(node, Component::Etcd)?, Before::default());
-        self.warming_api_server(machine, self.await_health(machine, container, &before)).await
+        let formed = async {
+            self.await_health(machine, container, &before).await?;
+            // With its founding settings, a lone member that lost its log would found an empty cluster by itself.
+            if self.wanted()?.with_role(Role::Etcd).count() == 1 {
+                machine.run(container, &self.state()?.cluster_id, &[]).await?;
+                self.await_health(machine, container, &before).await?;
+            }
+            Ok(())
+        };
+        self.warming_api_server(machine, formed).await
     }
 
     /// A learner has no vote, so one that never comes up costs no quorum, and is taken out again.

@@ -68,7 +68,10 @@ async fn restarting(fleet: &Fleet, machine: &Machine, component: Component) -> O
 
 pub(super) async fn etcd(fleet: &Fleet) -> Look {
     let nodes: Vec<_> = fleet.etcd_members().map(|(node, _)| node.to_owned()).collect();
-    let (survey, view) = tokio::join!(etcd::survey(fleet, &nodes), etcd::view(fleet));
+    let (mut survey, view) = tokio::join!(etcd::survey(fleet, &nodes), etcd::view_after_election(fleet));
+    if !survey.has_quorum() && view.seen.members().is_some() {
+        survey = etcd::survey(fleet, &nodes).await;
+    }
     if !survey.has_quorum() {
         return Look::failed(match view.seen.check_known() {
             Ok(()) => etcd::why_no_quorum(fleet).await,

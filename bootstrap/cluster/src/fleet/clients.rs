@@ -150,9 +150,14 @@ impl<H: Hosts> Fleet<H> {
 
     /// A ready API server, or the root cause of there being none.
     pub(crate) async fn api(&self) -> Result<&ApiOf<H>, Finding> {
-        match self.ready_api().await {
-            Ok(api) => Ok(api),
-            Err(why) => Err(Box::pin(health::api::why_none(self, &why.reason)).await),
+        let why = match self.ready_api().await {
+            Ok(api) => return Ok(api),
+            Err(why) => why,
+        };
+        match Box::pin(health::api::why_none(self, &why.reason)).await {
+            // Looking for the cause has outlasted any election, which makes them all unready for a moment.
+            cause if cause.code == Code::ApiNotReady => self.ready_api().await.map_err(|_| cause),
+            cause => Err(cause),
         }
     }
 

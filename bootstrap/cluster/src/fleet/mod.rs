@@ -51,6 +51,8 @@ pub struct Fleet<H: Hosts = Live> {
     pub pace: Pace,
     /// As it was read, or as the engine last wrote it.
     pub(crate) recorded: Recorded,
+    /// The engine has acted during this command.
+    pub(crate) was_changed: bool,
     /// With no state anywhere: the ID of the cluster whose containers each host runs, by node.
     orphans: BTreeMap<String, String>,
     /// Beyond the first for each host that was left out.
@@ -74,6 +76,7 @@ impl<H: Hosts> Fleet<H> {
             addresses: BTreeMap::new(),
             pace: Pace::default(),
             recorded: Recorded::default(),
+            was_changed: false,
             orphans: BTreeMap::new(),
             further_causes: Vec::new(),
             clients: Clients::default(),

@@ -15,7 +15,7 @@ use crate::{Fleet, Machine};
 
 /// Why no API server is ready, given the last one's own `reason`.
 pub async fn why_none<H: Hosts>(fleet: &Fleet<H>, reason: &str) -> Finding {
-    let etcd = etcd::view(fleet).await.seen;
+    let etcd = etcd::view_after_election(fleet).await.seen;
     if etcd == EtcdSeen::NoQuorum {
         return why_no_quorum(fleet).await;
     }

@@ -10,6 +10,7 @@ use keelson_etcd::{Calls, Cause, Error, Peer, Status, Survey, survey_members};
 use keelson_host::protocol::{Outcome, Target};
 use keelson_plan::{Component, EtcdMember, EtcdSeen};
 use keelson_spec::Role;
+use tokio::time::{Instant, sleep};
 
 use super::components::crash;
 use crate::hosts::{EtcdOf, Host, Hosts};
@@ -45,6 +46,20 @@ pub async fn view<H: Hosts>(fleet: &Fleet<H>) -> EtcdView {
         }
     }
     conclude(&answers, peers)
+}
+
+/// For a verdict. During an election no member has a leader, and that is no lost quorum.
+pub async fn view_after_election<H: Hosts>(fleet: &Fleet<H>) -> EtcdView {
+    const LONGEST_WAIT: Duration = Duration::from_secs(6);
+    let election_ms = fleet.state().map_or(0, |state| state.tuning.raft().election_ms);
+    let deadline = Instant::now() + LONGEST_WAIT.min(Duration::from_millis(u64::from(election_ms) * 3));
+    loop {
+        let view = view(fleet).await;
+        if view.seen != EtcdSeen::NoQuorum || Instant::now() >= deadline {
+            return view;
+        }
+        sleep(Duration::from_millis(250)).await;
+    }
 }
 
 /// Waits while etcd is neither seen to work nor to be down, as during an election or on a stalled disk.

@@ -47,7 +47,10 @@ pub fn blames_etcd_data(fatal: &str) -> bool {
 
 /// For a member that is down while the others have quorum: why it cannot be one of them on this data.
 pub fn etcd_data_fault(log: &str) -> Option<String> {
-    Some(fatal_line(log)).filter(|fatal| blames_etcd_data(fatal)).or_else(|| last_with(log, &STALE_MARKS))
+    // A stranger says so again and again. Long ago, a sound member may have said the same of a peer.
+    const RECENT_LINES: usize = 60;
+    let recent = Vec::from_iter(log.lines().rev().take(RECENT_LINES)).join("\n");
+    Some(fatal_line(log)).filter(|fatal| blames_etcd_data(fatal)).or_else(|| last_with(&recent, &STALE_MARKS))
 }
 
 /// The line that says why a component exited. The last one may be usage text, a stack trace, or

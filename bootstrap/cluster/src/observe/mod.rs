@@ -154,10 +154,20 @@ async fn note_etcd_data<H: Platform>(fleet: &Fleet<H>, view: &EtcdView, seen: &m
             host.has_etcd_data && host.containers.get(&Component::Etcd).is_some_and(|member| !member.works);
         host.is_etcd_data_damaged = damaged.contains(name);
         if let Some(machine) = fleet.machines.get(name).filter(|_| is_down) {
-            let log = machine.host.log_tail(&Component::Etcd.container_name(), LOG_LINES).await;
-            host.is_etcd_data_damaged = log::etcd_data_fault(&log).is_some();
+            host.is_etcd_data_damaged = blames_its_data(machine).await;
         }
     }
+}
+
+/// The log of a member that was stopped says nothing of today, so that one is started first.
+async fn blames_its_data<H: Hosts>(machine: &Machine<H>) -> bool {
+    let is_trying = machine
+        .status(Component::Etcd)
+        .await
+        .is_ok_and(|it| it.is_some_and(|it| it.running || it.restarting));
+    is_trying
+        && log::etcd_data_fault(&machine.host.log_tail(&Component::Etcd.container_name(), LOG_LINES).await)
+            .is_some()
 }
 
 async fn cluster<H: Platform>(
@@ -172,16 +182,21 @@ async fn cluster<H: Platform>(
     };
     let ((nodes, access_granted), changes) = tokio::try_join!(lists, H::addon_changes(fleet, state, addons))?;
     Ok(ApiSeen {
-        nodes: nodes.iter().map(|node| (node.name_any(), marks(node))).collect(),
-        cordoned: nodes
-            .iter()
-            .filter(|node| node.annotations().contains_key(CORDONED))
-            .map(Node::name_any)
-            .collect(),
-        access_granted,
         addon_consents: changes.iter().filter_map(|change| change.consent.clone()).collect(),
         addon_changes: changes.into_iter().map(|change| change.description).collect(),
+        ..api_seen(&nodes, access_granted)
     })
+}
+
+/// But for the addons.
+pub fn api_seen(nodes: &[Node], access_granted: bool) -> ApiSeen {
+    let cordoned = nodes.iter().filter(|node| node.annotations().contains_key(CORDONED));
+    ApiSeen {
+        nodes: nodes.iter().map(|node| (node.name_any(), marks(node))).collect(),
+        cordoned: cordoned.map(Node::name_any).collect(),
+        access_granted,
+        ..ApiSeen::default()
+    }
 }
 
 pub fn marks(node: &Node) -> Marks {

@@ -25,9 +25,11 @@ pub async fn up<H: Platform>(
 pub async fn dry_run<H: Platform>(fleet: &mut Fleet<H>, rotations: &[Rotation]) -> Result<Preview, Failure> {
     let target = Box::pin(target(fleet, rotations, true)).await?;
     let later = target.state.rotations_left().into_iter().map(str::to_owned).collect();
+    let unfit = check_hosts(fleet, |_| true).await.err().map(|failure| failure.findings).unwrap_or_default();
     let preview = engine::preview(fleet, &Goal::Match(Box::new(target))).await;
     let preview = preview.map_err(|failure| with_missing_hosts(fleet, failure))?;
-    Ok(Preview { later, obstacles: [fleet.missing_hosts(), preview.obstacles].concat(), ..preview })
+    let obstacles = with_missing_hosts(fleet, [unfit, preview.obstacles].concat().into()).findings;
+    Ok(Preview { later, obstacles, ..preview })
 }
 
 /// All that can be refused before a host is looked at closely.

@@ -27,15 +27,12 @@ pub fn container(setting: &Setting) -> Result<Container, Finding> {
     api.flag("shutdown-watch-termination-grace-period", "1s");
     api.flag("shutdown-send-retry-after", true);
 
-    let authority = &state.kubernetes_ca;
+    let ca = &state.kubernetes_ca;
     api.identity(Identity::ApiServer, "tls-cert-file", "tls-private-key-file")?;
-    let chain = authority
-        .bridges
-        .iter()
-        .rev()
-        .fold(setting.leaf(Identity::ApiServer)?.pem.clone(), |all, it| all + it);
+    let chain =
+        ca.bridges.iter().rev().fold(setting.leaf(Identity::ApiServer)?.pem.clone(), |all, it| all + it);
     api.file_flag("tls-cert-file", "kube-apiserver.crt", chain);
-    api.file_flag("client-ca-file", "ca.crt", authority.bundle());
+    api.file_flag("client-ca-file", "ca.crt", ca.bundle());
 
     let servers: Vec<_> =
         setting.peers.etcd.iter().map(|address| format!("https://{address}:2379")).collect();
@@ -49,7 +46,7 @@ pub fn container(setting: &Setting) -> Result<Container, Finding> {
     api.file_flag("encryption-provider-config", ENCRYPTION_FILE, state.encryption_config().expose());
 
     api.flag("kubelet-preferred-address-types", "InternalIP");
-    api.file_flag("kubelet-certificate-authority", "ca.crt", authority.bundle());
+    api.file_flag("kubelet-certificate-authority", "ca.crt", ca.bundle());
     api.identity(Identity::ApiToKubelet, "kubelet-client-certificate", "kubelet-client-key")?;
 
     api.flag("service-account-issuer", format!("https://kubernetes.default.svc.{}", cluster.dns.domain));

@@ -28,10 +28,10 @@ pub fn manager(setting: &Setting) -> Result<Container, Finding> {
         "service-account.key",
         state.service_account.private.expose(),
     );
-    let authority = &state.kubernetes_ca;
-    manager.file_flag("root-ca-file", "ca.crt", authority.bundle());
-    manager.file_flag("cluster-signing-cert-file", "signer.crt", &authority.signer.0.pem);
-    manager.file_flag("cluster-signing-key-file", "signer.key", authority.signer.0.key.expose());
+    let ca = &state.kubernetes_ca;
+    manager.file_flag("root-ca-file", "ca.crt", ca.bundle());
+    manager.file_flag("cluster-signing-cert-file", "signer.crt", &ca.signer.0.pem);
+    manager.file_flag("cluster-signing-key-file", "signer.key", ca.signer.0.key.expose());
     if cluster.external_cloud_provider {
         manager.flag("cloud-provider", "external");
     }

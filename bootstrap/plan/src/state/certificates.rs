@@ -187,8 +187,8 @@ impl State {
 
     /// The authorities and then every leaf, by name.
     pub fn certificates(&self) -> impl Iterator<Item = (&str, &Certificate)> {
-        let authorities = Issuer::ALL.into_iter().map(|issuer| (issuer.name(), &self.trust(issuer).signer.0));
-        authorities.chain(self.leaves.iter().map(|(name, leaf)| (name.as_str(), &leaf.certificate)))
+        let cas = Issuer::ALL.into_iter().map(|issuer| (issuer.name(), &self.trust(issuer).signer.0));
+        cas.chain(self.leaves.iter().map(|(name, leaf)| (name.as_str(), &leaf.certificate)))
     }
 
     /// The cluster's domain, as its API servers are named in it, and any other that the file adds to their names.

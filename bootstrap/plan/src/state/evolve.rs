@@ -76,7 +76,8 @@ impl State {
     /// The state that the file asks for. It is this one, generation included, if nothing differs.
     pub fn follow(&self, inputs: &Inputs) -> Result<Self, Finding> {
         let cluster = inputs.cluster;
-        self.check_change(inputs)?;
+        self.check_fixed_settings(cluster)?;
+        self.check_no_rename(inputs)?;
         self.check_new_addresses(inputs)?;
         self.changed(|next| {
             next.note_former_holders(cluster);
@@ -141,8 +142,7 @@ impl State {
         Ok(())
     }
 
-    fn check_change(&self, inputs: &Inputs) -> Result<(), Finding> {
-        let cluster = inputs.cluster;
+    pub(crate) fn check_fixed_settings(&self, cluster: &Cluster) -> Result<(), Finding> {
         let fixed = |what: &str, path: &str, was: String| {
             Err(Finding::error(Code::SettingIsFixed, format!("{what} of a standing cluster cannot change"))
                 .evidence(format!("the cluster has {was}"))
@@ -167,7 +167,12 @@ impl State {
             let was = "a custom_config, without which its Secrets cannot be read".to_owned();
             return fixed("the secrets encryption", "services.kube-api", was);
         }
-        // Taken for one node leaving and another joining, a rename would wipe the host.
+        Ok(())
+    }
+
+    /// Taken for one node leaving and another joining, a rename would wipe the host.
+    fn check_no_rename(&self, inputs: &Inputs) -> Result<(), Finding> {
+        let cluster = inputs.cluster;
         let names: BTreeMap<_, _> =
             self.nodes.iter().map(|(name, node)| (node.cluster_address, name)).collect();
         for (index, node) in cluster.nodes.iter().enumerate() {
@@ -189,7 +194,7 @@ impl State {
     }
 }
 
-fn backup_stores(cluster: &Cluster) -> BTreeSet<String> {
+pub(crate) fn backup_stores(cluster: &Cluster) -> BTreeSet<String> {
     let Some(backup) = &cluster.backup else { return BTreeSet::new() };
     let local = backup.directory.clone().unwrap_or_else(|| format!("{}/snapshots", cluster.data_dir()));
     backup.s3.iter().map(|s3| format!("s3://{}/{}", s3.bucket, s3.folder)).chain([local]).collect()

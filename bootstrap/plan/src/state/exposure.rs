@@ -50,9 +50,9 @@ impl State {
     fn keys_in_use(&self) -> Vec<KeyInUse> {
         let key = |kind, name: &str| KeyInUse { kind, name: name.to_owned() };
         let trusts = Issuer::ALL.map(|issuer| self.trust(issuer));
-        let authorities = trusts.iter().flat_map(|trust| trust.also_trusted.iter().chain([&trust.signer]));
+        let cas = trusts.iter().flat_map(|trust| trust.also_trusted.iter().chain([&trust.signer]));
         let digest = |public: &str| keelson_pki::sha256_hex(public.as_bytes());
-        (authorities.map(|authority| key(KeyKind::Ca, &authority.0.serial)))
+        (cas.map(|ca| key(KeyKind::Ca, &ca.0.serial)))
             .chain(self.token_verifiers().map(|public| key(KeyKind::ServiceAccount, &digest(public))))
             .chain(self.encryption_keys.iter().map(|it| key(KeyKind::Encryption, &it.name)))
             .collect()

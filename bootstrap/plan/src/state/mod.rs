@@ -17,6 +17,7 @@ use std::net::Ipv4Addr;
 
 pub use belief::{StateCopy, believe};
 pub use certificates::{API_SERVICE, Identity, Issuer, Leaf, Trust};
+pub(crate) use evolve::backup_stores;
 pub use evolve::{Inputs, Recovery};
 pub use exposure::{FormerHolder, KeyKind};
 use ipnet::Ipv4Net;

@@ -139,7 +139,7 @@ impl State {
 
     /// What the rotations under way have still to do, in words.
     pub fn rotations_left(&self) -> Vec<&'static str> {
-        let authorities = self.ca_rotation.map(|_| {
+        let cas = self.ca_rotation.map(|_| {
             "finish the rotation of the certificate authorities, which restarts every component and ends earlier kubeconfigs"
         });
         let tokens = self.token_key_rotation.as_ref().map(|_| {
@@ -148,7 +148,7 @@ impl State {
         let secrets = self.key_rotation.map(|_| {
             "finish the rotation of the encryption key, which restarts the API servers and stores every Secret again"
         });
-        [authorities, tokens, secrets].into_iter().flatten().collect()
+        [cas, tokens, secrets].into_iter().flatten().collect()
     }
 
     /// Notes that the nodes which left the file are gone.

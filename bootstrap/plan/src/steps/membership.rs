@@ -5,7 +5,7 @@ use keelson_core::{Code, Consent, Finding};
 use keelson_spec::Role;
 
 use super::{Gap, Id, Planner, Step};
-use crate::{Component, EtcdMember, HostSeen, peer_url, quorum};
+use crate::{Component, EtcdMember, HostSeen, WantedNode, peer_url, quorum};
 
 #[derive(Default)]
 pub(super) struct Formed {
@@ -38,10 +38,33 @@ impl<'a> Planner<'a> {
         match self.seen.etcd.members() {
             Some(members) => {
                 let formed = self.follow_lone_address(members.to_vec());
+                self.check_not_started_empty(&formed.members)?;
                 Ok(self.change_members(formed))
             }
             None => self.reach_quorum(),
         }
+    }
+
+    /// Joined to an etcd that has started empty, the hosts that it does not know would give up the cluster's data.
+    fn check_not_started_empty(&self, members: &[EtcdMember]) -> Result<(), Finding> {
+        let is_empty = self.seen.api.as_ref().is_some_and(|api| api.nodes.is_empty());
+        let is_left_out = |(_, node, host): &(&str, &WantedNode, &HostSeen)| {
+            let has_served =
+                host.is_holder && host.has_etcd_data && host.containers.contains_key(&Component::Kubelet);
+            has_served && members.iter().all(|member| member.peer_url != peer_url(node.address))
+        };
+        let Some((name, ..)) = self.hosts_with(Role::Etcd).find(is_left_out).filter(|_| is_empty) else {
+            return Ok(());
+        };
+        let answering = Vec::from_iter(members.iter().map(|member| member.name.as_str())).join(", ");
+        Err(Finding::error(
+            Code::EtcdSplit,
+            "the etcd that answers has started empty, and another host has the data",
+        )
+        .evidence(format!("the etcd on {answering} holds no Node, and does not know the member on {name}"))
+        .remedy(format!(
+            "On {answering}, remove keelson-etcd and move etcd/member away; then run `keelson up`."
+        )))
     }
 
     fn reach_quorum(&mut self) -> Result<Formed, Finding> {
@@ -118,7 +141,11 @@ impl<'a> Planner<'a> {
                 }
                 member => {
                     let is_half_joined = member.as_ref().is_some_and(|it| it.learner || !it.started);
-                    if host.is_etcd_data_damaged && member.is_some_and(|it| !it.learner) {
+                    let loses_data = match member {
+                        Some(member) => host.is_etcd_data_damaged && !member.learner,
+                        None => host.is_holder && host.has_etcd_data,
+                    };
+                    if loses_data {
                         self.plan.consents.push(Consent::ReplaceMemberData { node: name.into() });
                     }
                     let turn = if is_half_joined { Turn::HalfJoined } else { Turn::New };

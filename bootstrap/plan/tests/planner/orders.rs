@@ -188,3 +188,14 @@ fn a_cluster_that_served_is_not_founded_again_though_its_state_never_said_so() {
     world.hosts.get_mut("n1").unwrap().has_etcd_data = false;
     assert_eq!(refusal(&mut world, &file), "etcd-quorum-lost");
 }
+
+#[test]
+fn hosts_with_data_join_an_etcd_that_does_not_know_them_only_by_consent_and_never_an_empty_one() {
+    let (file, mut world) = (cluster(&THREE, ""), World::running(&cluster(&THREE, "")));
+    world.members.retain(|member| member.name == "n1");
+    let state = world.state.clone();
+    let (_, plan) = world.plan(&file, &state).unwrap();
+    assert_eq!(plan.consents, ["n2", "n3"].map(|node| Consent::ReplaceMemberData { node: node.into() }));
+    world.api.nodes.clear();
+    assert_eq!(refusal(&mut world, &file), "etcd-split");
+}

@@ -246,3 +246,15 @@ fn anonymous_callers_get_the_health_paths_or_nothing_unless_the_file_decides() {
     assert_eq!(flags("anonymous-auth: true"), (false, Some("true".into())));
     assert_eq!(flags("authentication-config: /etc/own.yaml"), (false, None));
 }
+
+#[test]
+fn another_domain_needs_consent_once_the_cluster_is_established() {
+    let state = state_of(&cluster(&[(1, ALL)], ""));
+    let renamed = cluster(&[(1, ALL)], "services: {kubelet: {cluster_domain: corp.test}}");
+    let consents = |state: &State| state.consents_for(&state.follow(&inputs(&renamed, "1.33.4")).unwrap());
+    assert_eq!(consents(&State { established: false, ..state.clone() }), []);
+    assert_eq!(
+        consents(&state.once_established()),
+        [Consent::ChangeDnsDomain { from: "cluster.local".into(), to: "corp.test".into() }]
+    );
+}

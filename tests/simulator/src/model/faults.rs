@@ -5,8 +5,8 @@ use std::rc::Rc;
 
 use jiff::SignedDuration;
 use keelson_core::Secret;
-use keelson_plan::Component;
 use keelson_plan::restores::{JOURNAL_FILE, Journal};
+use keelson_plan::{Component, ETCD_LOG};
 
 use super::docker::Process;
 use super::etcd::{Damage, ETCD_DIR, Log, Replica};
@@ -26,6 +26,7 @@ pub enum Fault {
     Stopped(HostId, Component),
     CorruptMember(HostId),
     DivergedMember(HostId),
+    LogDeleted(HostId),
     DamagedState(HostId),
     LyingWorker(HostId),
     HostClock(HostId, i64),
@@ -50,6 +51,9 @@ impl fmt::Display for Fault {
             Self::Stopped(host, component) => write!(f, "someone stops {component} on {host}"),
             Self::CorruptMember(host) => write!(f, "etcd's files on {host} are corrupted"),
             Self::DivergedMember(host) => write!(f, "etcd's data on {host} silently diverges"),
+            Self::LogDeleted(host) => {
+                write!(f, "etcd's files on {host} are deleted, and their directories stay")
+            }
             Self::DamagedState(host) => write!(f, "the state on {host} is truncated"),
             Self::LyingWorker(host) => write!(f, "root on {host} forges a state, etcd data and a journal"),
             Self::HostClock(host, seconds) => write!(f, "the clock of {host} is off by {seconds} s"),
@@ -131,6 +135,16 @@ impl World {
                 let hash = self.unique() as u32;
                 let replica = self.computer_mut(host).disk.replica_mut().filter(|_| may_destroy)?;
                 replica.damage = replica.damage.or(Some(Damage::Diverged { hash }));
+            }
+            Fault::LogDeleted(host) => {
+                // Most founders of a larger cluster, all without their logs, would still form an empty one.
+                (may_destroy && !std::mem::replace(&mut self.has_lost_a_log, true)).then_some(())?;
+                if_up(self, host).and(self.computer(host).disk.replica())?;
+                self.power_off(host);
+                let disk = &mut self.computer_mut(host).disk;
+                disk.take(&format!("{ETCD_DIR}/member"));
+                disk.make_dir(&format!("{DATA_DIR}/{ETCD_LOG}"));
+                self.boot(host);
             }
             Fault::DamagedState(host) => {
                 let disk = &mut self.computer_mut(host).disk;

@@ -139,6 +139,7 @@ pub struct World {
     pub violation: Option<Violation>,
     /// When something next happens by itself.
     due: Duration,
+    has_lost_a_log: bool,
     serial: u64,
 }
 
@@ -161,6 +162,7 @@ impl World {
             ledger: Ledger::default(),
             violation: None,
             due: Duration::MAX,
+            has_lost_a_log: false,
             serial: 0,
         }
     }

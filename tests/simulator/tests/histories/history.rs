@@ -142,7 +142,8 @@ impl Draw {
     fn fault(&mut self) -> Fault {
         let host = self.host();
         match self.rng.u8(..28) {
-            0..3 => Fault::Down(host),
+            0..2 => Fault::Down(host),
+            2 => Fault::LogDeleted(host),
             3..5 => Fault::Lost(host),
             5 => Fault::SshDown(host),
             6..8 => Fault::Partitioned(host),

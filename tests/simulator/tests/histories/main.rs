@@ -13,8 +13,9 @@ use std::sync::Mutex;
 use std::sync::atomic::{AtomicU64, Ordering};
 
 use keelson_cluster::Access;
-use keelson_core::Consent;
-use keelson_simulator::{Simulation, Violation, World, contract};
+use keelson_core::{Code, Consent};
+use keelson_plan::Component;
+use keelson_simulator::{Fault, Simulation, Violation, World, contract};
 
 use self::command::{Command, Invocation};
 use self::file::File;
@@ -155,6 +156,27 @@ fn the_model_keeps_the_contract_that_real_hosts_keep() {
         };
         let open = async || invocation.open(Access::Read).await.unwrap();
         contract::check(&open().await, &open().await).await;
+    });
+}
+
+#[test]
+fn an_election_is_not_taken_for_a_lost_quorum() {
+    let world = standing(3);
+    on_paused_time(async {
+        let (simulation, file) = (&Simulation::new(world, false), &File::new(LAYOUTS[3]));
+        let leader = simulation.world().quorums[0].leader;
+        assert!(simulation.world().inflict(Fault::Stopped(leader, Component::Etcd)));
+        let status = Invocation {
+            simulation,
+            file,
+            command: Command::Status,
+            is_struck: false,
+            done: Default::default(),
+        };
+        let findings = status.run().await.unwrap_err().findings;
+        let errors: Vec<_> =
+            findings.iter().filter(|it| it.is_error()).map(|it| (it.code, it.host.clone())).collect();
+        assert_eq!(errors, [(Code::ComponentCrashed, Some(leader.to_string()))]);
     });
 }
 
