@@ -136,7 +136,7 @@ impl<H: Hosts> Fleet<H> {
         if refusals.is_empty() { Ok(()) } else { Err(refusals.into()) }
     }
 
-    /// With hosts that run a cluster whose state they have lost, refuses if a holder that the file leaves out still has
+    /// With hosts that run a cluster whose state they have lost, refuses if a holder that the file leaves out still runs
     /// it. That one would go on as a cluster of its own. Hosts that never were that cluster's look at none of its own.
     pub(crate) async fn check_no_holder_is_left_out(&self, state: &State) -> Result<(), Failure> {
         let left_out = state.nodes.iter().filter(|(name, _)| {
@@ -145,15 +145,15 @@ impl<H: Hosts> Fleet<H> {
         let holds_it = async |(name, recorded): (&String, &RecordedNode)| {
             let host =
                 self.hosts.connect(&self.departed_node(name, recorded), &self.events.on(name)).await.ok()?;
-            let copy = host.read(&format!("{}/{STATE}", self.cluster.data_dir())).await;
+            let containers = host.containers().await;
             host.close(false).await;
-            State::parse(&copy.ok()??).ok().filter(|copy| copy.cluster_id == state.cluster_id)?;
+            containers.ok()?.iter().find(|it| it.cluster() == Some(&state.cluster_id))?;
             let finding = Finding::error(
                 Code::RestoreNeedsMembers,
                 "a host that the file leaves out still holds this cluster",
             );
-            Some(finding.host(name).evidence(format!("{} has its state", recorded.address)).remedy(
-                "Put it back in the file, and run `keelson up`: the other hosts then get the state from it.",
+            Some(finding.host(name).evidence(format!("{} has its containers", recorded.address)).remedy(
+                "Put it back in the file, and run `keelson up`, which gives the other hosts its state if it has one.",
             ))
         };
         let refusals: Vec<_> = each(left_out.map(holds_it)).await.into_iter().flatten().collect();

@@ -93,7 +93,7 @@ pub async fn restore<H: Platform>(
     let taken_back = take_back(fleet, false, terms).await?;
     let snapshot = snapshot?;
     fleet.check_orphans_are_of(snapshot.state.as_ref())?;
-    if let Some(state) = snapshot.state.as_ref().filter(|_| fleet.state().is_none()) {
+    if let Some(state) = fleet.state().or(snapshot.state.as_ref()) {
         restores::check_members(&fleet.cluster, Some(state), &fleet.unreachable)?;
         Box::pin(fleet.check_no_holder_is_left_out(state)).await?;
     }

@@ -964,7 +964,7 @@ codes! {
             "A signal stopped the command.",
             "Run it again.";
         RestoreNeedsMembers = "restore-needs-members",
-            "An etcd host of the file does not answer, none of them has the data that the restore would replace, or the file leaves out the host with the state.",
+            "An etcd host of the file does not answer, none of them has the data that the restore would replace, or the file leaves out a host that still runs the cluster.",
             "Bring the host back or take it out of the file; keep one member that has the data.";
         RestoreNoSpace = "restore-no-space",
             "A member has no room for the new data beside the old.",

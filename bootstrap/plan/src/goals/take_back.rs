@@ -17,7 +17,8 @@ pub(super) fn decide(is_undo: bool, situation: &Situation) -> Result<Decision, F
     }
     let mut round = round(under_way, situation)?;
     // Taking a swap back leaves no trace. Without this one, the same undo run again would go on to the restore before.
-    if is_undo && SwapKind::of_directory(&under_way.journal.kept) == Some(SwapKind::Restore) {
+    let is_ours = under_way.is_known_to_holders || situation.recorded.state.is_none();
+    if is_undo && is_ours && SwapKind::of_directory(&under_way.journal.kept) == Some(SwapKind::Restore) {
         let is_member = |name: &str| situation.cluster.node(name).is_some_and(|node| node.has(Role::Etcd));
         let note = Step::Swap(SwapStep::NoteUndone { nodes: situation.hosts_where(is_member) });
         let steps = round.plan.tasks.into_iter().filter_map(|Task { step, .. }| step);

@@ -88,6 +88,15 @@ impl<'a> Planner<'a> {
             .evidence("this cluster has run before, so starting an empty etcd would lose all that it held")
             .remedy("Bring back the etcd hosts, or mount their disks. If the data is lost, run `keelson snapshot restore latest --at end`."));
         }
+        let is_former_founder = |(name, host): &(&String, &HostSeen)| {
+            host.is_holder && host.has_etcd_data && hosts.iter().all(|(founder, ..)| founder != name)
+        };
+        if let Some((name, _)) = self.seen.hosts.iter().find(is_former_founder).filter(|_| !established) {
+            return Err(Finding::error(Code::EtcdQuorumLost, "etcd has not had quorum yet, and the file leaves out one of its founders")
+                .host(name)
+                .evidence("the first founders could still form a second cluster")
+                .remedy("Give it its etcd role back until `keelson up` has worked once, or start again with `keelson remove`."));
+        }
         // Members that start far apart only wait for each other, so all get their images first.
         let prepared: Vec<_> = hosts.iter().flat_map(|(name, ..)| self.prepared(name)).collect();
         let mut formed = Formed::default();

@@ -11,6 +11,9 @@ use crate::{Component, VersionChange, peer_url, quorum};
 
 /// They must not be newer than any API server.
 const CLIENTS: [Component; 2] = [Component::Kubelet, Component::Proxy];
+/// With those that call only their own host's.
+const ALL_CLIENTS: [Component; 4] =
+    [Component::ControllerManager, Component::Scheduler, Component::Kubelet, Component::Proxy];
 
 impl<'a> Planner<'a> {
     /// etcd, the control plane, its nodes, and then the other nodes. Gives the task that ends the roll,
@@ -49,7 +52,7 @@ impl<'a> Planner<'a> {
             server.is_some_and(|it| it.works && !it.unsettled)
                 || self.started.contains_key(&(*name, Component::ApiServer))
         };
-        control.sort_by_key(is_serving);
+        control.sort_by_key(|name| (is_serving(name), self.works(name, Component::ApiServer)));
         let spare_servers = control.iter().copied().filter(is_serving).count().saturating_sub(1);
         let at_once = self.wanted.upgrade.control_planes.of(control.len()).min(spare_servers.max(1));
         let workers_at_once = self.wanted.upgrade.workers.of(others.len());
@@ -80,21 +83,30 @@ impl<'a> Planner<'a> {
     /// On the way back to an earlier version, an API server that is down or new would start ahead of the roll. So a plan
     /// of its own takes the clients back first, and stops those that have no server to report to. True if this is one.
     pub(super) fn clear_way_for_older_api_server(&mut self, etcd: &Formed) -> bool {
-        let is_starting = |name: &str| self.gap(name, Component::ApiServer) == Gap::Start;
-        let has_stale_client =
-            |name: &&'a str| CLIENTS.iter().any(|it| self.is_stale(name, *it) && self.works(name, *it));
-        let stale: Vec<_> = self.hosts().map(|(name, ..)| name).filter(has_stale_client).collect();
-        let is_downgrade = self.wanted.version_change == Some(VersionChange::Downgrade);
-        if !is_downgrade || stale.is_empty() || !self.hosts().any(|(name, ..)| is_starting(name)) {
+        let starting: Vec<_> = self
+            .hosts()
+            .map(|(name, ..)| name)
+            .filter(|name| self.gap(name, Component::ApiServer) == Gap::Start)
+            .collect();
+        let may_be_newer = |name: &&'a str| {
+            let components = if starting.contains(name) { &ALL_CLIENTS[..] } else { &CLIENTS };
+            components.iter().any(|it| self.is_stale(name, *it) && self.works(name, *it))
+        };
+        let stale: Vec<_> = self.hosts().map(|(name, ..)| name).filter(may_be_newer).collect();
+        if self.wanted.version_change != Some(VersionChange::Downgrade)
+            || stale.is_empty()
+            || starting.is_empty()
+        {
             return false;
         }
         let (stranded, served): (Vec<_>, Vec<_>) =
-            stale.iter().partition(|name| self.seen.api.is_none() || is_starting(name));
+            stale.iter().partition(|name| self.seen.api.is_none() || starting.contains(name));
         let prepared: Vec<_> = stale.iter().flat_map(|name| self.prepared(name)).collect();
         let mut last = self.gather([prepared, etcd.changes.clone()].concat());
         if !stranded.is_empty() {
             let nodes = stranded.into_iter().map(str::to_owned).collect();
-            last = self.add(Step::Swap(SwapStep::Halt { nodes, components: CLIENTS.into() }), [last], &[]);
+            last =
+                self.add(Step::Swap(SwapStep::Halt { nodes, components: ALL_CLIENTS.into() }), [last], &[]);
         }
         self.replace(&served, &CLIENTS, self.wanted.upgrade.workers.of(served.len()).max(1), last);
         true

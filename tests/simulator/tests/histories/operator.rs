@@ -220,6 +220,10 @@ impl Operator {
             self.heal();
             // As the refusal says, once too few hosts are left to show whose they are.
             self.simulation.world().is_recovery_key_mislaid = false;
+            // And it says to clear alone a worker that shows a state.
+            let liars: Vec<_> =
+                HostId::all().filter(|host| self.simulation.world().computer(*host).is_lying()).collect();
+            liars.into_iter().for_each(|host| self.simulation.world().rebuild(host));
             let is_lost = |host: &HostId| self.simulation.world().computer(*host).is_lost;
             let has_lost_host = self.file.nodes.keys().any(is_lost);
             ending = self.run(Command::Remove, &[]).await;
