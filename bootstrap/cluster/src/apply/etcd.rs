@@ -20,12 +20,11 @@ impl<H: Platform> Run<'_, H> {
         let (container, before) = (self.container(node, Component::Etcd)?, Before::default());
         let formed = async {
             self.await_health(machine, container, &before).await?;
-            // With its founding settings, a lone member that lost its log would found an empty cluster by itself.
-            if self.wanted()?.with_role(Role::Etcd).count() == 1 {
-                machine.run(container, &self.state()?.cluster_id, &[]).await?;
-                self.await_health(machine, container, &before).await?;
-            }
-            Ok(())
+            // With its founding settings, a member that lost its log would found an empty cluster, or vote again under its
+            // old ID. It is killed, since a leader would wait to hand over to peers that are stopping too.
+            machine.host.delete(&Component::Etcd.container_name()).await?;
+            machine.run(container, &self.state()?.cluster_id, &[]).await?;
+            self.await_health(machine, container, &before).await
         };
         self.warming_api_server(machine, formed).await
     }

@@ -13,8 +13,8 @@ pub fn container(setting: &Setting) -> Result<Container, Finding> {
     let Setting { cluster, address, state, .. } = setting;
     let mut etcd = Builder::new(setting, Component::Etcd)?;
     etcd.container.binds.push(format!("{}/etcd:/var/lib/etcd", cluster.data_dir()));
-    // A founder keeps its founding settings for as long as its container lasts. Started at boot without its
-    // disk, it would found an empty cluster.
+    // A member that has joined, or whose founding was cut off, keeps those settings for as long as its container lasts.
+    // Started at boot without its disk, it would use them again.
     etcd.container.required_directory = Some(format!("{}/{ETCD_LOG}", cluster.data_dir()));
     etcd.container.env.push("ETCD_INITIAL_CLUSTER_STATE=existing".to_owned());
     etcd.flag("name", &setting.node.name);

@@ -129,8 +129,14 @@ impl World {
             Log { cluster_id: theirs.cluster_id, peers: theirs.peers.clone(), ..Log::default() }
         };
         let member_id = log.peer_on(host).ok_or("error validating peerURLs: unmatched member")?.id;
-        let has_run = |quorum: &Quorum| quorum.log.peer(member_id).is_some_and(|peer| peer.started);
-        if variable("ETCD_INITIAL_CLUSTER_STATE") == "new" && others().any(has_run) {
+        let knows_it_has_run = |peer: HostId| {
+            let replica = self
+                .up(peer, Component::Etcd)
+                .filter(|_| self.can_talk(host, peer))
+                .and(self.computer(peer).disk.replica());
+            replica.and_then(|it| it.log.peer(member_id)).is_some_and(|it| it.started)
+        };
+        if variable("ETCD_INITIAL_CLUSTER_STATE") == "new" && HostId::all().any(knows_it_has_run) {
             return Err("member has already been bootstrapped");
         }
         self.computer_mut(host)

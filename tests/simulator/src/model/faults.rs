@@ -137,8 +137,7 @@ impl World {
                 replica.damage = replica.damage.or(Some(Damage::Diverged { hash }));
             }
             Fault::LogDeleted(host) => {
-                // Most founders of a larger cluster, all without their logs, would still form an empty one.
-                (may_destroy && !std::mem::replace(&mut self.has_lost_a_log, true)).then_some(())?;
+                may_destroy.then_some(())?;
                 if_up(self, host).and(self.computer(host).disk.replica())?;
                 self.power_off(host);
                 let disk = &mut self.computer_mut(host).disk;

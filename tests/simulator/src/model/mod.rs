@@ -139,7 +139,6 @@ pub struct World {
     pub violation: Option<Violation>,
     /// When something next happens by itself.
     due: Duration,
-    has_lost_a_log: bool,
     serial: u64,
 }
 
@@ -162,7 +161,6 @@ impl World {
             ledger: Ledger::default(),
             violation: None,
             due: Duration::MAX,
-            has_lost_a_log: false,
             serial: 0,
         }
     }
