@@ -182,10 +182,9 @@ async fn members(etcd: &impl Calls) {
     let learner = peers.iter().find(|peer| peer.id == id).expect("the learner");
     assert_eq!((learner.learner, learner.started, learner.name.as_str()), (true, false, ""));
     assert!(etcd.revision().await.is_ok(), "a learner that never starts costs no quorum");
-    assert_eq!(etcd.add_learner(url).await.map_err(|error| error.cause), Err(Cause::Rejected));
+    assert_eq!((etcd.add_learner(url).await, etcd.promote(own.member_id).await), (Ok(id), Ok(())));
     assert_eq!(etcd.add_learner(other_url).await.map_err(|error| error.cause), Err(Cause::NotReady));
-    assert_eq!(etcd.remove(id).await, Ok(()));
-    assert_eq!(etcd.remove(id).await.map_err(|error| error.cause), Err(Cause::Rejected));
+    assert_eq!([etcd.remove(id).await, etcd.remove(id).await], [Ok(()), Ok(())]);
 }
 
 async fn certificates<H: Hosts>(fleet: &Fleet<H>, machine: &Machine<H>, state: &State) {

@@ -12,7 +12,11 @@ const STATE: &str = "/var/lib/keelson/state/state.json";
 const DATABASE: &str = "/var/lib/keelson/etcd/member/snap/db";
 
 /// From this process, over SSH, with the key that the lab's hosts share.
-fn check_contract(host: &Host) {
+#[test]
+fn a_real_host_keeps_the_contract() {
+    let (_lab, [host]) = Lab::start(["node1:loaded"]);
+    let host = &host;
+    host.up(&cluster_file(&[(host, EVERY_ROLE)]));
     let directory = tempfile::tempdir().unwrap();
     let key = json!(host.sh("cat ~/.ssh/id_ed25519") + "\n");
     let file =
@@ -42,10 +46,9 @@ fn assert_replaced(from: &Host, member: &Host) {
 }
 
 #[test]
-fn real_hosts_keep_the_contract_and_damage_has_a_way_out() {
+fn drift_and_damage_are_named_and_have_a_way_out() {
     let (lab, [a, b, c]) = Lab::start(["node1:loaded", "node2:loaded", "node3:loaded"]);
     a.up(&cluster_file(&[(&a, EVERY_ROLE)]));
-    lab.check("the contract", || check_contract(&a));
 
     lab.check("a lone founder that has lost its files founds nothing", || {
         let member = "/var/lib/keelson/etcd/member";

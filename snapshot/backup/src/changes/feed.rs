@@ -17,7 +17,7 @@ use super::dates::Dates;
 use crate::surroundings::{Answer, Change, Clock, Member, Message, Watch, within};
 
 /// How much may wait for a store that is slow or down. Then reading stops, and etcd holds the rest.
-const BACKLOG: usize = 24 << 20;
+const BACKLOG: usize = 16 << 20;
 /// What was missed has lost its time already, so reading far ahead gains nothing. It counts so many times its size.
 const WEIGHT_OF_MISSED: usize = 3;
 /// Messages that are there already are taken together up to this size, and share their questions to etcd.

@@ -6,7 +6,7 @@ use super::chain::{Batch, SEGMENT_BYTES};
 use super::feed::{Arrival, Position};
 
 /// Revisions stay in memory a while, so that a new snapshot's chain can start behind the watch.
-const REMEMBERED_BYTES: usize = 8 << 20;
+const REMEMBERED_BYTES: usize = 4 << 20;
 
 pub(super) struct Tail {
     /// The revision before the first of `arrivals`.

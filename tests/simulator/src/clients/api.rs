@@ -148,13 +148,8 @@ impl Api for SimulatedApi {
         let store_again = |world: &mut World, place| {
             let server =
                 world.up(self.link.host, Component::ApiServer).expect("it has answered").spec.clone();
-            let stored = |data: &mut Data| {
-                Some(
-                    *data.secrets.get_mut(&secret.name.parse().ok()?)? =
-                        server.encryption_keys[0].as_str().into(),
-                )
-            };
-            world.store(place, stored);
+            let number = secret.name.parse().map_err(|_| error(Some(404), "it is not found"))?;
+            world.store(place, |data| data.secrets.insert(number, server.encryption_keys[0].as_str().into()));
             Ok(())
         };
         self.write(|| format!("store Secret {} again", secret.name), store_again).await

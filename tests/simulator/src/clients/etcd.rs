@@ -141,10 +141,10 @@ impl Calls for SimulatedEtcd {
     async fn add_learner(&self, peer_url: &str) -> Result<u64, Error> {
         let add = |world: &mut World, place: usize| {
             let log = world.quorums[place].log.clone();
-            if !log.voters().all(|peer| is_connected(world, place, peer)) {
+            if let Some(peer) = log.peers.iter().find(|peer| peer.peer_urls == [peer_url]) {
+                return Ok(peer.id);
+            } else if !log.voters().all(|peer| is_connected(world, place, peer)) {
                 return Err(self.error(Cause::NotReady, "etcdserver: unhealthy cluster"));
-            } else if log.peers.iter().any(|peer| peer.peer_urls == [peer_url]) {
-                return Err(self.error(Cause::Rejected, "etcdserver: Peer URLs already exists"));
             } else if log.peers.iter().any(|peer| peer.learner) {
                 return Err(self.error(Cause::NotReady, "etcdserver: too many learner members in cluster"));
             }
@@ -158,8 +158,11 @@ impl Calls for SimulatedEtcd {
     async fn promote(&self, id: u64) -> Result<(), Error> {
         let promote = |world: &mut World, place: usize| {
             let peer = self.peer(world, place, id)?;
-            if !peer.learner || !is_connected(world, place, &peer) {
-                return Err(self.error(Cause::NotReady, "etcdserver: can only promote a learner member"));
+            if peer.learner && !is_connected(world, place, &peer) {
+                return Err(self.error(
+                    Cause::NotReady,
+                    "etcdserver: can only promote a learner member which is in sync",
+                ));
             }
             world.commit(place, |log| log.peers.iter_mut().for_each(|peer| peer.learner &= peer.id != id));
             Ok(())
@@ -169,7 +172,7 @@ impl Calls for SimulatedEtcd {
 
     async fn remove(&self, id: u64) -> Result<(), Error> {
         let remove = |world: &mut World, place: usize| {
-            let peer = self.peer(world, place, id)?;
+            let Ok(peer) = self.peer(world, place, id) else { return Ok(()) };
             let staying = || world.quorums[place].log.voters().filter(|other| other.id != id);
             if staying().filter(|other| is_connected(world, place, other)).count() * 2 <= staying().count() {
                 return Err(self.error(Cause::NotReady, "etcdserver: unhealthy cluster"));

@@ -1,5 +1,7 @@
 //! Seeded histories of commands and faults. See docs/development.md.
 
+#![allow(clippy::unwrap_used)]
+
 mod command;
 mod file;
 mod history;

@@ -85,7 +85,7 @@ impl Operator {
         let world = self.simulation.world();
         let shows_it = |host: &HostId| {
             let computer = world.computer(*host);
-            computer.answers_operator() && !(computer.containers.is_empty() && !computer.has_state())
+            computer.answers_operator() && (computer.has_state() || !computer.containers.is_empty())
         };
         world.ledger.is_established() && !file.nodes.keys().any(shows_it)
     }
