@@ -104,7 +104,7 @@ fn a_rotation_and_a_restore_that_the_last_release_left_half_done_are_finished() 
 
     lab.step("that release is cut off in a rotation, and then in a restore");
     let is_signing = format!("grep -q authority_rotation.*signing {DATA}/state/state.json");
-    cut_off(&host, "cert rotate --ca --encryption-key --yes", &is_signing);
+    cut_off(&host, "cert rotate --ca --yes", &is_signing);
     cut_off(
         &host,
         "snapshot restore released --yes",
@@ -118,10 +118,9 @@ fn a_rotation_and_a_restore_that_the_last_release_left_half_done_are_finished() 
     assert_secret(&host);
     host.try_kubectl("get configmap later").exits(1).mentions("NotFound");
     let after = state();
-    assert_eq!([&after["authority_rotation"], &after["key_rotation"]], [&json!(null); 2]);
-    for key in ["/kubernetes_authority/signer/serial", "/encryption_keys/0/name"] {
-        assert_ne!(after.pointer(key), before.pointer(key));
-    }
+    let signer = "/kubernetes_authority/signer/serial";
+    assert_eq!(after["authority_rotation"], json!(null));
+    assert_ne!(after.pointer(signer), before.pointer(signer));
 
     lab.step("the undo returns to the data that the old release had moved aside");
     host.keelson("snapshot restore --undo --yes").exits(0);

@@ -82,8 +82,12 @@ pub(super) struct Backoff {
 
 impl Backoff {
     pub fn fail(&mut self, now: Timestamp) {
-        self.until = plus(now, FIRST_RETRY.saturating_mul(1 << self.failures.min(16)).min(SLOWEST_RETRY));
         self.failures += 1;
+        self.until = plus(now, self.pause());
+    }
+
+    fn pause(&self) -> Duration {
+        FIRST_RETRY.saturating_mul(1 << self.failures.saturating_sub(1).min(16)).min(SLOWEST_RETRY)
     }
 
     /// A clock that is set back must not lengthen the pause by as much.
@@ -111,7 +115,7 @@ impl Turn {
     /// A clock that is set back must not postpone snapshots by as much.
     pub fn follow_clock(&mut self, now: Timestamp) {
         self.covered = self.covered.map(|covered| covered.min(now));
-        self.backoff.until = self.backoff.until.min(plus(now, SLOWEST_RETRY));
+        self.backoff.until = self.backoff.until.min(plus(now, self.backoff.pause()));
     }
 }
 

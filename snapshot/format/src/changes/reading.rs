@@ -115,12 +115,12 @@ impl Window {
         let is_misdated = |name: &Name| time <= self.horizon && moment(name.until) > self.horizon;
         let has_begun = |name: &Name| moment(name.from) <= time;
         // A clock that was far ahead for a while must not hide all that came after.
-        let last_begun = self.segments.iter().rposition(has_begun);
-        let is_passed = |(place, name): &(usize, &Name)| {
-            moment(name.until) <= time || (is_misdated(name) && Some(*place) < last_begun)
+        // Only a segment that starts beyond a misdated one shows that to be over. Another writer's may overlap it.
+        let furthest_start = self.segments.iter().filter(|name| has_begun(name)).map(|name| name.first).max();
+        let is_passed = |name: &&Name| {
+            moment(name.until) <= time || (is_misdated(name) && Some(name.last) < furthest_start)
         };
-        let (passed, rest) =
-            self.segments.split_at(self.segments.iter().enumerate().take_while(is_passed).count());
+        let (passed, rest) = self.segments.split_at(self.segments.iter().take_while(is_passed).count());
         let Some((next, later)) = rest.split_first() else { return Ok(Reading { passed, begun: None }) };
         let reading =
             Reading { passed, begun: Some(next).filter(|name| has_begun(name) && name.first <= name.last) };

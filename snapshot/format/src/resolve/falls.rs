@@ -124,12 +124,24 @@ fn fell(earlier: &Window, later: &Window) -> bool {
     }
     if later.is_seen_to_fall_from(earlier) {
         return true;
+    } else if is_passed_by(later, earlier) {
+        return false;
     }
     let last_shared = later.sightings().filter(|seen| seen.time <= earlier.until).max();
     let kept_up = last_shared.is_some_and(|seen| is_near(seen.revision, earlier.reached_by(seen.time)));
     let mut higher = earlier.sightings().filter(|seen| seen.time <= later.from && seen.revision > start);
     !kept_up
         && higher.any(|seen| later.from.duration_since(seen.time) > SKEW || !is_near(start, seen.revision))
+}
+
+/// Whether `window` is a lone snapshot that a later save of `other` found stored, at a revision that it had left behind.
+/// Then only a fast clock has put it last.
+fn is_passed_by(window: &Window, other: &Window) -> bool {
+    let [lone] = &window.bases[..] else { return false };
+    let has_passed = |base: &Record| {
+        base.summary.found(&lone.summary).is_some() && base.summary.revision > window.last_revision
+    };
+    window.segments.is_empty() && other.bases.iter().any(has_passed)
 }
 
 impl Fall<'_> {

@@ -113,6 +113,12 @@ fn one_seed_gives_one_trace() {
     }
 }
 
+/// With a clock an hour ahead: a retry that it postpones, two writers' overlapping segments, and a snapshot without a chain.
+#[test]
+fn rare_histories() {
+    simulate_all([6334, 24633, 25444].into_iter(), simulate);
+}
+
 #[test]
 fn two_thousand_histories() {
     simulate_all(0..2000, simulate);
