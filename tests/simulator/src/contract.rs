@@ -213,7 +213,8 @@ async fn stopped_etcd<H: Hosts>(fleet: &Fleet<H>, machine: &Machine<H>) {
 
     assert_eq!(host.stop(name, 0).await, Ok(()));
     let failure = etcd.status().await.expect_err("it is stopped");
-    assert!(failure.is_transient(), "{failure:?}");
+    // The tunnel takes a new connection and then ends it, so the failure alone does not show that etcd is stopped.
+    assert!(failure.is_transient() || failure.detail.contains("handshake eof"), "{failure:?}");
     assert_eq!(host.reach(metrics_port(), Duration::from_secs(1)).await, Ok(vec![Outcome::Refused]));
     let unready = soon("the API server is not ready", async || api.ready().await.err().ok_or("it is")).await;
     assert!(unready.answers && unready.reason.contains("etcd"), "{unready:?}");

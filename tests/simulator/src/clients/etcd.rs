@@ -32,9 +32,8 @@ impl SimulatedEtcd {
 
     fn connect<'a>(&self, world: &'a World) -> Result<&'a Replica, Error> {
         let host = self.link.host;
-        let member = world
-            .up(host, Component::Etcd)
-            .ok_or_else(|| self.error(Cause::Unreachable, "connection closed"))?;
+        let member =
+            world.up(host, Component::Etcd).ok_or_else(|| self.error(Cause::Tls, "tls handshake eof"))?;
         let handshake = self.credentials.handshake(&member.spec.credentials, world.unix_time());
         handshake.map_err(|why| self.error(Cause::Tls, why))?;
         // A member answers nothing until it has had a leader.
