@@ -8,10 +8,11 @@ use keelson_images::SystemImages;
 
 use super::{Decision, Goal, Past, Round, Situation, take_back};
 use crate::restores::{Journal, SwapKind};
-use crate::{Component, Plan, State, Step, SwapStep};
+use crate::{Component, Plan, Seen, State, Step, SwapStep, Wanted};
 
 /// In the order in which they stop.
 const STOPS: [&[Component]; 3] = [&Component::CONTROL_PLANE, &[Component::Snapshots], &[Component::Etcd]];
+const ALL_CLIENTS: [Component; 3] = [Component::Agent, Component::Kubelet, Component::Proxy];
 
 #[derive(Debug, Clone)]
 pub struct Swap {
@@ -61,8 +62,14 @@ fn forward(swap: &Swap, situation: &Situation) -> Result<Round, Finding> {
         Step::Swap(SwapStep::StartEtcd { revision: journal.revision }),
         Step::Swap(SwapStep::Commit),
     ]);
-    let components = unfit_clients(before, &swap.state);
-    if !components.is_empty() && situation.seen.hosts.values().any(|host| !host.containers.is_empty()) {
+    let wanted = situation.render(&swap.state)?;
+    let components = match before {
+        Some(before) => unfit_clients(before, &swap.state),
+        // Hosts that have lost their state may run any version, under any CA.
+        None if has_other_kubelet(&wanted, situation.seen) => ALL_CLIENTS.into(),
+        None => Vec::new(),
+    };
+    if !components.is_empty() {
         steps.push(Step::Swap(SwapStep::HaltWherePossible {
             nodes: situation.hosts_where(|_| true),
             components,
@@ -73,22 +80,29 @@ fn forward(swap: &Swap, situation: &Situation) -> Result<Round, Finding> {
     Ok(Round {
         plan: Plan { consents: swap.consents.clone(), ..Plan::in_stages(stages) },
         state: Some(swap.state.clone()),
-        wanted: Some(situation.render(&swap.state)?),
+        wanted: Some(wanted),
         journal: Some(journal.clone()),
         record: Some(situation.seen.restores.swaps.next_record(swap.kind, journal.revision)),
         warnings: Vec::new(),
     })
 }
 
+fn has_other_kubelet(wanted: &Wanted, seen: &Seen) -> bool {
+    seen.hosts.iter().any(|(name, host)| {
+        let wanted = wanted.nodes.get(name).and_then(|node| node.containers.get(&Component::Kubelet));
+        host.containers
+            .get(&Component::Kubelet)
+            .is_some_and(|seen| wanted.is_none_or(|it| it.hash() != seen.hash))
+    })
+}
+
 /// Pods run on without these.
-fn unfit_clients(before: Option<&State>, after: &State) -> Vec<Component> {
+fn unfit_clients(before: &State, after: &State) -> Vec<Component> {
     let is_newer = |images: &SystemImages| images.kubernetes > after.images.kubernetes;
-    // Hosts that have lost their state may run anything.
-    let Some(before) = before.filter(|before| before.kubernetes_ca == after.kubernetes_ca) else {
-        // Another CA would not accept their credentials.
-        return vec![Component::Agent, Component::Kubelet, Component::Proxy];
-    };
-    if is_newer(&before.images) || before.upgrading_from.as_ref().is_some_and(is_newer) {
+    if before.kubernetes_ca != after.kubernetes_ca {
+        // Another cluster's CA would not accept their credentials.
+        ALL_CLIENTS.into()
+    } else if is_newer(&before.images) || before.upgrading_from.as_ref().is_some_and(is_newer) {
         // They must not be newer than the API servers.
         vec![Component::Kubelet, Component::Proxy]
     } else {
