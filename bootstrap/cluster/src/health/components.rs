@@ -106,7 +106,7 @@ pub async fn crash<H: Hosts>(
         "" => log::fatal_line(&machine.host.log_tail(&name, LOG_LINES).await),
         error => error.to_owned(),
     };
-    if component == Component::Etcd && log::blames_etcd_data(&fatal) {
+    if component == Component::Etcd && log::etcd_data_fault(&fatal).is_some() {
         return Ok(Some(data_damaged(machine.name(), &fatal)));
     }
     let blamed = log::blamed_key(&fleet.cluster, component, &fatal);

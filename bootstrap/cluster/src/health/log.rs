@@ -41,7 +41,7 @@ const DAMAGE_MARKS: [&str; 11] = [
 const STALE_MARKS: [&str; 2] = ["the member has been permanently removed", "cluster ID mismatch"];
 
 /// Whether the line with which etcd exited blames its own files.
-pub fn blames_etcd_data(fatal: &str) -> bool {
+fn blames_etcd_data(fatal: &str) -> bool {
     DAMAGE_MARKS.iter().any(|mark| fatal.contains(mark))
 }
 
