@@ -38,6 +38,8 @@ impl Component {
     ];
     pub const CONTROL_PLANE: [Self; 3] = [Self::ApiServer, Self::ControllerManager, Self::Scheduler];
     pub const NODE: [Self; 4] = [Self::Containerd, Self::Agent, Self::Kubelet, Self::Proxy];
+    /// They must not be newer than any API server.
+    pub const NODE_CLIENTS: [Self; 2] = [Self::Kubelet, Self::Proxy];
 
     /// The role whose nodes run it, or `None` for every node. All that depends on who runs what starts from here.
     pub fn role(self) -> Option<Role> {

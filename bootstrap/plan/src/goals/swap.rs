@@ -12,7 +12,8 @@ use crate::{Component, Plan, Seen, State, Step, SwapStep, Wanted};
 
 /// In the order in which they stop.
 const STOPS: [&[Component]; 3] = [&Component::CONTROL_PLANE, &[Component::Snapshots], &[Component::Etcd]];
-const ALL_CLIENTS: [Component; 3] = [Component::Agent, Component::Kubelet, Component::Proxy];
+/// Those on every node that call the API with certificates from the cluster's CA.
+const CREDENTIAL_HOLDERS: [Component; 3] = [Component::Agent, Component::Kubelet, Component::Proxy];
 
 #[derive(Debug, Clone)]
 pub struct Swap {
@@ -66,7 +67,7 @@ fn forward(swap: &Swap, situation: &Situation) -> Result<Round, Finding> {
     let components = match before {
         Some(before) => unfit_clients(before, &swap.state),
         // Hosts that have lost their state may run any version, under any CA.
-        None if has_other_kubelet(&wanted, situation.seen) => ALL_CLIENTS.into(),
+        None if has_other_kubelet(&wanted, situation.seen) => CREDENTIAL_HOLDERS.into(),
         None => Vec::new(),
     };
     if !components.is_empty() {
@@ -101,10 +102,9 @@ fn unfit_clients(before: &State, after: &State) -> Vec<Component> {
     let is_newer = |images: &SystemImages| images.kubernetes > after.images.kubernetes;
     if before.kubernetes_ca != after.kubernetes_ca {
         // Another cluster's CA would not accept their credentials.
-        ALL_CLIENTS.into()
+        CREDENTIAL_HOLDERS.into()
     } else if is_newer(&before.images) || before.upgrading_from.as_ref().is_some_and(is_newer) {
-        // They must not be newer than the API servers.
-        vec![Component::Kubelet, Component::Proxy]
+        Component::NODE_CLIENTS.into()
     } else {
         Vec::new()
     }

@@ -9,9 +9,7 @@ use super::{Gap, Id, Planner, Step, SwapStep};
 use crate::state::holds_state;
 use crate::{Component, VersionChange, peer_url, quorum};
 
-/// They must not be newer than any API server.
-const CLIENTS: [Component; 2] = [Component::Kubelet, Component::Proxy];
-/// With those that call only their own host's.
+/// The nodes' clients, and those that call only their own host's API server.
 const ALL_CLIENTS: [Component; 4] =
     [Component::ControllerManager, Component::Scheduler, Component::Kubelet, Component::Proxy];
 
@@ -59,8 +57,8 @@ impl<'a> Planner<'a> {
         let mut control_plane = Component::CONTROL_PLANE;
         // No client may be newer than an API server, so on the way back the clients go first.
         if self.wanted.version_change == Some(VersionChange::Downgrade) {
-            last = self.replace(&others, &CLIENTS, workers_at_once, last);
-            last = self.replace(&control, &CLIENTS, at_once, last);
+            last = self.replace(&others, &Component::NODE_CLIENTS, workers_at_once, last);
+            last = self.replace(&control, &Component::NODE_CLIENTS, at_once, last);
             control_plane.reverse();
         }
         last = self.replace(&control, &control_plane, at_once, last);
@@ -83,20 +81,21 @@ impl<'a> Planner<'a> {
     /// On the way back to an earlier version, an API server that is down or new would start ahead of the roll. So a plan
     /// of its own takes the clients back first, and stops those that have no server to report to. True if this is one.
     pub(super) fn clear_way_for_older_api_server(&mut self, etcd: &Formed) -> bool {
+        if self.wanted.version_change != Some(VersionChange::Downgrade) {
+            return false;
+        }
         let starting: Vec<_> = self
             .hosts()
             .map(|(name, ..)| name)
             .filter(|name| self.gap(name, Component::ApiServer) == Gap::Start)
             .collect();
         let may_be_newer = |name: &&'a str| {
-            let components = if starting.contains(name) { &ALL_CLIENTS[..] } else { &CLIENTS };
+            let components =
+                if starting.contains(name) { &ALL_CLIENTS[..] } else { &Component::NODE_CLIENTS };
             components.iter().any(|it| self.is_stale(name, *it) && self.works(name, *it))
         };
         let stale: Vec<_> = self.hosts().map(|(name, ..)| name).filter(may_be_newer).collect();
-        if self.wanted.version_change != Some(VersionChange::Downgrade)
-            || stale.is_empty()
-            || starting.is_empty()
-        {
+        if stale.is_empty() || starting.is_empty() {
             return false;
         }
         let (stranded, served): (Vec<_>, Vec<_>) =
@@ -108,7 +107,12 @@ impl<'a> Planner<'a> {
             last =
                 self.add(Step::Swap(SwapStep::Halt { nodes, components: ALL_CLIENTS.into() }), [last], &[]);
         }
-        self.replace(&served, &CLIENTS, self.wanted.upgrade.workers.of(served.len()).max(1), last);
+        self.replace(
+            &served,
+            &Component::NODE_CLIENTS,
+            self.wanted.upgrade.workers.of(served.len()).max(1),
+            last,
+        );
         true
     }
 
