@@ -56,6 +56,23 @@ tools() {
   echo "$bin"
 }
 
+# rke_tools [VERSION]: what the stand-in for RKE runs. Prints where hosts find it.
+rke_tools() {
+  local name=rke-${1:-$kubernetes} new=$cache/unpacked
+  if [[ ! -e $cache/bin/$name ]]; then
+    tools >/dev/null
+    lock_builds
+    rm -rf "$new"
+    quietly "fetching RKE's stand-in" "$cache/micromamba/bin/micromamba" create -qy -p "$new/conda" -c conda-forge \
+      --override-channels --no-deps --always-copy kubernetes-{server,node}=="${1:-$kubernetes}" coredns=="$CONDA_COREDNS"
+    quietly "fetching nginx" unpack_debian "$DEBIAN_SUITE" "$(docker version -f '{{.Server.Arch}}')" "$new" nginx libnginx-mod-stream
+    mv "$new"/root/usr/{sbin/nginx,lib/nginx/modules/ngx_stream_module.so} "$new/conda/bin/"
+    mv "$new/conda/bin" "$cache/bin/$name"
+    rm -rf "$new"
+  fi
+  echo "/lab/tools/$name"
+}
+
 # The appliance, from the packages, built again only when its binary or its recipe has changed.
 image() {
   local binary=${KEELSON_BINARY:?must name a compiled keelson} stamp recipe previous

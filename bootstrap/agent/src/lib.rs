@@ -18,7 +18,7 @@ mod report;
 mod tools;
 mod trouble;
 
-pub use clean::clean;
+pub use clean::{clean, hand_over};
 pub use daemon::run_agent;
 pub use keepalived::run_keepalived;
 pub use launch::{Program, run};

@@ -15,7 +15,7 @@ use keelson_core::node::{AgentConfig, NetworkReport, PeerReport, Reach};
 use tokio::net::TcpListener;
 use tokio::sync::watch;
 
-use crate::network::{self, dns, echo, services};
+use crate::network::{self, FarEnd, dns, echo, services};
 use crate::policy;
 use crate::tools::Tools;
 
@@ -24,6 +24,8 @@ use crate::tools::Tools;
 const MOST_PEERS: usize = 32;
 /// Of the `kubernetes` Service, which has the first address of the Service range.
 const API_SERVICE_PORT: u16 = 443;
+/// A node's firewall is open for this one.
+const KUBELET_PORT: u16 = 10250;
 
 #[derive(Clone)]
 pub(crate) struct Sources {
@@ -77,7 +79,8 @@ async fn try_network(sources: &Sources, with_dns: bool) -> NetworkReport {
     let tries = async move {
         let peers = join_all(peers.into_iter().map(|(node, canary)| async move {
             let reach = match canary {
-                Ok(address) => echo::reach((address, echo::PORT).into()).await,
+                Ok(FarEnd::Canary(address)) => echo::reach((address, echo::PORT).into()).await,
+                Ok(FarEnd::Tunnel(address)) => echo::answers((address, KUBELET_PORT).into()).await,
                 Err(why) => Reach::Fails(why),
             };
             PeerReport { node, reach }

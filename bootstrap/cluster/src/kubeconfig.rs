@@ -6,7 +6,7 @@ use keelson_plan::access::ADMINS;
 use keelson_spec::Role;
 
 use crate::Fleet;
-use crate::hosts::{Api, Hosts};
+use crate::hosts::{Api, Hosts, Kind};
 
 /// A fresh admin kubeconfig: for `api_address`, or with a context for each control plane and the virtual address.
 pub async fn issue<H: Hosts>(fleet: &Fleet<H>) -> Result<Secret, Failure> {
@@ -41,11 +41,11 @@ async fn check_admins_are_bound<H: Hosts>(fleet: &Fleet<H>) -> Result<(), Findin
     let Some(api) = fleet.ready_api().await.ok().filter(|_| fleet.cluster.api_server.rbac) else {
         return Ok(());
     };
-    let is_bound = api
-        .has_cluster_role_binding(ADMINS)
+    let binding = api
+        .object(Kind::CLUSTER_ROLE_BINDINGS.named(ADMINS))
         .await
         .map_err(|error| error.finding("read the administrators' binding"))?;
-    is_bound.then_some(()).ok_or_else(|| {
+    binding.map(drop).ok_or_else(|| {
         Finding::error(Code::AdminsNotBound, "a new kubeconfig would have no rights, so none was made")
             .evidence(format!("the cluster has no ClusterRoleBinding {ADMINS}"))
             .remedy("Run `keelson up`, which makes it.")

@@ -3,6 +3,7 @@
 //! Every change goes through one loop, in `engine`, and reaches a host only through the traits of [`hosts`].
 
 pub mod addons;
+pub mod adopt;
 mod apply;
 pub mod certs;
 pub mod doctor;
@@ -16,6 +17,7 @@ mod ingress;
 pub mod kubeconfig;
 mod live;
 mod observe;
+mod pods;
 pub mod preflight;
 pub mod recovery_key;
 pub mod remove;

@@ -17,7 +17,7 @@ use crate::health::etcd::{self, EtcdView};
 use crate::health::{api, certificates, network, nodes, virtual_addresses};
 use crate::hosts::{Api, Host, Hosts, Platform};
 use crate::preflight::SNAPSHOTS_PORT;
-use crate::{Fleet, Machine, each, observe, recovery_key};
+use crate::{Fleet, Machine, adopt, each, observe, recovery_key};
 
 #[derive(Debug, Serialize)]
 pub struct Status {
@@ -94,21 +94,28 @@ pub async fn status<H: Platform>(fleet: &Fleet<H>) -> Result<Status, Failure> {
         let Some(look) = look else { continue };
         findings.extend(look.findings);
         // A node with a container down has its finding already, and one that has not joined gets one below.
-        if let Some(object) = object.filter(|_| look.down.is_empty() && !look.running.is_empty()) {
+        if let Some(object) = object
+            .filter(|_| look.down.is_empty() && (!look.running.is_empty() || state.open_adoption().is_some()))
+        {
             findings.extend(nodes::judge(&node.name, object));
         }
         seen.extend(look.seen.map(|host| (node.name.clone(), host)));
     }
     let of_etcd = Box::pin(etcd_findings(fleet, &view, &findings)).await;
     findings.extend(of_etcd);
-    findings.extend(Box::pin(virtual_addresses::troubles(fleet)).await);
-    if let Some(in_api) = &mut in_api {
-        match Box::pin(addon_changes(fleet, state)).await {
-            Ok(changes) => in_api.addon_changes = changes,
-            Err(unknown) => findings.push(unknown),
+    if let Some(open) = state.open_adoption() {
+        let finding = Finding::warning(Code::AdoptionUnfinished, "this cluster is being adopted from RKE");
+        findings.push(adopt::progress(&fleet.cluster, open, finding));
+    } else {
+        findings.extend(Box::pin(virtual_addresses::troubles(fleet)).await);
+        if let Some(in_api) = &mut in_api {
+            match Box::pin(addon_changes(fleet, state)).await {
+                Ok(changes) => in_api.addon_changes = changes,
+                Err(unknown) => findings.push(unknown),
+            }
         }
+        findings.extend(keelson_plan::drift(&fleet.cluster, state, &seen, in_api.as_ref()));
     }
-    findings.extend(keelson_plan::drift(&fleet.cluster, state, &seen, in_api.as_ref()));
     findings
         .extend(certificates::expiry(state, fleet.now()).into_iter().chain(recovery_key::reminder(state)));
     findings.extend(state.exposed_keys().into_iter().chain(rotation_under_way(state)));
@@ -167,6 +174,10 @@ async fn host<H: Hosts>(fleet: &Fleet<H>, state: &State, machine: &Machine<H>) -
             .into_iter()
             .filter(|it| *it == Component::Keepalived),
     );
+    expected.retain(|component| !fleet.is_rkes(machine.name(), *component));
+    if let Some(open) = state.open_adoption() {
+        look.findings = adopt::troubles(open, machine).await;
+    }
     let ask = |component: &Component| Box::pin(stays_up(fleet, machine, *component, Patience::default()));
     let (answers, containers) =
         tokio::join!(futures::future::join_all(expected.iter().map(ask)), observe::containers(machine));
@@ -174,7 +185,7 @@ async fn host<H: Hosts>(fleet: &Fleet<H>, state: &State, machine: &Machine<H>) -
         if answer.is_ok() { &mut look.running } else { &mut look.down }.push(component);
         look.findings.extend(answer.err());
     }
-    if look.down.is_empty() {
+    if look.down.is_empty() && !fleet.is_rkes(machine.name(), Component::Agent) {
         look.findings.extend(network::missing_rules(fleet, machine).await);
     }
     if look.running.contains(&Component::ApiServer) {

@@ -6,6 +6,7 @@ use std::fmt;
 use serde::Serialize;
 
 use crate::Failure;
+use crate::text::some_of;
 
 /// One loss, by name. It displays, and serializes, as words that complete "This will …".
 #[derive(Debug, Clone, PartialEq, Eq)]
@@ -63,6 +64,17 @@ pub enum Consent {
     /// `left_out` are objects that the restored data will not have, and that nothing makes again.
     SucceedRke {
         left_out: Vec<String>,
+    },
+    /// `tied_to_docker` are the pods that mount Docker's socket or its directory.
+    Adopt {
+        nodes: Vec<String>,
+        tied_to_docker: Vec<String>,
+    },
+    UndoAdoption {
+        nodes: Vec<String>,
+    },
+    CommitAdoption {
+        replaces_dns: bool,
     },
     TakeBackRestore,
     RebuildQuorum,
@@ -166,6 +178,22 @@ impl fmt::Display for Consent {
                     false => write!(f, "; and leave out {}", left_out.join(", ")),
                 }
             }
+            Self::Adopt { nodes, tied_to_docker } => {
+                write!(f, "take over from RKE, which restarts etcd and the control plane{}", with_pods_of(nodes))?;
+                match tied_to_docker.is_empty() {
+                    true => Ok(()),
+                    false => write!(f, "; {} will no longer find pods in Docker", some_of(tied_to_docker)),
+                }
+            }
+            Self::UndoAdoption { nodes } => {
+                write!(f, "give the cluster back to RKE, which restarts etcd and the control plane{}", with_pods_of(nodes))
+            }
+            Self::CommitAdoption { replaces_dns } => write!(
+                f,
+                "end the way back to RKE: delete its containers, keys and objects{}, and replace the CAs and the key \
+                 that signs tokens, after which RKE's kubeconfigs and all tokens kept outside pods are refused",
+                if *replaces_dns { ", replace its CoreDNS and Corefile" } else { "" }
+            ),
             Self::TakeBackRestore => {
                 f.write_str("put the old data back first, since an earlier restore was cut off, and set aside what was written since")
             }
@@ -185,6 +213,13 @@ impl fmt::Display for Consent {
                 "delete from the hosts' stores the application images and manifests that this bundle lacks",
             ),
         }
+    }
+}
+
+fn with_pods_of(nodes: &[String]) -> String {
+    match nodes {
+        [] => String::new(),
+        _ => format!(", and the pods of {}, whose emptyDir volumes start empty", some_of(nodes)),
     }
 }
 

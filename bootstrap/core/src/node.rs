@@ -57,6 +57,9 @@ pub struct AgentNetwork {
     pub interface: Option<String>,
     pub mtu: Option<u32>,
     pub enforce_policy: bool,
+    /// Some nodes may still run flannel, and say on their Node where their tunnel ends.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub is_beside_flannel: bool,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
@@ -108,6 +111,29 @@ pub enum Reach {
     /// Small packets pass and full-sized ones do not.
     SmallPacketsOnly,
     Fails(String),
+}
+
+/// On a Node, flannel's annotation with its tunnel's VNI and MAC address.
+pub const FLANNEL_DATA: &str = "flannel.alpha.coreos.com/backend-data";
+/// The one with the address to which other nodes send the tunnel's packets.
+pub const FLANNEL_ADDRESS: &str = "flannel.alpha.coreos.com/public-ip";
+
+/// Derived from a node's pod range, so that no node has to publish its own.
+pub fn tunnel_mac(pods: Ipv4Net) -> [u8; 6] {
+    let [a, b, c, d] = pods.network().octets();
+    [0x0e, 0x6c, a, b, c, d]
+}
+
+/// What `keelson-seed hand-over` is to do on a node that passes between RKE and keelson.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum Handover {
+    /// Gives keelson's containerd those of these images that Docker has.
+    CopyImages { docker_socket: String, images: Vec<String> },
+    /// Ends what RKE's pods and kube-proxy left. `replaces_network` also takes flannel's and Calico's part away.
+    FromRke { kubelet_root: String, replaces_network: bool },
+    /// Ends what keelson's left.
+    ToRke { kubelet_root: String },
 }
 
 #[cfg(test)]

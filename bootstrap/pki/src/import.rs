@@ -1,7 +1,10 @@
 //! A CA and a signing key that another tool made.
 
+use std::net::Ipv4Addr;
+
 use keelson_core::Secret;
 use rcgen::KeyPair;
+use x509_parser::extensions::GeneralName;
 use x509_parser::pem::parse_x509_pem;
 
 use crate::{Ca, Certificate, SigningKey};
@@ -42,6 +45,18 @@ impl SigningKey {
 
 fn key_pair(key: &Secret) -> Result<KeyPair, ImportError> {
     KeyPair::from_pem(key.expose()).map_err(|_| ImportError::Key)
+}
+
+/// The DNS names and IPv4 addresses that a certificate is for. `None` if it cannot be read.
+pub fn hosts_in(pem: &str) -> Option<Vec<String>> {
+    let (_, block) = parse_x509_pem(pem.as_bytes()).ok()?;
+    let certificate = block.parse_x509().ok()?;
+    let host = |name: &GeneralName| match name {
+        GeneralName::DNSName(name) => Some(name.to_ascii_lowercase()),
+        GeneralName::IPAddress(bytes) => Some(Ipv4Addr::from(<[u8; 4]>::try_from(*bytes).ok()?).to_string()),
+        _ => None,
+    };
+    Some(certificate.subject_alternative_name().ok()??.value.general_names.iter().filter_map(host).collect())
 }
 
 #[cfg(test)]

@@ -5,7 +5,7 @@ use rcgen::{KeyPair, PKCS_RSA_SHA256, RsaKeySize};
 use serde::{Deserialize, Serialize};
 
 use crate::ca::{ca_params, leaf_params, new_key, sign};
-use crate::{Ca, Certificate, PkiError, Request};
+use crate::{Ca, Certificate, ImportError, PkiError, Request};
 
 const CA_LIFETIME: i64 = 20 * 365 * 86_400;
 
@@ -30,6 +30,15 @@ pub trait Keys {
     /// `successor`'s name and key, signed by `ca`. A server that sends it along is accepted by clients that still
     /// trust only `ca`.
     fn cross_sign(&self, ca: &Ca, successor: &Ca, now: i64) -> Result<String, PkiError>;
+
+    /// A CA that another tool made.
+    fn import_ca(&self, pem: &str, key: &Secret) -> Result<Ca, ImportError> {
+        Ca::import(pem, key)
+    }
+
+    fn import_signing_key(&self, private: &Secret) -> Result<SigningKey, ImportError> {
+        SigningKey::import(private)
+    }
 
     fn random_hex(&self, bytes: usize) -> Result<String, PkiError> {
         self.random(bytes).map(hex::encode)

@@ -6,7 +6,7 @@ mod keys;
 mod kubeconfig;
 
 pub use ca::{Ca, Certificate, Request, Usage, serial_of};
-pub use import::ImportError;
+pub use import::{ImportError, hosts_in};
 use keelson_core::{Code, Finding};
 pub use keys::{Keys, SigningKey, SystemKeys, sha256_hex};
 pub use kubeconfig::kubeconfig;

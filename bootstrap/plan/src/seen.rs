@@ -17,6 +17,8 @@ pub struct Seen {
     /// Why hosts of the file or of the record are not among them.
     pub unreachable: BTreeMap<String, Finding>,
     pub etcd: EtcdSeen,
+    /// The ID of the member that leads it.
+    pub etcd_leader: Option<u64>,
     /// What is wrong with etcd's data, and no step can mend.
     pub etcd_fault: Option<Finding>,
     pub restores: Restores,
@@ -76,6 +78,8 @@ pub struct HostSeen {
     /// It is on record as holding the state. What any other host shows decides nothing about the rest.
     pub is_holder: bool,
     pub containers: BTreeMap<Component, ContainerSeen>,
+    /// The names of RKE's containers that run. Known only during an adoption.
+    pub running_for_rke: BTreeSet<String>,
     pub missing_images: Vec<String>,
     /// 0 for a copy that is damaged, or that differs from the wanted state.
     pub state_generation: Option<u64>,
@@ -123,4 +127,11 @@ pub struct ApiSeen {
     /// What applying the addons would change, in words.
     pub addon_changes: Vec<String>,
     pub addon_consents: Vec<Consent>,
+}
+
+impl EtcdMember {
+    /// Under keelson's name or RKE's.
+    pub fn is_on(&self, node: &str) -> bool {
+        self.name == node || self.name.strip_prefix("etcd-") == Some(node)
+    }
 }

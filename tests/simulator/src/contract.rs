@@ -199,8 +199,14 @@ async fn certificates<H: Hosts>(fleet: &Fleet<H>, machine: &Machine<H>, state: &
     let admin =
         state.admin(Issuer::Etcd, fleet.hosts.keys(), fleet.hosts.now().as_second()).expect("a certificate");
     let distrustful = Tls { ca: state.kubernetes_ca.bundle(), cert: admin.pem, key: admin.key };
-    let refusal =
-        machine.host.etcd(&distrustful).await.expect("a client").status().await.expect_err("no handshake");
+    let refusal = machine
+        .host
+        .etcd(&distrustful, std::net::Ipv4Addr::LOCALHOST)
+        .await
+        .expect("a client")
+        .status()
+        .await
+        .expect_err("no handshake");
     assert_eq!((refusal.cause, refusal.is_certificate_expired()), (Cause::Tls, false));
 }
 

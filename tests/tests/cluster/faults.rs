@@ -218,7 +218,8 @@ fn doctor_names_each_fault_of_a_standing_cluster() {
     });
     here.kubectl("delete node node3");
     let unregistered = here.keelson("doctor --output json").finding("kubelet-cannot-register");
-    late.sh(&remedy::command(&unregistered, "docker restart"));
+    assert_eq!(remedy::command(&unregistered, "keelson"), "keelson up");
+    here.keelson("up").exits(0);
     healthy();
     late.sh(&freeze("agent"));
     let silent = here.keelson("doctor --output json").finding("agent-silent");

@@ -1,6 +1,8 @@
 //! What the last release made goes on under this one.
 
-use keelson_tests::{EVERY_ROLE, Host, Lab, cluster_file, eventually};
+use std::process::Command;
+
+use keelson_tests::{EVERY_ROLE, Host, Lab, cluster_file, eventually, run};
 use serde_json::json;
 
 /// The state, etcd's data, the snapshots and `recovery.key` of a one-host cluster with the Secret `kept`, as the
@@ -187,4 +189,28 @@ fn a_rotation_and_a_restore_that_the_last_release_left_half_done_are_finished() 
     host.keelson("snapshot restore --undo --yes").exits(0);
     host.kubectl("get configmap later");
     assert_secret(&host);
+}
+
+#[test]
+#[ignore = "long: make test-full"]
+fn a_bundle_that_the_last_release_made_is_verified_and_installed() {
+    const IMAGE: &str = "site.invalid/old:1";
+    let (_lab, [host]) = Lab::start(["node1"]);
+    host.load_released_appliance(None);
+    host.write("cluster.yml", cluster_file(&[(&host, EVERY_ROLE)]));
+    host.sh(&format!("tar -cC /lab/tools busybox | docker import - {IMAGE}"));
+    let keys = tempfile::tempdir().unwrap();
+    run(Command::new("minisign").args(["-G", "-W", "-p", "site.pub", "-s", "site.key"]).current_dir(&keys))
+        .ok();
+    for name in ["site.pub", "site.key"] {
+        host.write(name, std::fs::read(keys.path().join(name)).unwrap());
+    }
+    host.keelson(&format!("bundle create --out old.tar --image {IMAGE} --sign-key site.key")).exits(0);
+    host.sh(&format!("docker rmi {IMAGE}"));
+
+    host.load_appliance(None);
+    host.keelson("up --bundle old.tar --public-key site.pub").exits(0);
+    host.kubectl(&format!("run old --image {IMAGE} --command -- /busybox sleep 1000"));
+    host.kubectl("wait --for=condition=Ready --timeout=60s pod/old");
+    host.keelson("status").exits(0);
 }

@@ -14,6 +14,9 @@ const CHAIN_PREFIXES: [&str; 2] = ["KEELSON-", "KUBE-"];
 const PORTMAP_SHARED: &str = "CNI-HOSTPORT-";
 const PORTMAP_CONTAINER: &str = "CNI-DN-";
 
+/// What Canal and Calico, flannel and Weave call their networks.
+pub(super) const RKE_NETWORKS: [&str; 3] = ["k8s-pod-network", "cbr0", "weave"];
+
 pub(super) async fn remove(tools: &Tools, database: &Database) -> Result<()> {
     // With no runtime left, the host's own `nft` is tried, and it need not have one.
     let has_nft = tools.home.join("bin/nft").exists() || tools.run("nft", &["--version"], "").await.is_ok();
@@ -48,6 +51,23 @@ pub(super) async fn remove(tools: &Tools, database: &Database) -> Result<()> {
         }
     }
     Ok(())
+}
+
+/// Removes the rules of RKE's kube-proxy and pods and, if its network goes too, those of flannel and Calico.
+pub(super) async fn remove_rkes(tools: &Tools, with_network: bool) -> Result<()> {
+    for backend in ["ip", "ip6"].into_iter().flat_map(iptables_backends) {
+        let Ok(saved) = tools.run(&format!("{backend}-save"), &[], "").await else { continue };
+        for removal in rkes_removals(&saved, with_network) {
+            tools.run(&format!("{backend}-restore"), &["-w", "--noflush"], &removal.script).await?;
+        }
+    }
+    Ok(())
+}
+
+fn rkes_removals(saved: &str, with_network: bool) -> Vec<Removal> {
+    let names_pod =
+        |rule: &str| RKE_NETWORKS.iter().any(|name| rule.contains(&format!("name: \\\"{name}\\\"")));
+    removals_with(saved, names_pod, if with_network { &["FLANNEL-", "cali-"] } else { &[] })
 }
 
 fn is_always_ours(chain: &str) -> bool {
@@ -108,9 +128,17 @@ fn others_port_chains<'a>(saved: &'a str, names_our_pod: &impl Fn(&str) -> bool)
 }
 
 fn removals(saved: &str, names_our_pod: impl Fn(&str) -> bool) -> Vec<Removal> {
+    removals_with(saved, names_our_pod, &[])
+}
+
+/// Also of the chains whose names start with one of `prefixes`.
+fn removals_with(saved: &str, names_our_pod: impl Fn(&str) -> bool, prefixes: &[&str]) -> Vec<Removal> {
+    // Calico also writes into the built-in chains, and marks each such rule.
+    let is_calicos = |rule: &str| prefixes.contains(&"cali-") && rule.contains(" --comment \"cali:");
     let others = others_port_chains(saved, &names_our_pod);
     let ours = |chain: &str| {
         is_always_ours(chain)
+            || prefixes.iter().any(|prefix| chain.starts_with(prefix))
             || chain.starts_with(PORTMAP_CONTAINER) && !others.contains(&chain)
             || chain.starts_with(PORTMAP_SHARED) && others.is_empty()
     };
@@ -126,6 +154,7 @@ fn removals(saved: &str, names_our_pod: impl Fn(&str) -> bool) -> Vec<Removal> {
                 ["-A", .., "-j" | "-g", target] if ours(target) && !target.ends_with('"') => {
                     unlink += &format!("-D{}\n", &line[2..]);
                 }
+                ["-A", ..] if is_calicos(line) => unlink += &format!("-D{}\n", &line[2..]),
                 [chain, "-", _] if chain.strip_prefix(':').is_some_and(ours) => {
                     flush += &format!("-F {}\n", &chain[1..]);
                     delete += &format!("-X {}\n", &chain[1..]);
@@ -143,6 +172,22 @@ fn removals(saved: &str, names_our_pod: impl Fn(&str) -> bool) -> Vec<Removal> {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn rkes_network_loses_its_rules_only_where_it_is_replaced() {
+        let saved = "*filter\n:FORWARD DROP [0:0]\n:DOCKER - [0:0]\n:FLANNEL-FWD - [0:0]\n:KUBE-FORWARD - [0:0]\n\
+            :cali-FORWARD - [0:0]\n-A FORWARD -j DOCKER\n-A FORWARD -j FLANNEL-FWD\n-A FORWARD -j KUBE-FORWARD\n\
+            -A FORWARD -m comment --comment \"cali:wUHh\" -j cali-FORWARD\n\
+            -A FORWARD -m comment --comment \"cali:S93h\" -m mark --mark 0x10000/0x10000 -j ACCEPT\nCOMMIT\n";
+        let script = |with_network| rkes_removals(saved, with_network).remove(0).script;
+        assert_eq!(
+            script(false),
+            "*filter\n-D FORWARD -j KUBE-FORWARD\n-F KUBE-FORWARD\n-X KUBE-FORWARD\nCOMMIT\n"
+        );
+        let all = script(true);
+        assert_eq!((all.matches("\n-D ").count(), all.matches("\n-X ").count()), (4, 3), "{all}");
+        assert!(!all.contains("DOCKER"));
+    }
 
     #[test]
     fn our_chains_and_the_jumps_to_them_go_and_nothing_else() {

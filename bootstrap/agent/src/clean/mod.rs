@@ -1,6 +1,8 @@
 //! Takes everything of keelson's off a host, once its containers are gone.
 
 mod firewall;
+mod handover;
+mod images;
 mod ipvs;
 mod pods;
 mod tenancy;
@@ -12,6 +14,7 @@ use anyhow::{Context, Error, Result};
 use keelson_core::node::{CNI_BIN_DIR, KUBELET_DIR, RUN_DIR, VIRTUAL_LABEL};
 use keelson_core::{Code, Failure, Finding};
 
+pub use self::handover::hand_over;
 use self::tenancy::{Arrival, Database};
 use self::tree::Eraser;
 use crate::launch::runtime::{self, Image};
@@ -66,7 +69,7 @@ fn check_paths(data_dir: &Path, keep: &[PathBuf]) -> Result<(), Finding> {
 
 async fn clean_node(data_dir: &Path, image: Option<Image>, eraser: &Eraser) -> Result<(), Failure> {
     let tools = tools(data_dir, image).map_err(|error| incomplete(&error))?;
-    pods::kill(data_dir).await?;
+    pods::kill(Some(data_dir)).await?;
     let (arrival, database) =
         (Arrival::of(data_dir), Database::read(data_dir).map_err(|error| incomplete(&error))?);
     let mut outcomes = vec![

@@ -2,6 +2,7 @@
 
 use std::fs;
 use std::path::{Path, PathBuf};
+use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
 use keelson_core::node::{CONTAINERD_STATE, SHIM_CGROUP};
@@ -16,9 +17,13 @@ use crate::tools::Tools;
 use crate::{files, mounts};
 
 const SYSTEMD_SLICE: &str = "kubepods.slice";
+const POD_CGROUPS: [&str; 2] = ["kubepods", SYSTEMD_SLICE];
+const ALL_CGROUPS: [&str; 3] = [SHIM_CGROUP, "kubepods", SYSTEMD_SLICE];
+/// For pods that could not be drained away.
+const GRACE: Duration = Duration::from_secs(10);
 
 /// Children come before their parents.
-fn cgroups() -> Result<Vec<PathBuf>> {
+fn cgroups(tops: &[&str]) -> Result<Vec<PathBuf>> {
     fn walk(group: PathBuf, found: &mut Vec<PathBuf>) {
         if group.is_dir() {
             files::children(&group).into_iter().for_each(|child| walk(child, found));
@@ -27,16 +32,17 @@ fn cgroups() -> Result<Vec<PathBuf>> {
     }
     let mut found = Vec::new();
     for root in mounts::cgroup_roots(&mounts::read()?) {
-        for name in [SHIM_CGROUP.trim_start_matches('/'), "kubepods", SYSTEMD_SLICE] {
-            walk(root.join(name), &mut found);
+        for name in tops {
+            walk(root.join(name.trim_start_matches('/')), &mut found);
         }
     }
     Ok(found)
 }
 
-fn processes(data_dir: &Path) -> Result<Vec<i32>> {
-    let mut all = runtime::processes_from(&runtime::store(data_dir));
-    for group in cgroups()? {
+/// Those of any runtime's pods and, with `data_dir`, those of keelson's runtime itself.
+fn processes(data_dir: Option<&Path>) -> Result<Vec<i32>> {
+    let mut all = data_dir.map(|dir| runtime::processes_from(&runtime::store(dir))).unwrap_or_default();
+    for group in cgroups(if data_dir.is_some() { &ALL_CGROUPS } else { &POD_CGROUPS })? {
         let members = fs::read_to_string(group.join("cgroup.procs")).unwrap_or_default();
         all.extend(members.lines().filter_map(|pid| pid.parse::<i32>().ok()));
     }
@@ -47,7 +53,19 @@ fn processes(data_dir: &Path) -> Result<Vec<i32>> {
     Ok(all)
 }
 
-pub(super) async fn kill(data_dir: &Path) -> Result<(), Finding> {
+/// Asks the pods to end, and gives them a while.
+pub(super) async fn terminate() -> Result<()> {
+    let began = Instant::now();
+    for pid in processes(None)? {
+        let _ = signal(Pid::from_raw(pid), Signal::SIGTERM);
+    }
+    while !processes(None)?.is_empty() && began.elapsed() < GRACE {
+        tokio::time::sleep(Duration::from_millis(100)).await;
+    }
+    Ok(())
+}
+
+pub(super) async fn kill(data_dir: Option<&Path>) -> Result<(), Finding> {
     let look = || async {
         match processes(data_dir) {
             Ok(left) if left.is_empty() => Progress::Done(()),
@@ -75,7 +93,7 @@ pub(super) async fn remove_cgroups(tools: &Tools) -> Result<()> {
     let remove = |group: &PathBuf| {
         files::absent_is_fine(fs::remove_dir(group)).context(format!("cannot remove {}", group.display()))
     };
-    cgroups()?.iter().try_for_each(remove)
+    cgroups(&ALL_CGROUPS)?.iter().try_for_each(remove)
 }
 
 pub(super) fn remove_namespaces(database: &Database, arrival: Arrival) -> Result<()> {

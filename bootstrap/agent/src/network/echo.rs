@@ -58,6 +58,17 @@ pub(crate) async fn reach(canary: SocketAddr) -> Reach {
     }
 }
 
+/// For a host with no canary. A refusal has travelled both ways too.
+pub(crate) async fn answers(host: SocketAddr) -> Reach {
+    match first_answer(SMALL_LIMIT, || TcpStream::connect(host)).await {
+        Some(Err(error)) if error.kind() != io::ErrorKind::ConnectionRefused => {
+            Reach::Fails(format!("{}: {error}", host.ip()))
+        }
+        Some(_) => Reach::Works,
+        None => Reach::Fails(format!("no answer from {} in {} ms", host.ip(), SMALL_LIMIT.as_millis())),
+    }
+}
+
 /// Whether anything takes a connection there. A refusal is tried again, since it may come from only one of a
 /// Service's endpoints.
 pub(crate) async fn accepts(service: SocketAddr) -> Result<(), String> {

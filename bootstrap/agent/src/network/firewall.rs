@@ -37,8 +37,9 @@ impl Firewall {
 
     /// Takes effect with the next repair, and says whether one is needed. A node counts before it has a pod
     /// range, so it is admitted by the time that it can send.
-    pub(super) fn admit<'a>(&mut self, nodes: impl Iterator<Item = &'a Node>) -> bool {
-        let addresses: BTreeSet<_> = nodes.filter_map(|node| node.address).collect();
+    pub(super) fn admit<'a>(&mut self, nodes: impl Iterator<Item = &'a Node>, config: &AgentConfig) -> bool {
+        let ends = nodes.flat_map(|node| [node.address, node.flannel_end(config).map(|end| end.address)]);
+        let addresses: BTreeSet<_> = ends.flatten().collect();
         self.nodes_changed |= addresses != self.nodes;
         self.nodes = addresses;
         self.nodes_changed
@@ -221,6 +222,7 @@ fn forward_repair(listing: &str, pods: Ipv4Net) -> Option<String> {
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::network::topology::tests::config as node_config;
 
     const DOCKER: &str = "-P FORWARD DROP\n-A FORWARD -j DOCKER-USER\n-A FORWARD -i docker0 -j ACCEPT\n";
 
@@ -258,11 +260,16 @@ mod tests {
 
     #[test]
     fn a_node_is_admitted_as_soon_as_it_has_an_address_and_until_it_leaves() {
-        let node = |address: &str| Node { name: String::new(), address: address.parse().ok(), pods: None };
+        let node = |address: &str| Node {
+            name: String::new(),
+            address: address.parse().ok(),
+            pods: None,
+            flannel: None,
+        };
         let mut firewall = Firewall::new(Tools { home: "/nowhere".into() });
-        assert!(!firewall.admit([node("")].iter()));
-        assert!(firewall.admit([node("192.0.2.1"), node("192.0.2.2")].iter()));
-        assert!(firewall.admit([node("192.0.2.2")].iter()));
+        assert!(!firewall.admit([node("")].iter(), &node_config("a", false)));
+        assert!(firewall.admit([node("192.0.2.1"), node("192.0.2.2")].iter(), &node_config("a", false)));
+        assert!(firewall.admit([node("192.0.2.2")].iter(), &node_config("a", false)));
         let script = "flush set ip keelson nodes\nadd element ip keelson nodes { 192.0.2.2 }\n";
         assert_eq!(fill_nodes(&firewall.nodes), script);
     }

@@ -48,8 +48,16 @@ pub(crate) const CANARY_MAC: [u8; 6] = [0x0e, 0x6b, 0, 0, 0, 2];
 pub(crate) const REPAIR_EVERY: Duration = Duration::from_secs(5);
 const RETRY_AFTER: Duration = Duration::from_millis(500);
 
-/// Each other node by name, with its canary's address or the reason why there is no route to it.
-type PeerCanaries = Vec<(String, Result<Ipv4Addr, String>)>;
+/// What answers for another node's pods.
+#[derive(Debug, Clone, Copy)]
+pub(crate) enum FarEnd {
+    Canary(Ipv4Addr),
+    /// Of a node that still runs flannel.
+    Tunnel(Ipv4Addr),
+}
+
+/// Each other node by name, with what answers there or the reason why there is no route to it.
+type PeerCanaries = Vec<(String, Result<FarEnd, String>)>;
 
 #[derive(Clone, Default)]
 pub(crate) struct Status {
@@ -76,7 +84,7 @@ pub(crate) async fn start(
     let wiring = Wiring { config: config.clone(), netlink: Netlink::open()?, canary: None };
     // Before any pod can start: a connection that began without masquerading stays without.
     let mut firewall = Firewall::new(tools.clone());
-    firewall.admit(topology::recall(Path::new(&config.data_dir)).iter().flatten());
+    firewall.admit(topology::recall(Path::new(&config.data_dir)).iter().flatten(), config);
     let problem = firewall.repair(config).await.err().map(|error| cause_chain(&*error));
     let starting = Some("the agent is starting".to_owned());
     let (status, watched) =
@@ -102,7 +110,7 @@ async fn keep_firewall(
         tokio::select! {
             () = sleep(pause) => {}
             () = flushes.next() => {}
-            () = other_nodes(&mut nodes, &mut firewall) => {}
+            () = other_nodes(&mut nodes, &mut firewall, &config) => {}
         }
         problem = firewall.repair(&config).await.err().map(|error| cause_chain(&*error));
         status.send_if_modified(|status| std::mem::replace(&mut status.firewall, problem.clone()) != problem);
@@ -110,11 +118,11 @@ async fn keep_firewall(
 }
 
 /// Returns once `firewall` has been given other addresses of nodes than it had.
-async fn other_nodes(nodes: &mut Watched<Node>, firewall: &mut Firewall) {
+async fn other_nodes(nodes: &mut Watched<Node>, firewall: &mut Firewall, config: &AgentConfig) {
     while nodes.changed().await.is_ok() {
         // While the API server is away, the nodes as last seen stay.
         let current = nodes.borrow_and_update().current();
-        if current.is_ok_and(|current| firewall.admit(current.iter().map(Arc::as_ref))) {
+        if current.is_ok_and(|current| firewall.admit(current.iter().map(Arc::as_ref), config)) {
             return;
         }
     }
@@ -144,7 +152,7 @@ async fn keep_wiring(
             (Err(_), Some(known)) => Ok(known),
             (Err(why), None) => Err(why),
         };
-        let topology = seen.and_then(|nodes| Topology::new(nodes, &config.node, config.pod_range));
+        let topology = seen.and_then(|nodes| Topology::new(nodes, &config));
         let peers = match (&config.network, &topology) {
             (None, _) => {
                 wiring.stand_aside().await.map(|()| Vec::new()).map_err(|error| cause_chain(&*error))

@@ -1,11 +1,13 @@
 //! Which node has which pod addresses. Everything else about the network is derived from this.
 
+use std::collections::BTreeMap;
 use std::net::Ipv4Addr;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
 use ipnet::Ipv4Net;
 use k8s_openapi::api::core::v1;
+use keelson_core::node::{AgentConfig, FLANNEL_ADDRESS, FLANNEL_DATA};
 use serde::{Deserialize, Serialize};
 
 use crate::files;
@@ -15,6 +17,32 @@ pub(crate) struct Node {
     pub name: String,
     pub address: Option<Ipv4Addr>,
     pub pods: Option<Ipv4Net>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub flannel: Option<TunnelEnd>,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+pub(crate) struct TunnelEnd {
+    pub address: Ipv4Addr,
+    /// `None` where flannel routes directly.
+    pub mac: Option<[u8; 6]>,
+}
+
+impl TunnelEnd {
+    fn of_flannel(annotations: &BTreeMap<String, String>) -> Option<Self> {
+        let data: serde_json::Value = serde_json::from_str(annotations.get(FLANNEL_DATA)?).ok()?;
+        let mac =
+            data["VtepMAC"].as_str().and_then(|mac| hex::decode(mac.replace(':', "")).ok()?.try_into().ok());
+        Some(Self { address: annotations.get(FLANNEL_ADDRESS)?.parse().ok()?, mac })
+    }
+}
+
+impl Node {
+    /// Outside an adoption, flannel's annotations are left over from one, or from RKE's snapshot.
+    pub(crate) fn flannel_end(&self, config: &AgentConfig) -> Option<TunnelEnd> {
+        let is_beside_flannel = config.network.as_ref().is_some_and(|network| network.is_beside_flannel);
+        self.flannel.filter(|_| is_beside_flannel)
+    }
 }
 
 impl From<v1::Node> for Node {
@@ -24,6 +52,7 @@ impl From<v1::Node> for Node {
         let mut addresses =
             status.addresses.into_iter().flatten().filter(|entry| entry.type_ == "InternalIP");
         Self {
+            flannel: node.metadata.annotations.as_ref().and_then(TunnelEnd::of_flannel),
             name: node.metadata.name.unwrap_or_default(),
             address: addresses.find_map(|entry| entry.address.parse().ok()),
             pods: ranges.find_map(|range| range.parse().ok()),
@@ -74,10 +103,8 @@ impl Share {
         self.nth(3)
     }
 
-    /// Derived, so that no node has to publish its own.
     pub(crate) fn tunnel_mac(self) -> [u8; 6] {
-        let [a, b, c, d] = self.tunnel().octets();
-        [0x0e, 0x6c, a, b, c, d]
+        keelson_core::node::tunnel_mac(self.0)
     }
 }
 
@@ -85,6 +112,9 @@ impl Share {
 pub(crate) struct Peer {
     pub address: Ipv4Addr,
     pub share: Share,
+    pub mac: [u8; 6],
+    /// It has no canary.
+    pub runs_flannel: bool,
 }
 
 #[derive(Debug, Clone, PartialEq, Eq)]
@@ -95,7 +125,8 @@ pub(crate) struct Topology {
 }
 
 impl Topology {
-    pub(crate) fn new(nodes: &[Node], own_name: &str, pod_range: Ipv4Net) -> Result<Self, String> {
+    pub(crate) fn new(nodes: &[Node], config: &AgentConfig) -> Result<Self, String> {
+        let (own_name, pod_range) = (config.node.as_str(), config.pod_range);
         let own = nodes.iter().find(|node| node.name == own_name);
         let own = own.ok_or_else(|| format!("the kubelet has not registered node {own_name} yet"))?;
         let own = Share::of(own, pod_range)?;
@@ -105,7 +136,16 @@ impl Topology {
                 return Err(format!("node {}'s pod range {} overlaps this node's", node.name, share.0));
             }
             let address = node.address.ok_or_else(|| format!("node {} has no InternalIP yet", node.name))?;
-            Ok(Peer { address, share })
+            // An adopted node has the annotations too, for flannel's sake.
+            Ok(match node.flannel_end(config).filter(|end| end.mac != Some(share.tunnel_mac())) {
+                Some(end) => Peer {
+                    address: end.address,
+                    share,
+                    mac: end.mac.unwrap_or(share.tunnel_mac()),
+                    runs_flannel: true,
+                },
+                None => Peer { address, share, mac: share.tunnel_mac(), runs_flannel: false },
+            })
         };
         let others = nodes.iter().filter(|node| node.name != own_name);
         let mut peers: Vec<_> = others.map(|node| (node.name.clone(), peer(node))).collect();
@@ -150,7 +190,39 @@ pub(crate) mod tests {
     }
 
     fn node(name: &str, address: &str, pods: &str) -> Node {
-        Node { name: name.into(), address: address.parse().ok(), pods: pods.parse().ok() }
+        Node { name: name.into(), address: address.parse().ok(), pods: pods.parse().ok(), flannel: None }
+    }
+
+    pub(crate) fn config(node: &str, is_beside_flannel: bool) -> AgentConfig {
+        let config = serde_json::json!({
+            "node": node, "address": "192.0.2.1", "data_dir": "", "proxy_to": [], "pod_range": "10.42.0.0/16",
+            "service_range": "10.43.0.0/16", "dns_address": "10.43.0.10", "dns_domain": "",
+            "network": {"enforce_policy": true, "is_beside_flannel": is_beside_flannel},
+        });
+        serde_json::from_value(config).unwrap()
+    }
+
+    #[test]
+    fn a_flannel_node_is_reached_as_it_says_but_only_during_an_adoption() {
+        let annotated = |number: u8, mac: &str| {
+            let annotations = serde_json::json!({
+                FLANNEL_DATA: format!(r#"{{"VNI":1,"VtepMAC":"{mac}"}}"#), FLANNEL_ADDRESS: format!("198.51.100.{number}"),
+            });
+            let flannel = TunnelEnd::of_flannel(&serde_json::from_value(annotations).unwrap());
+            Node {
+                flannel,
+                ..node(&format!("n{number}"), &format!("192.0.2.{number}"), &format!("10.42.{number}.0/24"))
+            }
+        };
+        let nodes = [annotated(1, "x"), annotated(2, "aa:bb:cc:00:11:22"), annotated(3, "0e:6c:0a:2a:03:00")];
+        let ends = |is_beside_flannel| {
+            let topology = Topology::new(&nodes, &config("n1", is_beside_flannel)).unwrap();
+            Vec::from_iter(
+                topology.routable().map(|peer| (peer.address.octets()[0], peer.mac[0], peer.runs_flannel)),
+            )
+        };
+        assert_eq!(ends(true), [(198, 0xaa, true), (192, 0x0e, false)]);
+        assert_eq!(ends(false), [(192, 0x0e, false); 2]);
     }
 
     #[test]
@@ -164,12 +236,19 @@ pub(crate) mod tests {
             node("tiny", "192.0.2.6", "10.42.255.255/32"),
             node("unaddressed", "", "10.42.7.0/24"),
         ];
-        let range = "10.42.0.0/16".parse().unwrap();
-        let topology = Topology::new(&nodes, "own", range).unwrap();
-        let good = Peer { address: "192.0.2.2".parse().unwrap(), share: share("10.42.1.0/24") };
+        let topology = Topology::new(&nodes, &config("own", false)).unwrap();
+        let share = share("10.42.1.0/24");
+        let good = Peer {
+            address: "192.0.2.2".parse().unwrap(),
+            share,
+            mac: share.tunnel_mac(),
+            runs_flannel: false,
+        };
         assert_eq!((topology.routable().collect::<Vec<_>>(), topology.peers.len()), (vec![good], 6));
-        assert!(Topology::new(&nodes, "new", range).unwrap_err().contains("kube-controller-manager"));
-        assert!(Topology::new(&nodes, "absent", range).unwrap_err().contains("kubelet"));
+        assert!(
+            Topology::new(&nodes, &config("new", false)).unwrap_err().contains("kube-controller-manager")
+        );
+        assert!(Topology::new(&nodes, &config("absent", false)).unwrap_err().contains("kubelet"));
     }
 
     /// Nodes of different versions must agree on these during an upgrade.

@@ -85,6 +85,7 @@ mod tests {
             interface: None,
             mtu: None,
             enforce_policy: true,
+            is_beside_flannel: false,
         }
     }
 

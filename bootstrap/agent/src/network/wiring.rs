@@ -12,9 +12,9 @@ use rtnetlink::{LinkBridge, LinkVxlan};
 
 use super::canary::Canary;
 use super::netlink::{Link, Netlink, Route, Table};
-use super::topology::Topology;
+use super::topology::{Peer, Topology};
 use super::uplink::{self, Uplink};
-use super::{BRIDGE, BRIDGE_MAC, CANARY_LINK, PeerCanaries, TUNNEL, conflist};
+use super::{BRIDGE, BRIDGE_MAC, CANARY_LINK, FarEnd, PeerCanaries, TUNNEL, conflist};
 use crate::files;
 
 pub(super) struct Wiring {
@@ -65,11 +65,15 @@ impl Wiring {
             bail!("cannot reach Services from the host: {why}");
         }
         let hint = if tunnel.is_some() { "" } else { "; host-gw needs all nodes on one network" };
-        let canaries = topology.peers.iter().map(|(name, peer)| {
+        // Without a tunnel, a flannel node has no address in its pod range that is sure to answer.
+        let can_be_tried =
+            |peer: &Result<Peer, String>| tunnel.is_some() || !peer.as_ref().is_ok_and(|it| it.runs_flannel);
+        let canaries = topology.peers.iter().filter(|(_, peer)| can_be_tried(peer)).map(|(name, peer)| {
             let canary = peer.clone().and_then(|peer| {
                 match refused.iter().find(|(to, _)| *to == peer.share.range()) {
                     Some((_, why)) => Err(format!("{why}{hint}")),
-                    None => Ok(peer.share.canary()),
+                    None if peer.runs_flannel => Ok(FarEnd::Tunnel(peer.share.tunnel())),
+                    None => Ok(FarEnd::Canary(peer.share.canary())),
                 }
             });
             (name.clone(), canary)
@@ -151,9 +155,7 @@ impl Wiring {
         self.netlink.set_address(&link, topology.own.tunnel().into()).await?;
         let (arp, ends): (Vec<_>, Vec<_>) = topology
             .routable()
-            .map(|peer| {
-                ((peer.share.tunnel_mac(), peer.share.tunnel()), (peer.share.tunnel_mac(), peer.address))
-            })
+            .map(|peer| ((peer.mac, peer.share.tunnel()), (peer.mac, peer.address)))
             .unzip();
         self.netlink.set_neighbours(&link, Table::Forwarding, &ends).await?;
         self.netlink.set_neighbours(&link, Table::Arp, &arp).await?;

@@ -29,11 +29,11 @@ fn if_present<T>(result: io::Result<T>) -> io::Result<Option<T>> {
     }
 }
 
-fn parent(path: &Path) -> io::Result<&Path> {
+pub fn parent(path: &Path) -> io::Result<&Path> {
     path.parent().ok_or_else(|| invalid("the root has no parent"))
 }
 
-fn sync(path: &Path) -> io::Result<()> {
+pub fn sync(path: &Path) -> io::Result<()> {
     File::open(path)?.sync_all()
 }
 

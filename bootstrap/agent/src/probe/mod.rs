@@ -6,6 +6,7 @@ mod files;
 mod firewall;
 mod inlet;
 mod kernel;
+mod lending;
 mod lock;
 mod lookups;
 mod neighbours;
@@ -15,7 +16,7 @@ mod selinux;
 
 use std::fs::File;
 use std::io::{self, BufReader, ErrorKind, Read, Write};
-use std::net::{Ipv4Addr, Shutdown, TcpStream};
+use std::net::{Shutdown, SocketAddrV4, TcpStream};
 use std::os::fd::AsFd;
 use std::path::Path;
 use std::sync::mpsc::{self, Sender};
@@ -70,11 +71,11 @@ pub fn serve_on(
     Ok(())
 }
 
-/// `keelson-seed dial`: joins standard input and output to a port on the loopback.
-pub fn dial(port: u16) -> Result<(), Finding> {
+/// `keelson-seed dial`: joins standard input and output to a port of the host.
+pub fn dial(to: SocketAddrV4) -> Result<(), Finding> {
     let relay = || {
         let (mut input, mut output) = standard_streams()?;
-        let mut from_port = TcpStream::connect((Ipv4Addr::LOCALHOST, port))?;
+        let mut from_port = TcpStream::connect(to)?;
         from_port.set_nodelay(true)?;
         let mut to_port = from_port.try_clone()?;
         thread::spawn(move || {
@@ -84,7 +85,7 @@ pub fn dial(port: u16) -> Result<(), Finding> {
         pump(&mut from_port, &mut output)
     };
     relay().map_err(|error| {
-        Finding::error(Code::TunnelFailed, format!("cannot relay to 127.0.0.1:{port}"))
+        Finding::error(Code::TunnelFailed, format!("cannot relay to {to}"))
             .caused_by(&error)
             .remedy("Check that the component which serves this port is running.")
     })
@@ -198,6 +199,8 @@ impl Server {
             Request::Exists { path } => plain(files::exists(checked(&path)?)?),
             Request::MakeDir { path } => plain(files::make_dir(checked(&path)?)?),
             Request::Rename { from, to } => plain(files::rename(checked(&from)?, checked(&to)?)?),
+            Request::TakeDir { from, to } => plain(lending::take(checked(&from)?, checked(&to)?)?),
+            Request::ReturnDir { from, to } => plain(lending::give_back(checked(&from)?, checked(&to)?)?),
             Request::RenameIfFree { from, to } => {
                 plain(files::rename_if_free(checked(&from)?, checked(&to)?)?)
             }

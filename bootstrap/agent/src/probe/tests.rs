@@ -1,6 +1,7 @@
 //! The probe's client against its server, in one process and a temporary directory.
 
 use std::collections::BTreeMap;
+use std::net::Ipv4Addr;
 use std::net::{SocketAddrV4, TcpListener, UdpSocket};
 use std::os::unix::fs::PermissionsExt;
 use std::os::unix::net::UnixStream;

@@ -1,6 +1,7 @@
 //! One module for each command. A module parses flags, calls a library and shows the result.
 
 mod addons;
+mod adopt;
 mod bundle;
 mod cert;
 mod config;
@@ -40,6 +41,8 @@ pub enum Command {
     Kubectl(kubeconfig::KubectlArgs),
     /// Tear the cluster down, keeping its snapshots
     Remove(remove::Args),
+    /// Take over the RKE cluster on the file's hosts, with a way back (a preview)
+    Adopt(adopt::Args),
     /// The manifests that `up` applies
     #[command(subcommand)]
     Addons(addons::Command),
@@ -82,6 +85,7 @@ pub async fn run(command: Command, session: &Session) -> Result<(), Failure> {
         Command::Kubeconfig(args) => kubeconfig::run(&args, session).await,
         Command::Kubectl(args) => kubeconfig::kubectl(&args, session).await,
         Command::Remove(args) => remove::run(&args, session).await,
+        Command::Adopt(args) => adopt::run(&args, session).await,
         Command::Addons(command) => addons::run(&command, session).await,
         Command::Cert(command) => cert::run(command, session).await,
         Command::RecoveryKey(command) => recovery_key::run(command, session).await,

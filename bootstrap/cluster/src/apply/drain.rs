@@ -9,15 +9,25 @@ use tokio::time::Instant;
 use super::Run;
 use crate::each;
 use crate::hosts::{Api, ApiError, Platform, Pods};
+use crate::pods::{self, controller};
 
 impl<H: Platform> Run<'_, H> {
     pub(super) async fn drain(&self, node: &str) -> Result<(), Finding> {
-        let options = &self.wanted()?.upgrade.drain_options;
+        self.drain_with(node, &self.wanted()?.upgrade.drain_options, must_move).await
+    }
+
+    /// For a node whose runtime changes. Every pod there restarts, so one that nothing would make again does so in place.
+    pub(super) async fn drain_for_handover(&self, node: &str) -> Result<(), Finding> {
+        let options = Drain { delete_local_data: true, ..self.wanted()?.upgrade.drain_options.clone() };
+        self.drain_with(node, &options, |pod| must_move(pod) && controller(pod).is_some()).await
+    }
+
+    async fn drain_with(&self, node: &str, options: &Drain, moves: fn(&Pod) -> bool) -> Result<(), Finding> {
         self.cordon(node).await?;
         let started = Instant::now();
         let look = async || {
             let evicted = match self.fleet.ready_api().await {
-                Ok(api) => evict_all(api, node, options).await,
+                Ok(api) => evict_all(api, node, options, moves).await,
                 Err(why) => return Progress::Pending(why.reason),
             };
             match evicted {
@@ -61,18 +71,23 @@ enum Left {
     Protected(Vec<String>),
 }
 
-async fn evict_all(api: &impl Api, node: &str, options: &Drain) -> Result<Left, ApiError> {
+async fn evict_all(
+    api: &impl Api,
+    node: &str,
+    options: &Drain,
+    moves: fn(&Pod) -> bool,
+) -> Result<Left, ApiError> {
     let mut pods = api.pods(Pods::OnNode(node)).await?;
-    pods.retain(must_move);
-    let name = |pod: &Pod| format!("{}/{}", pod.namespace().unwrap_or_default(), pod.name_any());
+    pods.retain(moves);
     let protected =
-        pods.iter().filter_map(|pod| Some(format!("{}: {}", name(pod), protection(pod, options)?)));
+        pods.iter().filter_map(|pod| Some(format!("{}: {}", pods::name(pod), protection(pod, options)?)));
     let protected: Vec<_> = protected.collect();
     if !protected.is_empty() {
         return Ok(Left::Protected(protected));
     }
     let left =
-        each(pods.iter().map(async |pod| format!("{}: {}", name(pod), evict(api, pod, options).await))).await;
+        each(pods.iter().map(async |pod| format!("{}: {}", pods::name(pod), evict(api, pod, options).await)))
+            .await;
     Ok(if left.is_empty() { Left::None } else { Left::Leaving(left) })
 }
 
@@ -89,17 +104,9 @@ async fn evict(api: &impl Api, pod: &Pod, options: &Drain) -> String {
     }
 }
 
-fn controller(pod: &Pod) -> Option<&str> {
-    pod.owner_references()
-        .iter()
-        .find(|owner| owner.controller == Some(true))
-        .map(|owner| owner.kind.as_str())
-}
-
 /// A DaemonSet's pod and a static one would come straight back, and a finished one has nothing to lose.
 fn must_move(pod: &Pod) -> bool {
-    let phase = pod.status.as_ref().and_then(|status| status.phase.as_deref());
-    !matches!(controller(pod), Some("DaemonSet" | "Node")) && !matches!(phase, Some("Succeeded" | "Failed"))
+    !matches!(controller(pod), Some("DaemonSet" | "Node")) && !pods::has_finished(pod)
 }
 
 fn protection(pod: &Pod, options: &Drain) -> Option<&'static str> {

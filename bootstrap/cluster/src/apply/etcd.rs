@@ -179,7 +179,7 @@ impl<H: Platform> Run<'_, H> {
     }
 
     /// etcd refuses a change until all members have been connected for five seconds, so this asks until it is made.
-    async fn change_members<T>(
+    pub(super) async fn change_members<T>(
         &self,
         node: &str,
         name: &str,

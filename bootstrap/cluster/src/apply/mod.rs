@@ -1,5 +1,6 @@
 //! Carries out a round. Each step starts when what it waits for is done, and a failure stops only what follows it.
 
+mod adoption;
 mod clean;
 mod drain;
 mod etcd;
@@ -21,7 +22,7 @@ use futures::stream::FuturesUnordered;
 use keelson_addons::Gate;
 use keelson_core::{Code, Events, Failure, Finding, Progress, Wait};
 use keelson_plan::goals::{AddonScope, DoneStep, FailedStep, Round};
-use keelson_plan::state::Recorded;
+use keelson_plan::state::{Adoption, Recorded};
 use keelson_plan::{Component, Container, State, Step, Task, VersionChange, Wanted};
 pub(crate) use swap::STAGED;
 use tokio::time::Instant;
@@ -201,6 +202,7 @@ impl<'a, H: Platform> Run<'a, H> {
             Step::ReissueTokens => Box::pin(self.reissue_tokens()).await?,
             Step::RestartDns => Box::pin(self.restart_dns()).await?,
             Step::Swap(step) => Box::pin(self.swap_step(step)).await?,
+            Step::Adoption(step) => Box::pin(self.adoption_step(step)).await?,
         }
         Ok(())
     }
@@ -215,12 +217,19 @@ impl<'a, H: Platform> Run<'a, H> {
         if has_access.await? { Ok(()) } else { H::grant_access(self.fleet).await }
     }
 
-    /// The way back from a change of version. It carries the state that the hosts hold, which still names the old one.
+    /// The way back from a change of version or of owner. It carries the state that the hosts hold, from before that.
     async fn snapshot(&self) -> Result<(), Failure> {
         let is_downgrade = self.wanted()?.version_change == Some(VersionChange::Downgrade);
-        let (change, time) = (if is_downgrade { "downgrade" } else { "upgrade" }, self.fleet.hosts.now());
+        let change = match &self.state()?.adoption {
+            Some(Adoption::Open(_)) => "adoption",
+            Some(Adoption::Committed) if self.wanted()?.version_change.is_none() => "commit",
+            _ if is_downgrade => "downgrade",
+            _ => "upgrade",
+        };
+        let time = self.fleet.hosts.now();
         let name = format!("before-{change}-{}", time.strftime("%Y%m%dT%H%M%SZ"));
-        H::save_snapshot(self.fleet, self.fleet.standing()?, name).await
+        let held = self.recorded.borrow().state.clone().ok_or_else(|| lacking("state"))?;
+        H::save_snapshot(self.fleet, &held, name).await
     }
 
     fn state(&self) -> Result<&'a State, Finding> {

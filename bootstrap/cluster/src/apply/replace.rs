@@ -89,9 +89,7 @@ impl<H: Platform> Run<'_, H> {
             };
             // A member of etcd that has just restarted makes them all unready for a moment.
             let is_stopped = match self.fleet.machines.get(node) {
-                Some(machine) => {
-                    machine.status(Component::ApiServer).await.is_ok_and(|it| it.is_none_or(|it| !it.running))
-                }
+                Some(machine) => machine.runs(Component::ApiServer).await == Ok(false),
                 None => false,
             };
             match why {

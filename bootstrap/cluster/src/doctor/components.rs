@@ -3,14 +3,14 @@
 use std::collections::BTreeMap;
 use std::time::Duration;
 
+use keelson_core::text::some_of;
 use keelson_core::{Code, Finding, units};
-use keelson_plan::Component;
+use keelson_plan::{Component, State};
 
 use super::{Look, count};
 use crate::health::components::{Patience, stays_up, uptime, with_log};
 use crate::health::etcd;
-use crate::preflight::some_of;
-use crate::{Fleet, Machine, each};
+use crate::{Fleet, Machine, adopt, each};
 
 /// A component may exit once or twice after a reboot, while what it needs starts.
 const MANY_RESTARTS: i64 = 4;
@@ -19,7 +19,8 @@ const RECENTLY: Duration = Duration::from_mins(2);
 pub(super) async fn containers(fleet: &Fleet) -> Look {
     let mut looks = Vec::new();
     for machine in fleet.listed() {
-        let expected = Component::run_on(&fleet.cluster, &machine.node);
+        let mut expected = Component::run_on(&fleet.cluster, &machine.node);
+        expected.retain(|component| !fleet.is_rkes(machine.name(), *component));
         looks.extend(expected.into_iter().map(|component| container(fleet, machine, component)));
     }
     let total = looks.len();
@@ -40,6 +41,10 @@ pub(super) async fn containers(fleet: &Fleet) -> Look {
         }
         _ => finding,
     });
+    let mut findings: Vec<_> = findings.collect();
+    if let Some(open) = fleet.state().and_then(State::open_adoption) {
+        findings.extend(each(fleet.listed().map(|machine| adopt::troubles(open, machine))).await.concat());
+    }
     Look::new(format!("{} run", count(total, "container")), findings)
 }
 

@@ -11,6 +11,7 @@ mod workloads;
 use std::collections::BTreeSet;
 use std::time::Duration;
 
+use keelson_core::text::some_of;
 use keelson_core::{Code, Finding, units};
 use keelson_images::Part;
 pub use report::{is_report, write_report};
@@ -138,8 +139,8 @@ fn conclude(looks: Vec<(&'static str, Look)>) -> Examination {
     let check = |(name, look): &(&'static str, Look)| {
         let codes: BTreeSet<_> = look.findings.iter().map(|finding| finding.code).collect();
         let (state, detail) = match &look.well {
-            _ if look.findings.iter().any(Finding::is_error) => ("failed", preflight::some_of(codes)),
-            _ if !codes.is_empty() => ("warning", preflight::some_of(codes)),
+            _ if look.findings.iter().any(Finding::is_error) => ("failed", some_of(codes)),
+            _ if !codes.is_empty() => ("warning", some_of(codes)),
             Some(well) => ("ok", well.clone()),
             None => ("unknown", "hidden by another fault".to_owned()),
         };

@@ -5,11 +5,13 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use keelson_core::Finding;
 use keelson_core::node::{NetworkReport, Reach};
+use keelson_core::text::some_of;
+use keelson_plan::Component;
 use keelson_plan::state::holds_state;
 
 use super::{Look, count};
 use crate::health::network::{self, silent_agent};
-use crate::preflight::{self, some_of};
+use crate::preflight::{self};
 use crate::{Fleet, Machine, each};
 
 type Report<'a> = (&'a Machine, Result<NetworkReport, String>);
@@ -22,7 +24,7 @@ pub(super) struct Reports<'a> {
 
 pub(super) async fn reports(fleet: &Fleet) -> Reports<'_> {
     let mut asking = Vec::new();
-    for machine in fleet.listed() {
+    for machine in fleet.listed().filter(|machine| !fleet.is_rkes(machine.name(), Component::Agent)) {
         asking.push(async move { (machine, network::report(machine, fleet.cluster.dns.built_in).await) });
     }
     let of_agents = each(asking).await;

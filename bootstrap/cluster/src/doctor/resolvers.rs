@@ -1,12 +1,12 @@
 //! Whether pods still have the name servers that their hosts have.
 
 use keelson_core::node::files_link;
+use keelson_core::text::some_of;
 use keelson_core::{Code, Finding};
 use keelson_host::Facts;
 use keelson_plan::Resolver;
 
 use super::Look;
-use crate::preflight::some_of;
 use crate::{Fleet, Machine, each};
 
 /// Where containerd keeps each pod's `hostname` and `resolv.conf`.

@@ -28,7 +28,13 @@ pub(super) async fn backups(fleet: &Fleet) -> Look {
     if fleet.cluster.backup.is_none() {
         return Look::new("switched off in the cluster file", []);
     }
-    let asking: Vec<_> = fleet.listed().filter(|machine| machine.node.has(Role::Etcd)).map(sidecar).collect();
+    let asking: Vec<_> = fleet
+        .listed()
+        .filter(|machine| {
+            machine.node.has(Role::Etcd) && !fleet.is_rkes(machine.name(), keelson_plan::Component::Snapshots)
+        })
+        .map(sidecar)
+        .collect();
     let (mut newest, mut findings) = (None, Vec::new());
     for answer in each(asking).await {
         match answer {

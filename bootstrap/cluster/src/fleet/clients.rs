@@ -2,6 +2,7 @@
 
 use std::cell::RefCell;
 use std::collections::BTreeMap;
+use std::net::Ipv4Addr;
 use std::time::Duration;
 
 use futures::future::select_ok;
@@ -72,7 +73,11 @@ impl<H: Hosts> Fleet<H> {
             };
             let (mut etcd, mut api) = (None, None);
             if runs(Role::Etcd, Component::Etcd).await? {
-                etcd = Some(machine.host.etcd(&etcd_tls).await?);
+                // RKE's member may listen on its node's address alone.
+                let address = self.addresses.get(machine.name()).filter(|_| state.open_adoption().is_some());
+                etcd = Some(
+                    machine.host.etcd(&etcd_tls, address.copied().unwrap_or(Ipv4Addr::LOCALHOST)).await?,
+                );
             }
             if runs(Role::ControlPlane, Component::ApiServer).await? {
                 // A kubelet's certificate is good for loopback too, so a worker could pass for an API server.

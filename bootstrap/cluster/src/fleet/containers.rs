@@ -67,18 +67,13 @@ impl<H: Hosts> Machine<H> {
         self.host.delete(&component.container_name()).await
     }
 
-    /// Stops a component so that a reboot does not start it either.
     pub(crate) async fn halt(&self, component: Component, seconds: i32) -> Result<(), Finding> {
-        let name = component.container_name();
-        // In this order, a run that is cut off leaves nothing running that would not come back.
-        self.host.stop(&name, seconds).await?;
-        self.host.set_restart(&name, false).await
+        self.park(&component.container_name(), seconds).await
     }
 
     /// Undoes [`Machine::halt`].
     pub(crate) async fn resume(&self, component: Component) -> Result<(), Finding> {
-        self.host.set_restart(&component.container_name(), true).await?;
-        self.host.start(&component.container_name()).await
+        self.unpark(&component.container_name()).await
     }
 
     /// Stops a component and keeps its container, so that [`Machine::put_back`] can start it again.
@@ -103,6 +98,28 @@ impl<H: Hosts> Machine<H> {
             }
         }
         Ok(())
+    }
+
+    /// Stops a container so that a reboot does not start it either. One that is absent is passed over.
+    pub(crate) async fn park(&self, name: &str, seconds: i32) -> Result<(), Finding> {
+        // In this order, a run that is cut off leaves nothing running that would not come back.
+        self.host.stop(name, seconds).await?;
+        self.host.set_restart(name, false).await
+    }
+
+    pub(crate) async fn unpark(&self, name: &str) -> Result<(), Finding> {
+        self.host.set_restart(name, true).await?;
+        self.host.start(name).await
+    }
+
+    /// Whether the component's container runs, or RKE's in its place.
+    pub(crate) async fn runs(&self, component: Component) -> Result<bool, Finding> {
+        for name in [component.container_name().as_str()].into_iter().chain(component.rke_counterpart()) {
+            if self.host.inspect(name).await?.is_some_and(|it| it.running) {
+                return Ok(true);
+            }
+        }
+        Ok(false)
     }
 
     pub(super) fn files_dir(&self, component: Component) -> String {

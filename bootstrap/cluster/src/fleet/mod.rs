@@ -11,10 +11,11 @@ use std::collections::btree_map::Entry;
 use std::net::Ipv4Addr;
 
 use keelson_core::{Code, Events, Failure, Finding, Pace};
-use keelson_plan::State;
 use keelson_plan::state::{Recorded, RecordedNode};
+use keelson_plan::{Component, State};
 use keelson_spec::{Cluster, Node};
 pub use machine::Machine;
+pub(crate) use ownership::RKE_LABEL;
 pub(crate) use record::{FACTS, MANIFESTS, RESERVED, STATE};
 
 use self::clients::Clients;
@@ -34,6 +35,10 @@ pub enum Access {
     },
     /// For a restore, whose snapshot may bring the state that these hosts have lost.
     Restore {
+        dry_run: bool,
+    },
+    /// For hosts that run RKE.
+    Adopt {
         dry_run: bool,
     },
 }
@@ -215,6 +220,11 @@ impl<H: Hosts> Fleet<H> {
     /// `None` when no host holds a cluster.
     pub fn state(&self) -> Option<&State> {
         self.recorded.state.as_ref()
+    }
+
+    /// Whether an open adoption leaves this component to RKE.
+    pub(crate) fn is_rkes(&self, node: &str, component: Component) -> bool {
+        self.state().and_then(State::open_adoption).is_some_and(|open| open.is_rkes(node, component))
     }
 
     /// In Unix seconds.

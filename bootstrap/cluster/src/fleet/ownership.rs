@@ -17,7 +17,7 @@ pub const FOREIGN_FILES: [(&str, &str, &str); 6] = [
     ("/var/lib/rancher/k3s/agent", "k3s", "`k3s-uninstall.sh`"),
     ("/var/lib/rancher/rke2/agent", "RKE2", "`rke2-uninstall.sh`"),
 ];
-const RKE_LABEL: &str = "io.rancher.rke.container.name";
+pub const RKE_LABEL: &str = "io.rancher.rke.container.name";
 
 /// What one host holds.
 pub struct Holding {
@@ -62,16 +62,19 @@ impl Holding {
         self.containers.iter().any(|container| names.contains(&container.name))
     }
 
-    fn other_installer(&self) -> Option<Finding> {
+    fn other_installer(&self, takes_rke: bool) -> Option<Finding> {
         let rke: Vec<_> = self
             .containers
             .iter()
             .filter(|it| it.labels.contains_key(RKE_LABEL))
             .map(|it| it.name.as_str())
             .collect();
-        let file = FOREIGN_FILES.iter().find(|(path, ..)| self.foreign_files.contains(path));
+        let mut files = FOREIGN_FILES.iter().filter(|(_, installer, _)| !(takes_rke && *installer == "RKE"));
+        let file = files.find(|(path, ..)| self.foreign_files.contains(path));
         let (installer, evidence, clear) = match file {
-            _ if !rke.is_empty() => ("RKE", format!("containers: {}", rke.join(", ")), "`rke remove`"),
+            _ if !rke.is_empty() && !takes_rke => {
+                ("RKE", format!("containers: {}", rke.join(", ")), "`rke remove`")
+            }
             // Addons copy such files about on a host that is ours already.
             Some((path, installer, clear)) if self.cluster_id().is_none() => {
                 (*installer, format!("found {path}"), *clear)
@@ -80,8 +83,14 @@ impl Holding {
         };
         let finding =
             Finding::error(Code::ForeignInstallation, format!("this host runs {installer}, or did"));
-        let remedy =
-            format!("Take it out of the file; or, if that cluster is not needed, clear it with {clear}.");
+        let adopt = if installer == "RKE" {
+            "To take that cluster over, see `keelson adopt --dry-run`. "
+        } else {
+            ""
+        };
+        let remedy = format!(
+            "{adopt}Take it out of the file; or, if that cluster is not needed, clear it with {clear}."
+        );
         Some(finding.host(&self.node).evidence(evidence).remedy(remedy))
     }
 }
@@ -95,6 +104,8 @@ pub struct Claim<'a> {
     pub holders: usize,
     /// Whether containers and damaged copies count as ours when no host has any state.
     pub takes_orphans: bool,
+    /// Whether hosts that run RKE count as ours before an adoption has begun.
+    pub takes_rke: bool,
 }
 
 impl Claim<'_> {
@@ -168,11 +179,14 @@ pub fn judge(holdings: &[Holding], claim: &Claim) -> Result<Option<State>, Vec<F
         return Err(unreadable);
     }
     let refusal = |holding: &Holding| {
+        let is_adopted =
+            ours.as_ref().is_some_and(|it| it.adoption.is_some() && it.nodes.contains_key(&holding.node));
+        let takes_rke = is_adopted || (claim.takes_rke && ours.is_none());
         let foreign =
             holding.cluster_id().filter(|id| ours.as_ref().is_none_or(|ours| ours.cluster_id != *id));
         let foreign = foreign.filter(|_| !(claim.takes_orphans && clusters.is_empty()));
         holding
-            .other_installer()
+            .other_installer(takes_rke)
             .or_else(|| Some(other_cluster(&holding.node, holding.state.as_ref(), foreign?)))
     };
     // While a host without a state is in the way, the remedy must not have one cleared that holds the operator's own.

@@ -70,11 +70,13 @@ impl<H: Hosts> Fleet<H> {
         let command = match access {
             Access::Read
             | Access::Preview
+            | Access::Adopt { dry_run: true }
             | Access::Restore { dry_run: true }
             | Access::Remove { dry_run: true } => {
                 return Ok(());
             }
             Access::Restore { dry_run: false } => "snapshot restore",
+            Access::Adopt { dry_run: false } => "adopt",
             Access::Change(command) => command,
             Access::Remove { dry_run: false } => "remove",
         };
@@ -112,6 +114,7 @@ impl<H: Hosts> Fleet<H> {
         let is_restore = matches!(access, Access::Restore { .. });
         let claim = Claim {
             cluster_name: &self.cluster.name,
+            takes_rke: matches!(access, Access::Adopt { .. }),
             takes_orphans: is_restore
                 || (matches!(access, Access::Remove { .. }) && self.unreachable.is_empty()),
             mac_key: self.hosts.recovery()?.map(|recovery| recovery.mac_key),

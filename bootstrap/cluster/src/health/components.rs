@@ -4,6 +4,7 @@ use std::cell::Cell;
 use std::time::Duration;
 
 use keelson_core::{Code, Finding, Progress, Wait};
+use keelson_plan::goals::rke_stopped;
 use keelson_plan::{Component, ETCD_LOG, EtcdSeen};
 use tokio::time::{Instant, sleep};
 
@@ -83,6 +84,13 @@ pub async fn crash<H: Hosts>(
     component: Component,
     restarts: i64,
 ) -> Result<Option<Finding>, Finding> {
+    if fleet.is_rkes(machine.name(), component) && machine.status(component).await?.is_none() {
+        let runs = machine.runs(component).await?;
+        return Ok(component
+            .rke_counterpart()
+            .filter(|_| !runs)
+            .map(|name| rke_stopped(machine.name(), name)));
+    }
     let name = component.container_name();
     let Some(status) = machine.status(component).await? else {
         let finding = Finding::error(Code::ComponentMissing, format!("{component} has no container"));

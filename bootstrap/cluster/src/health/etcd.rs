@@ -55,7 +55,7 @@ pub async fn view<H: Hosts>(fleet: &Fleet<H>) -> EtcdView {
 /// For a verdict. During an election no member has a leader, and that is no lost quorum.
 pub async fn view_after_election<H: Hosts>(fleet: &Fleet<H>) -> EtcdView {
     const LONGEST_WAIT: Duration = Duration::from_secs(6);
-    let election_ms = fleet.state().map_or(0, |state| state.tuning.raft().election_ms);
+    let election_ms = fleet.state().map_or(0, |state| state.raft().election_ms);
     let deadline = Instant::now() + LONGEST_WAIT.min(Duration::from_millis(u64::from(election_ms) * 3));
     loop {
         let view = view(fleet).await;
@@ -221,10 +221,8 @@ pub fn never_formed() -> Finding {
 /// Where the members are not the file's etcd nodes.
 pub fn strays<H: Hosts>(fleet: &Fleet<H>, members: &[EtcdMember]) -> Vec<Finding> {
     let wanted = || fleet.cluster.nodes_with(Role::Etcd).map(|node| node.name.as_str());
-    let odd = members
-        .iter()
-        .filter(|member| member.learner || !wanted().any(|name| name == member.name))
-        .map(|member| {
+    let odd = members.iter().filter(|member| member.learner || !wanted().any(|name| member.is_on(name))).map(
+        |member| {
             let why = if member.learner {
                 "it is a learner that was never promoted"
             } else {
@@ -233,9 +231,10 @@ pub fn strays<H: Hosts>(fleet: &Fleet<H>, members: &[EtcdMember]) -> Vec<Finding
             let name = if member.name.is_empty() { format!("{:x}", member.id) } else { member.name.clone() };
             Finding::error(Code::EtcdMemberStray, format!("etcd's member {name} does not belong as it is"))
                 .evidence(format!("{why}: {}", member.peer_url))
-        });
+        },
+    );
     let absent =
-        wanted().filter(|name| !members.is_empty() && members.iter().all(|member| member.name != *name));
+        wanted().filter(|name| !members.is_empty() && members.iter().all(|member| !member.is_on(name)));
     let absent = absent.map(|name| {
         Finding::error(Code::EtcdMemberStray, "this etcd node is no member")
             .host(name)

@@ -62,7 +62,7 @@ pub async fn works<H: Hosts>(
     problem.map_or(Progress::Done(()), Progress::Pending)
 }
 
-async fn etcd_works<H: Hosts>(fleet: &Fleet<H>, node: &str) -> Progress<()> {
+pub async fn etcd_works<H: Hosts>(fleet: &Fleet<H>, node: &str) -> Progress<()> {
     let Some(member) = fleet.etcd_on(node) else { return Progress::Done(()) };
     // A read that arrives before the first leader waits out etcd's retry of half a second.
     match member.status().await {

@@ -30,11 +30,60 @@ pub trait Api {
 
     /// Whether the cluster has all of the components' rights, as this release writes them.
     async fn has_access(&self) -> Result<bool, ApiError>;
-    async fn has_cluster_role_binding(&self, name: &str) -> Result<bool, ApiError>;
+
+    /// In all namespaces. Empty for a kind that the cluster does not have.
+    async fn objects(&self, kind: Kind) -> Result<Vec<Value>, ApiError>;
+    async fn object(&self, object: Object<'_>) -> Result<Option<Value>, ApiError>;
+    async fn patch_object(&self, object: Object<'_>, patch: &Value) -> Result<(), ApiError>;
+    /// What it owns goes after it.
+    async fn delete_object(&self, object: Object<'_>) -> Result<(), ApiError>;
+}
+
+/// A resource, in its group's version `v1`.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub struct Kind {
+    pub group: &'static str,
+    pub plural: &'static str,
+}
+
+#[derive(Debug, Clone, Copy)]
+pub struct Object<'a> {
+    pub kind: Kind,
+    pub namespace: Option<&'a str>,
+    pub name: &'a str,
+}
+
+impl Kind {
+    pub const CONFIG_MAPS: Self = Self::new("", "configmaps");
+    pub const SECRETS: Self = Self::new("", "secrets");
+    pub const SERVICE_ACCOUNTS: Self = Self::new("", "serviceaccounts");
+    pub const DAEMON_SETS: Self = Self::new("apps", "daemonsets");
+    pub const DEPLOYMENTS: Self = Self::new("apps", "deployments");
+    pub const STATEFUL_SETS: Self = Self::new("apps", "statefulsets");
+    pub const JOBS: Self = Self::new("batch", "jobs");
+    pub const CRON_JOBS: Self = Self::new("batch", "cronjobs");
+    pub const LEASES: Self = Self::new("coordination.k8s.io", "leases");
+    pub const DISRUPTION_BUDGETS: Self = Self::new("policy", "poddisruptionbudgets");
+    pub const CLUSTER_ROLES: Self = Self::new("rbac.authorization.k8s.io", "clusterroles");
+    pub const CLUSTER_ROLE_BINDINGS: Self = Self::new("rbac.authorization.k8s.io", "clusterrolebindings");
+
+    pub const fn new(group: &'static str, plural: &'static str) -> Self {
+        Self { group, plural }
+    }
+
+    /// For a kind that has no namespace.
+    pub fn named(self, name: &str) -> Object<'_> {
+        Object { kind: self, namespace: None, name }
+    }
+
+    pub fn in_system(self, name: &str) -> Object<'_> {
+        Object { kind: self, namespace: Some("kube-system"), name }
+    }
 }
 
 #[derive(Debug, Clone, Copy)]
 pub enum Pods<'a> {
+    All,
     OnNode(&'a str),
     OfDns,
 }

@@ -1,6 +1,7 @@
 //! Containers, as a host's Docker has them.
 
 use std::collections::HashMap;
+use std::path::Path;
 
 use jiff::Timestamp;
 use keelson_host::SHORT_LIVED_LABEL;
@@ -42,6 +43,8 @@ pub struct ContainerStatus {
     pub labels: HashMap<String, String>,
     pub image: String,
     pub arguments: Vec<String>,
+    /// As `docker run -v` takes them.
+    pub binds: Vec<String>,
     pub running: bool,
     /// It has exited by itself, and Docker is about to start it again.
     pub restarting: bool,
@@ -56,13 +59,33 @@ pub struct ContainerStatus {
 }
 
 impl ContainerStatus {
+    pub fn flag(&self, name: &str) -> Option<&str> {
+        keelson_plan::flag(&self.arguments, name)
+    }
+
+    /// Where the host has what the container sees at this path.
+    pub fn host_path(&self, path: &str) -> Option<String> {
+        let through = |bind: &String| {
+            let mut parts = bind.split(':');
+            let (source, target) = (parts.next()?, Path::new(parts.next()?));
+            let whole = Path::new(source).join(Path::new(path).strip_prefix(target).ok()?);
+            Some((target.components().count(), whole.to_str()?.trim_end_matches('/').to_owned()))
+        };
+        self.binds.iter().filter_map(through).max().map(|(_, path)| path)
+    }
+
+    /// It runs, or Docker is about to start it again.
+    pub fn is_started(&self) -> bool {
+        self.running || self.restarting
+    }
+
     pub fn hash(&self) -> &str {
         self.labels.get(HASH_LABEL).map_or("", String::as_str)
     }
 
     /// It has exited by itself, and nobody has stopped it since.
     pub fn has_been_crashing(&self) -> bool {
-        self.restarts > 0 && (self.running || self.restarting)
+        self.restarts > 0 && self.is_started()
     }
 }
 

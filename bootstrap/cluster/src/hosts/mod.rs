@@ -14,6 +14,7 @@ use std::net::Ipv4Addr;
 use std::time::Duration;
 
 use jiff::Timestamp;
+use keelson_core::node::Handover;
 use keelson_core::{Events, Finding, Secret};
 use keelson_etcd::{Calls, Tls};
 use keelson_host::protocol::{Outcome, Target};
@@ -22,7 +23,7 @@ use keelson_pki::Keys;
 use keelson_plan::state::Recovery;
 use keelson_spec::Node;
 
-pub use self::api::{Api, ApiError, Pods, SecretName, SecretPage, Unready};
+pub use self::api::{Api, ApiError, Kind, Object, Pods, SecretName, SecretPage, Unready};
 pub use self::containers::{CLEANER, CLUSTER_LABEL, ContainerStatus, Listed, NewContainer};
 pub use self::services::{
     AddonChange, AddonRun, Comparison, Dataset, Delivery, ImageRecord, Loss, Platform, Prepared, Streams,
@@ -79,11 +80,15 @@ pub trait Host {
     async fn exists(&self, path: &str) -> Result<bool, Finding>;
     async fn make_dir(&self, path: &str) -> Result<(), Finding>;
     async fn rename(&self, from: &str, to: &str) -> Result<(), Finding>;
+    async fn take_dir(&self, from: &str, to: &str) -> Result<(), Finding>;
+    async fn return_dir(&self, from: &str, to: &str) -> Result<(), Finding>;
     async fn remove(&self, path: &str) -> Result<(), Finding>;
     async fn free_space(&self, path: &str) -> Result<u64, Finding>;
     async fn mean_fsync(&self, path: &str) -> Result<Duration, Finding>;
     /// Takes pods, mounts, links, firewall rules and the data directory off the host, but for the paths in `keep`.
     async fn erase(&self, data_dir: &str, keep: &[&str]) -> Result<(), Finding>;
+    /// It needs keelson's runtime on the host.
+    async fn hand_over(&self, data_dir: &str, handover: &Handover) -> Result<(), Finding>;
 
     /// Everyone's.
     async fn containers(&self) -> Result<Vec<Listed>, Finding>;
@@ -112,8 +117,8 @@ pub trait Host {
     /// The serial number of the certificate on a port of the host's loopback, or why there is none that is `trusted`.
     async fn served_serial(&self, port: u16, trusted: &str) -> Result<Result<String, String>, Finding>;
 
-    /// A client of the member on this host. Only its first call reaches that.
-    async fn etcd(&self, tls: &Tls) -> Result<Self::Etcd, Finding>;
+    /// A client of the member that listens at this address of the host's. Only its first call reaches that.
+    async fn etcd(&self, tls: &Tls, address: Ipv4Addr) -> Result<Self::Etcd, Finding>;
     /// Likewise. The server's certificate must be for `name`, or else for the loopback.
     async fn api(&self, tls: &Tls, name: Option<&str>) -> Result<Self::Api, Finding>;
 }

@@ -13,14 +13,17 @@ use k8s_openapi::api::rbac::v1::{ClusterRole, ClusterRoleBinding};
 use keelson_core::{cause_chain, units};
 use keelson_etcd::Tls;
 use keelson_plan::access;
-use kube::api::{DeleteParams, EvictParams, ListParams, Patch, PatchParams, PostParams, Preconditions};
+use kube::api::{
+    ApiResource, DeleteParams, DynamicObject, EvictParams, GroupVersionKind, ListParams, Patch, PatchParams,
+    PostParams, Preconditions,
+};
 use kube::{Resource, ResourceExt};
 use rustls::pki_types::CertificateDer;
 use rustls::pki_types::pem::PemObject;
 use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
 
-use crate::hosts::{Api, ApiError, Pods, SecretName, SecretPage, Unready};
+use crate::hosts::{Api, ApiError, Kind, Object, Pods, SecretName, SecretPage, Unready};
 
 /// The server gives up on a request after a minute, and then says why.
 const REQUEST_LIMIT: Duration = Duration::from_secs(65);
@@ -61,6 +64,15 @@ impl LiveApi {
 
     fn all<K: Resource<DynamicType = ()>>(&self) -> kube::Api<K> {
         kube::Api::all(self.client.clone())
+    }
+
+    fn untyped(&self, kind: Kind, namespace: Option<&str>) -> kube::Api<DynamicObject> {
+        let resource =
+            ApiResource::from_gvk_with_plural(&GroupVersionKind::gvk(kind.group, "v1", ""), kind.plural);
+        match namespace {
+            Some(namespace) => kube::Api::namespaced_with(self.client.clone(), namespace, &resource),
+            None => kube::Api::all_with(self.client.clone(), &resource),
+        }
     }
 
     fn beside(&self, pod: &Pod) -> kube::Api<Pod> {
@@ -123,6 +135,7 @@ impl Api for LiveApi {
 
     async fn pods(&self, which: Pods<'_>) -> Result<Vec<Pod>, ApiError> {
         let which = match which {
+            Pods::All => ListParams::default(),
             Pods::OnNode(node) => ListParams::default().fields(&format!("spec.nodeName={node}")),
             Pods::OfDns => {
                 ListParams::default().fields("metadata.namespace=kube-system").labels("k8s-app=kube-dns")
@@ -168,8 +181,30 @@ impl Api for LiveApi {
         Ok(roles.len() + bindings.len() == objects.len())
     }
 
-    async fn has_cluster_role_binding(&self, name: &str) -> Result<bool, ApiError> {
-        Ok(call(self.all::<ClusterRoleBinding>().get_opt(name)).await?.is_some())
+    async fn objects(&self, kind: Kind) -> Result<Vec<Value>, ApiError> {
+        match call(self.untyped(kind, None).list(&ListParams::default())).await {
+            Err(error) if error.status == Some(404) => Ok(Vec::new()),
+            listed => Ok(listed?.iter().map(|object| json!(object)).collect()),
+        }
+    }
+
+    async fn object(&self, Object { kind, namespace, name }: Object<'_>) -> Result<Option<Value>, ApiError> {
+        Ok(call(self.untyped(kind, namespace).get_opt(name)).await?.map(|object| json!(object)))
+    }
+
+    async fn patch_object(
+        &self,
+        Object { kind, namespace, name }: Object<'_>,
+        patch: &Value,
+    ) -> Result<(), ApiError> {
+        unless_absent(
+            call(self.untyped(kind, namespace).patch(name, &PatchParams::default(), &Patch::Merge(patch)))
+                .await,
+        )
+    }
+
+    async fn delete_object(&self, Object { kind, namespace, name }: Object<'_>) -> Result<(), ApiError> {
+        unless_absent(call(self.untyped(kind, namespace).delete(name, &DeleteParams::background())).await)
     }
 }
 

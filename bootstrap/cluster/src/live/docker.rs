@@ -45,6 +45,7 @@ pub(super) fn status(found: ContainerInspectResponse) -> ContainerStatus {
         labels: config.labels.unwrap_or_default(),
         image: config.image.unwrap_or_default(),
         arguments: found.args.unwrap_or_default(),
+        binds: found.host_config.and_then(|config| config.binds).unwrap_or_default(),
         running: state.running == Some(true) && !restarting,
         restarting,
         restarts: found.restart_count.unwrap_or(0),

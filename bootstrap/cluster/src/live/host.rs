@@ -1,7 +1,7 @@
 //! One real host: its Docker engine, and the probe that runs there.
 
 use std::collections::BTreeMap;
-use std::net::{Ipv4Addr, SocketAddr};
+use std::net::{Ipv4Addr, SocketAddr, SocketAddrV4};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
@@ -12,7 +12,7 @@ use bollard::query_parameters::{
     RenameContainerOptions, StopContainerOptions,
 };
 use futures::StreamExt;
-use keelson_core::node::API_PORT;
+use keelson_core::node::{API_PORT, Handover};
 use keelson_core::{Code, Finding, cause_chain};
 use keelson_etcd::{Connection, Member, Tls};
 use keelson_host::protocol::{Outcome, Target};
@@ -57,6 +57,30 @@ impl LiveHost {
     pub(super) async fn open(connection: keelson_host::Host, seed: String) -> Result<Self, Finding> {
         let probe = Probe::start(&connection, &seed).await?;
         Ok(Self { connection, probe, seed, to_etcd: OnceCell::new(), to_api: OnceCell::new() })
+    }
+
+    /// `failure` gets what the cleaner reports as its evidence.
+    async fn run_cleaner(&self, args: &[&str], failure: Finding) -> Result<(), Finding> {
+        let mut cleaner = self.connection.run_attached(&self.seed, CLEANER, args).await?;
+        let mut output = String::new();
+        let read = cleaner.output.read_to_string(&mut output).await;
+        // It removes itself; this only keeps a container of ours from outliving the command.
+        let _ = self.delete(&cleaner.container).await;
+        let problems: Vec<_> =
+            match serde_json::from_str::<CleanerReport>(&output).ok().filter(|_| read.is_ok()) {
+                Some(report) => {
+                    report.findings.iter().map(|it| format!("{}: {}", it.message, it.evidence)).collect()
+                }
+                None => vec![format!(
+                    "the cleaner gave no report: {}",
+                    cleaner.stderr.lock().map(|it| it.clone()).unwrap_or_default()
+                )],
+            };
+        if problems.is_empty() {
+            Ok(())
+        } else {
+            Err(failure.host(self.connection.name()).evidence(problems.join("\n")))
+        }
     }
 
     fn failed(&self, doing: &str, name: &str, error: &Error) -> Finding {
@@ -138,28 +162,32 @@ impl Host for LiveHost {
     async fn erase(&self, data_dir: &str, keep: &[&str]) -> Result<(), Finding> {
         let mut args = vec!["clean", "--data-dir", data_dir];
         args.extend(keep.iter().flat_map(|path| ["--keep", path]));
-        let mut cleaner = self.connection.run_attached(&self.seed, CLEANER, &args).await?;
-        let mut output = String::new();
-        let read = cleaner.output.read_to_string(&mut output).await;
-        // It removes itself; this only keeps a container of ours from outliving the command.
-        let _ = self.delete(&cleaner.container).await;
-        let problems: Vec<_> =
-            match serde_json::from_str::<CleanerReport>(&output).ok().filter(|_| read.is_ok()) {
-                Some(report) => {
-                    report.findings.iter().map(|it| format!("{}: {}", it.message, it.evidence)).collect()
-                }
-                None => vec![format!(
-                    "the cleaner gave no report: {}",
-                    cleaner.stderr.lock().map(|it| it.clone()).unwrap_or_default()
-                )],
-            };
-        if problems.is_empty() {
-            return Ok(());
-        }
-        Err(Finding::error(Code::HostNotCleaned, "some of keelson's things are still on this host")
-            .host(self.connection.name())
-            .evidence(problems.join("\n"))
-            .remedy("Stop what holds them, and run the command again."))
+        let finding = Finding::error(Code::HostNotCleaned, "some of keelson's things are still on this host");
+        self.run_cleaner(&args, finding.remedy("Stop what holds them, and run the command again.")).await
+    }
+
+    async fn hand_over(&self, data_dir: &str, handover: &Handover) -> Result<(), Finding> {
+        let order = format!("{data_dir}/handover.json");
+        self.write(&order, serde_json::json!(handover).to_string().as_bytes()).await?;
+        let finding = Finding::error(
+            Code::HandoverFailed,
+            match handover {
+                Handover::CopyImages { .. } => "the pods' images could not be copied from Docker",
+                Handover::FromRke { .. } => "this host could not be cleared of RKE's pods and rules",
+                Handover::ToRke { .. } => "this host could not be cleared of keelson's pods and rules",
+            },
+        );
+        let finding = finding.remedy("Mend what the evidence names, and run the command again.");
+        self.run_cleaner(&["hand-over", "--data-dir", data_dir, &order], finding).await?;
+        self.remove(&order).await
+    }
+
+    async fn take_dir(&self, from: &str, to: &str) -> Result<(), Finding> {
+        self.probe.take_dir(from, to).await
+    }
+
+    async fn return_dir(&self, from: &str, to: &str) -> Result<(), Finding> {
+        self.probe.return_dir(from, to).await
     }
 
     async fn containers(&self) -> Result<Vec<Listed>, Finding> {
@@ -254,21 +282,27 @@ impl Host for LiveHost {
     }
 
     async fn served_serial(&self, port: u16, trusted: &str) -> Result<Result<String, String>, Finding> {
-        let forward = self.probe.forward(port).await?;
+        let forward = self.probe.forward(SocketAddrV4::new(Ipv4Addr::LOCALHOST, port)).await?;
         Ok(match tokio::time::timeout(HANDSHAKE, handshake(forward.address(), trusted)).await {
             Ok(served) => served.map(Option::unwrap_or_default).map_err(|error| cause_chain(&error)),
             Err(_) => Err("it accepts connections and does not answer".to_owned()),
         })
     }
 
-    async fn etcd(&self, tls: &Tls) -> Result<Member, Finding> {
-        let forward = self.to_etcd.get_or_try_init(|| self.probe.forward(ETCD_PORT)).await?;
+    async fn etcd(&self, tls: &Tls, address: Ipv4Addr) -> Result<Member, Finding> {
+        let forward = self
+            .to_etcd
+            .get_or_try_init(|| self.probe.forward(SocketAddrV4::new(address, ETCD_PORT)))
+            .await?;
         let connection = Connection { endpoints: Vec::new(), tls: Some(tls.clone()), user: None };
         Ok(Member::connect(&format!("https://{}", forward.address()), &connection).await?)
     }
 
     async fn api(&self, tls: &Tls, name: Option<&str>) -> Result<LiveApi, Finding> {
-        let forward = self.to_api.get_or_try_init(|| self.probe.forward(API_PORT)).await?;
+        let forward = self
+            .to_api
+            .get_or_try_init(|| self.probe.forward(SocketAddrV4::new(Ipv4Addr::LOCALHOST, API_PORT)))
+            .await?;
         LiveApi::new(forward.address(), tls, name).map_err(|error| error.finding("make an API client"))
     }
 }

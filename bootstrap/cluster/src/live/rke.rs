@@ -19,14 +19,21 @@ pub(super) async fn succeed(
     request: &SnapshotRequest,
     fetched: Fetched,
 ) -> Result<(Fetched, Option<Successor>), Failure> {
-    if fetched.snapshot.state().is_some() {
-        return match request.rkestate {
-            Some(_) => Err(Failure::bad_input(needs_no_rkestate())),
-            None => Ok((fetched, None)),
-        };
-    }
+    let own = fetched
+        .snapshot
+        .state()
+        .map(|bytes| State::parse(bytes).ok().filter(|it| it.open_adoption().is_some()));
+    let mid_adoption = match own {
+        Some(_) if request.rkestate.is_some() => return Err(Failure::bad_input(needs_no_rkestate())),
+        Some(None) => return Ok((fetched, None)),
+        state => state.flatten(),
+    };
     let surveying = tokio::task::spawn_blocking(move || Survey::of(&fetched).map(|survey| (fetched, survey)));
     let (fetched, survey) = surveying.await.map_err(thread_ended)??;
+    if let Some(state) = mid_adoption {
+        let state = state.without_adoption(fleet.hosts.keys(), fleet.now()).map_err(Finding::from)?;
+        return Ok((fetched, Some(Successor::new(state, &survey, &fleet.cluster))));
+    }
     let given = request
         .rkestate
         .as_ref()
@@ -41,19 +48,8 @@ pub(super) async fn succeed(
     let succession = Succession::read(&survey, file, cluster)?;
     let running = fleet.state().map(|state| &state.images);
     let at_hand = fleet.hosts.system_images(running);
-    let inputs = Inputs {
-        cluster,
-        images: version::for_data(succession.kubernetes, cluster.kubernetes_version, running, &at_hand)?,
-        now: fleet.now(),
-        keys: fleet.hosts.keys(),
-        // These come when the state follows the file.
-        applied_file: Default::default(),
-        addresses: Default::default(),
-        image_digests: Default::default(),
-        application_images: Default::default(),
-        tuning: Default::default(),
-        host_keys: Default::default(),
-    };
+    let images = version::for_data(succession.kubernetes, cluster.kubernetes_version, running, &at_hand)?;
+    let inputs = Inputs::of_new_cluster(cluster, images, fleet.hosts.keys(), fleet.now());
     let fresh = State::create(&inputs, fleet.hosts.create_recovery(false)?).map_err(Finding::from)?;
     let mut successor = succession.complete(fresh, &survey, cluster)?;
     // Last, so that a snapshot which is refused leaves no key file behind.

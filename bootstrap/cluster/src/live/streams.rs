@@ -98,9 +98,11 @@ impl Streams for Live {
         let (fetched, successor) = Box::pin(rke::succeed(fleet, request, fetched)).await?;
         let mut dataset = describe(Origin::Snapshot(fetched), scratch)?;
         if let Some(Successor { state, left_out, consent }) = successor {
-            let descendant = fleet.state().filter(|ours| ours.has_same_origin(&state));
-            dataset.cluster_id = Some(descendant.map_or("RKE", |ours| &ours.cluster_id).to_owned());
-            dataset.is_named_as_rkes = request.expects_rke();
+            if dataset.state.is_none() {
+                let descendant = fleet.state().filter(|ours| ours.has_same_origin(&state));
+                dataset.cluster_id = Some(descendant.map_or("RKE", |ours| &ours.cluster_id).to_owned());
+                dataset.is_named_as_rkes = request.expects_rke();
+            }
             dataset.state = Some(state);
             dataset.consents.push(consent);
             dataset.data.left_out = left_out;

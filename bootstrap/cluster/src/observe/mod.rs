@@ -14,6 +14,7 @@ use keelson_plan::{ApiSeen, Component, ContainerSeen, HostSeen, Seen, State};
 use keelson_spec::{Role, Taint};
 use kube::ResourceExt;
 
+use crate::fleet::RKE_LABEL;
 use crate::health::components::uptime;
 use crate::health::etcd::{self, EtcdView};
 use crate::health::log::{self, LOG_LINES};
@@ -76,7 +77,7 @@ pub async fn observe<H: Platform>(
         seen.api = api?;
     }
     seen.etcd_fault = view.split.or(seen.etcd_fault);
-    seen.etcd = view.seen;
+    (seen.etcd, seen.etcd_leader) = (view.seen, view.leader);
     Ok(seen)
 }
 
@@ -92,9 +93,19 @@ async fn host<H: Platform>(
         is_holder: machine.holds_state(),
         ..HostSeen::default()
     };
+    let is_adopting = state.is_some_and(|state| state.open_adoption().is_some());
+    if is_adopting && looks.containers {
+        let running = machine
+            .host
+            .containers()
+            .await?
+            .into_iter()
+            .filter(|it| it.running && it.labels.contains_key(RKE_LABEL));
+        seen.running_for_rke = running.map(|it| it.name).collect();
+    }
     let containers = async { if looks.containers { containers(machine).await } else { Ok(BTreeMap::new()) } };
     let missing = async {
-        let needs_images = looks.images && (looks.cluster.is_some() || !machine.is_worker());
+        let needs_images = looks.images && (looks.cluster.is_some() || !machine.is_worker() || is_adopting);
         match state.filter(|_| needs_images && fleet.cluster.node(machine.name()).is_some()) {
             Some(state) => H::missing_images(fleet, state, machine).await,
             None => Ok(Vec::new()),

@@ -3,10 +3,10 @@
 use std::collections::BTreeSet;
 
 use ipnet::Ipv4Net;
+use keelson_core::text::some_of;
 use keelson_core::{Code, Finding};
 use keelson_spec::{Backend, Cluster};
 
-use super::some_of;
 use super::survey::Survey;
 
 /// Routes this wide, such as a VPN's two halves of the internet, are default routes in all but name.

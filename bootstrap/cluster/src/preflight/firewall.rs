@@ -5,13 +5,13 @@ use std::net::Ipv4Addr;
 
 use ipnet::Ipv4Net;
 use keelson_core::node::API_PORT;
+use keelson_core::text::some_of;
 use keelson_core::{Code, Finding};
 use keelson_host::protocol::{Filtering, Firewall, Flow, Port, VRRP};
 use keelson_host::{Facts, Probe};
 use keelson_spec::{Cluster, Node, Role};
 
 use super::ports::{self, BRIDGE, ETCD_CLIENTS, ETCD_PEERS, KUBELET, TUNNEL};
-use super::some_of;
 use super::survey::Survey;
 use crate::{Fleet, each};
 

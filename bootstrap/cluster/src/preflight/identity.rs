@@ -3,10 +3,10 @@
 use std::collections::BTreeMap;
 use std::collections::btree_map::Entry;
 
+use keelson_core::text::some_of;
 use keelson_core::{Code, Finding, shell};
 use keelson_spec::Cluster;
 
-use super::some_of;
 use super::survey::Survey;
 
 /// Each host that shares a key with an earlier one, with that one.

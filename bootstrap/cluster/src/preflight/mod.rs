@@ -26,10 +26,12 @@ use keelson_core::{Events, Failure, Finding};
 use keelson_host::{Facts, Host, Probe};
 use keelson_images::KubernetesVersion;
 use keelson_plan::Component;
+use keelson_plan::state::rke_container;
 use keelson_spec::{Cluster, Node};
 pub(crate) use ports::SNAPSHOTS as SNAPSHOTS_PORT;
 use survey::Survey;
 
+use crate::fleet::RKE_LABEL;
 use crate::hosts::Host as _;
 use crate::{Fleet, Machine, all_ok, each};
 
@@ -44,6 +46,8 @@ pub struct Subject {
     pub facts: Facts,
     /// The components that have a container there, running or not.
     pub installed: BTreeSet<Component>,
+    /// RKE's kubelet runs there, and `adopt` will put its network's configuration aside.
+    pub runs_rke: bool,
     /// The version that `up` would give it, if there is one.
     pub kubernetes: Option<KubernetesVersion>,
 }
@@ -62,14 +66,27 @@ pub(crate) async fn subjects(fleet: &Fleet) -> Result<Vec<Subject>, Failure> {
     let kubernetes = fleet.next_kubernetes();
     let subject = async |machine: &Machine, address: &Ipv4Addr| {
         let listed = machine.host.containers().await?;
-        let is_installed =
-            |component: &Component| listed.iter().any(|it| it.name.starts_with(&component.container_name()));
+        // During an adoption, the ports and the pod network are in RKE's hands, and rightly.
+        let is_rkes = |component: &Component| {
+            let name = if *component == Component::Agent {
+                Some(rke_container::KUBELET)
+            } else {
+                component.rke_counterpart()
+            };
+            listed.iter().any(|it| Some(it.name.as_str()) == name && it.labels.contains_key(RKE_LABEL))
+        };
+        let is_installed = |component: &Component| {
+            is_rkes(component) || listed.iter().any(|it| it.name.starts_with(&component.container_name()))
+        };
         Ok(Subject {
             node: machine.node.clone(),
             address: *address,
             host: machine.host.connection.clone(),
             probe: machine.host.probe.clone(),
             facts: machine.facts.clone(),
+            runs_rke: listed.iter().any(|it| {
+                it.running && it.name == rke_container::KUBELET && it.labels.contains_key(RKE_LABEL)
+            }),
             installed: Component::ALL.into_iter().filter(is_installed).collect(),
             kubernetes,
         })
@@ -158,16 +175,6 @@ pub(crate) fn in_order(mut findings: Vec<Finding>) -> Vec<Finding> {
     findings.retain(|finding| said.insert((finding.code, finding.host.clone(), finding.message.clone())));
     findings.sort_by_key(|finding| finding.severity);
     findings
-}
-
-/// "a, b, c and 12 more".
-pub(crate) fn some_of<T: std::fmt::Display>(items: impl IntoIterator<Item = T>) -> String {
-    const SHOWN: usize = 6;
-    let items: Vec<_> = items.into_iter().map(|item| item.to_string()).collect();
-    match items.split_at_checked(SHOWN) {
-        Some((shown, rest)) if !rest.is_empty() => format!("{} and {} more", shown.join(", "), rest.len()),
-        _ => items.join(", "),
-    }
 }
 
 #[cfg(test)]

@@ -3,10 +3,10 @@
 use std::net::Ipv4Addr;
 
 use ipnet::Ipv4Net;
+use keelson_core::text::some_of;
 use keelson_core::{Code, Finding};
 use keelson_spec::{Cluster, Role};
 
-use super::some_of;
 use super::survey::Survey;
 
 /// The proxy's URL is never shown: it may hold a password.

@@ -135,7 +135,7 @@ impl Survey {
             other_disks,
             fsync,
             missing_modules,
-            cni_files: cni_files.into_iter().map(|entry| entry.name).collect(),
+            cni_files: cni_files.into_iter().filter(|_| !subject.runs_rke).map(|entry| entry.name).collect(),
             lookups,
             port_owners: owners.into_iter().flatten().collect(),
             missing_files: files.into_iter().flatten().collect(),

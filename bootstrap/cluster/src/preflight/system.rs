@@ -1,13 +1,14 @@
 //! What a node needs of its kernel, engine, memory and resolver.
 
 use keelson_core::node::{CNI_BIN_DIR, CNI_CONFIG_DIR, KUBELET_DIR, RUN_DIR};
+use keelson_core::text::some_of;
 use keelson_core::{Code, Finding, units};
 use keelson_images::KubernetesVersion;
 use keelson_plan::Resolver;
 use keelson_spec::{Cluster, Role};
 
+use super::ports;
 use super::survey::Survey;
-use super::{ports, some_of};
 
 /// A little under 1.5 GiB and 512 MiB, since the kernel keeps some for itself.
 const CONTROL_PLANE_MEMORY: u64 = 1400 << 20;

@@ -2,6 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
+use keelson_core::text::some_of;
 use keelson_core::{Code, Finding, units};
 use keelson_host::protocol::{Outcome, Port};
 use keelson_plan::state::holds_state;
@@ -9,8 +10,8 @@ use keelson_spec::Cluster;
 
 use super::firewall::{self, Need};
 use super::paths::{Listener, Purpose, SILENCE, Tried};
+use super::ports;
 use super::survey::Survey;
-use super::{ports, some_of};
 
 const VXLAN_OVERHEAD: u32 = 50;
 const EVIDENCE_LINES: usize = 8;

@@ -4,12 +4,13 @@ use std::collections::BTreeSet;
 
 use futures::future::{join_all, try_join_all};
 use ipnet::Ipv4Net;
+use keelson_core::text::some_of;
 use keelson_core::{Code, Finding};
 use keelson_plan::Component;
 use keelson_spec::{Cluster, VirtualAddress};
 
+use super::Subject;
 use super::paths::SILENCE;
-use super::{Subject, some_of};
 use crate::health::virtual_addresses::holds;
 
 pub async fn check(cluster: &Cluster, hosts: &[Subject]) -> Vec<Finding> {

@@ -8,6 +8,8 @@ use keelson_backup::rke::Object;
 use keelson_format::kubernetes::Place;
 use keelson_spec::Cluster;
 
+use crate::hosts::{self, Kind};
+
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum Part {
     /// RKE's state, and the rights by which any of its nodes could read that.
@@ -19,18 +21,20 @@ enum Part {
     Rancher,
     /// What the old servers said of themselves. The new ones write it again.
     Presence,
+    /// The CAs that aggregated API servers trust.
+    Trust,
 }
 
 struct Leftover {
     part: Part,
-    kind: &'static str,
+    kind: Kind,
     namespace: Option<&'static str>,
     names: &'static [&'static str],
 }
 
 const fn entry(
     part: Part,
-    kind: &'static str,
+    kind: Kind,
     namespace: Option<&'static str>,
     names: &'static [&'static str],
 ) -> Leftover {
@@ -51,42 +55,54 @@ const NETWORK_BINDINGS: &[&str] = &[
     "weave-net",
 ];
 
-const LEFTOVERS: [Leftover; 20] = {
+const LEFTOVERS: [Leftover; 22] = {
     use Part::*;
     [
-        entry(Access, "secrets", SYSTEM, &["full-cluster-state"]),
-        entry(Access, "configmaps", SYSTEM, &["full-cluster-state", "cluster-state"]),
-        entry(Access, "serviceaccounts", SYSTEM, &["rke-job-deployer"]),
-        entry(Access, "clusterroles", None, &["proxy-clusterrole-kubeapiserver"]),
+        entry(Access, Kind::SECRETS, SYSTEM, &["full-cluster-state"]),
+        entry(Access, Kind::CONFIG_MAPS, SYSTEM, &["full-cluster-state", "cluster-state"]),
+        entry(Access, Kind::SERVICE_ACCOUNTS, SYSTEM, &["rke-job-deployer"]),
+        entry(Access, Kind::CLUSTER_ROLES, None, &["proxy-clusterrole-kubeapiserver"]),
         // The API server makes `system:node` again, with no subject.
         entry(
             Access,
-            "clusterrolebindings",
+            Kind::CLUSTER_ROLE_BINDINGS,
             None,
             &["system:node", "job-deployer", "proxy-role-binding-kubernetes-master"],
         ),
-        entry(Network, "daemonsets", SYSTEM, &["canal", "kube-flannel", "calico-node", "weave-net"]),
-        entry(Network, "deployments", SYSTEM, &["calico-kube-controllers"]),
-        entry(Network, "poddisruptionbudgets", SYSTEM, &["calico-kube-controllers"]),
-        entry(Network, "clusterrolebindings", None, NETWORK_BINDINGS),
+        entry(Network, Kind::DAEMON_SETS, SYSTEM, &["canal", "kube-flannel", "calico-node", "weave-net"]),
+        entry(Network, Kind::DEPLOYMENTS, SYSTEM, &["calico-kube-controllers"]),
+        entry(Network, Kind::DISRUPTION_BUDGETS, SYSTEM, &["calico-kube-controllers"]),
+        entry(Network, Kind::CLUSTER_ROLE_BINDINGS, None, NETWORK_BINDINGS),
+        entry(Network, Kind::SERVICE_ACCOUNTS, SYSTEM, &["canal", "flannel", "calico-kube-controllers"]),
+        entry(
+            Network,
+            Kind::CONFIG_MAPS,
+            SYSTEM,
+            &["canal-config", "kube-flannel-cfg", "rke-network-plugin"],
+        ),
         entry(
             Dns,
-            "deployments",
+            Kind::DEPLOYMENTS,
             SYSTEM,
             &["coredns", "coredns-autoscaler", "kube-dns", "kube-dns-autoscaler"],
         ),
-        entry(Dns, "configmaps", SYSTEM, &["coredns", "coredns-autoscaler"]),
-        entry(Dns, "clusterrolebindings", None, &["system:coredns-autoscaler", "system:kube-dns-autoscaler"]),
-        entry(Rancher, "daemonsets", CATTLE, &[NODE_AGENT, "kube-api-auth"]),
-        entry(Rancher, "deployments", CATTLE, &["cattle-cluster-agent"]),
-        entry(Rancher, "deployments", FLEET, &["fleet-agent"]),
-        entry(Rancher, "statefulsets", FLEET, &["fleet-agent"]),
+        entry(Dns, Kind::CONFIG_MAPS, SYSTEM, &["coredns", "coredns-autoscaler"]),
+        entry(
+            Dns,
+            Kind::CLUSTER_ROLE_BINDINGS,
+            None,
+            &["system:coredns-autoscaler", "system:kube-dns-autoscaler"],
+        ),
+        entry(Rancher, Kind::DAEMON_SETS, CATTLE, &[NODE_AGENT, "kube-api-auth"]),
+        entry(Rancher, Kind::DEPLOYMENTS, CATTLE, &["cattle-cluster-agent"]),
+        entry(Rancher, Kind::DEPLOYMENTS, FLEET, &["fleet-agent"]),
+        entry(Rancher, Kind::STATEFUL_SETS, FLEET, &["fleet-agent"]),
         // Pods would be sent to the old API servers, which accept their tokens.
-        entry(Presence, "endpoints", Some("default"), &["kubernetes"]),
-        entry(Presence, "endpointslices", Some("default"), &["kubernetes"]),
-        entry(Presence, "leases", SYSTEM, &["kube-controller-manager", "kube-scheduler"]),
+        entry(Presence, Kind::new("", "endpoints"), Some("default"), &["kubernetes"]),
+        entry(Presence, Kind::new("discovery.k8s.io", "endpointslices"), Some("default"), &["kubernetes"]),
+        entry(Presence, Kind::LEASES, SYSTEM, &["kube-controller-manager", "kube-scheduler"]),
         // An API server adds its front proxy's CA to those that are there, and drops none.
-        entry(Presence, "configmaps", SYSTEM, &["extension-apiserver-authentication"]),
+        entry(Trust, Kind::CONFIG_MAPS, SYSTEM, &["extension-apiserver-authentication"]),
     ]
 };
 
@@ -101,7 +117,7 @@ impl Leftovers {
         let is_provisioned =
             objects.iter().any(|it| it.place.kind == "daemonsets" && it.place.name == NODE_AGENT);
         let goes = |part: &Part| match part {
-            Part::Access | Part::Presence => true,
+            Part::Access | Part::Presence | Part::Trust => true,
             Part::Network => cluster.network.built_in.is_some(),
             Part::Dns => cluster.dns.built_in,
             Part::Rancher => is_provisioned,
@@ -113,7 +129,7 @@ impl Leftovers {
             let part = part_of(&object.place).filter(goes);
             let node = if kind == "nodes" { Some(name) } else { object.node.as_ref() };
             let has_lost_its_host = node.is_some_and(|node| !listed.contains(node.as_str()));
-            if part.is_some_and(|part| part != Part::Presence) {
+            if part.is_some_and(|part| !matches!(part, Part::Presence | Part::Trust)) {
                 named.push(format!("{kind}/{name}"));
             } else if has_lost_its_host && kind == "pods" && object.owners.is_empty() {
                 named.push(object.place.to_string());
@@ -134,13 +150,31 @@ impl Leftovers {
 
 fn part_of(place: &Place) -> Option<Part> {
     let (kind, namespace, name) = (place.kind.as_str(), place.namespace.as_deref(), place.name.as_str());
-    let applies_addon =
-        name.starts_with("rke-") && (name.ends_with("-deploy-job") || name.ends_with("-delete-job"));
+
     match kind {
         "masterleases" => Some(Part::Presence),
-        "jobs" if namespace == SYSTEM && applies_addon => Some(Part::Access),
+        "jobs" if namespace == SYSTEM && is_addon_job(name) => Some(Part::Access),
         _ => (LEFTOVERS.iter())
-            .find(|it| it.kind == kind && it.namespace == namespace && it.names.contains(&name))
+            .find(|it| it.kind.plural == kind && it.namespace == namespace && it.names.contains(&name))
             .map(|it| it.part),
     }
+}
+
+pub(crate) fn is_addon_job(name: &str) -> bool {
+    name.starts_with("rke-") && (name.ends_with("-deploy-job") || name.ends_with("-delete-job"))
+}
+
+/// What a commit deletes from a running cluster. CoreDNS is replaced in place, so that names go on resolving.
+pub(crate) fn of_adoption(cluster: &Cluster) -> Vec<hosts::Object<'static>> {
+    let goes = |it: &&Leftover| match it.part {
+        Part::Access | Part::Trust => true,
+        Part::Network => cluster.network.built_in.is_some(),
+        Part::Dns => cluster.dns.built_in,
+        Part::Rancher | Part::Presence => false,
+    };
+    let objects = |it: &Leftover| {
+        let Leftover { kind, namespace, names, .. } = *it;
+        names.iter().map(move |name| hosts::Object { kind, namespace, name })
+    };
+    LEFTOVERS.iter().filter(goes).flat_map(objects).filter(|object| object.name != "coredns").collect()
 }

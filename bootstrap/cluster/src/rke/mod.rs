@@ -1,7 +1,7 @@
 //! How an RKE cluster's snapshot becomes a keelson cluster. Pure.
 
 mod fit;
-mod leftovers;
+pub(crate) mod leftovers;
 #[cfg(test)]
 mod tests;
 
@@ -71,8 +71,14 @@ impl Succession {
         let custom_encryption = cluster.api_server.custom_encryption.clone();
         let state = State { custom_encryption, ..fresh.with_rke_identity(self.identity) };
         fit::check_all_opens(cluster, &state, &survey.sealed)?;
+        Ok(Successor::new(state, survey, cluster))
+    }
+}
+
+impl Successor {
+    pub fn new(state: State, survey: &Survey, cluster: &Cluster) -> Self {
         let Leftovers { keys, named } = Leftovers::find(&survey.objects, cluster);
-        Ok(Successor { state, left_out: keys, consent: Consent::SucceedRke { left_out: named } })
+        Self { state, left_out: keys, consent: Consent::SucceedRke { left_out: named } }
     }
 }
 

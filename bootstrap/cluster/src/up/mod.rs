@@ -3,6 +3,7 @@
 mod follow;
 
 use keelson_core::{Agreement, Failure, Finding};
+use keelson_plan::State;
 use keelson_plan::goals::{AddonScope, Goal, Target};
 use keelson_plan::state::{Rotation, holds_state};
 
@@ -38,6 +39,7 @@ async fn target<H: Platform>(
     rotations: &[Rotation],
     purpose: Purpose,
 ) -> Result<Target, Failure> {
+    fleet.state().map_or(Ok(()), State::check_no_open_adoption)?;
     if !rotations.is_empty() {
         fleet.standing()?;
     }

@@ -1076,6 +1076,30 @@ codes! {
         RkeFileDiffers = "rke-file-differs",
             "The cluster file asks for a range, domain, network, ingress or encryption that RKE's data cannot run under.",
             "Set what it names.";
+        RkeNotFound = "rke-not-found",
+            "A host of the file lacks the containers or files that RKE gives its roles.",
+            "Give `adopt` the hosts and roles of RKE's cluster.yml.";
+        RkeUnhealthy = "rke-unhealthy",
+            "One of RKE's containers, etcd members or Nodes does not work.",
+            "Mend what it names, or take a lost host out of the file.";
+        RkeFlagDropped = "rke-flag-dropped",
+            "One of RKE's containers runs with a flag that the cluster file does not give.",
+            "Add it to `extra_args`, or waive this check to go without it.";
+        AdoptionUnfinished = "adoption-unfinished",
+            "The cluster is being adopted from RKE, and the way back is still open.",
+            "Run `keelson adopt`, and then `adopt --commit`; or `adopt --undo`.";
+        NoAdoption = "no-adoption",
+            "No adoption is open on these hosts, so there is none to go on with or to undo.",
+            "Use `keelson up`. After a commit, the way back is a snapshot.";
+        WayBackGone = "way-back-gone",
+            "A parked container of RKE's was deleted, so its part cannot be given back.",
+            "Finish with `keelson adopt --commit`, or restore a snapshot with RKE.";
+        HandoverFailed = "handover-failed",
+            "A host's pods, rules or images could not be handed between RKE and keelson.",
+            "Mend what it names, and run the command again.";
+        PodsNotBack = "pods-not-back",
+            "Pods that were Ready before their node was moved are not Ready after it.",
+            "Mend them, raise `node_drain_input.timeout`, or run `keelson adopt --undo`.";
         BumpUnknown = "bump-unknown",
             "A store that may know of later revisions cannot be listed.",
             "Mend it, or give every member the same `--bump-revision`.";

@@ -1,7 +1,7 @@
-//! A port here that leads to a port on a host's loopback.
+//! A port here that leads to a port of a host.
 
 use std::io;
-use std::net::{Ipv4Addr, SocketAddr};
+use std::net::{Ipv4Addr, SocketAddr, SocketAddrV4};
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -27,13 +27,13 @@ impl Forward {
         self.address
     }
 
-    pub(super) fn direct(port: u16) -> Self {
-        Self { address: (Ipv4Addr::LOCALHOST, port).into(), task: None }
+    pub(super) fn direct(to: SocketAddrV4) -> Self {
+        Self { address: to.into(), task: None }
     }
 
-    pub(super) async fn tunnel(host: &Host, container: &str, port: u16) -> Result<Self, Finding> {
+    pub(super) async fn tunnel(host: &Host, container: &str, to: SocketAddrV4) -> Result<Self, Finding> {
         let failed = |error: io::Error| {
-            Finding::error(Code::TunnelFailed, format!("cannot open a local port for the host's port {port}"))
+            Finding::error(Code::TunnelFailed, format!("cannot open a local port for the host's {to}"))
                 .host(host.name())
                 .caused_by(&error)
                 .remedy("keelson needs a loopback interface and free file descriptors (`ulimit -n`) where it runs.")
@@ -42,7 +42,7 @@ impl Forward {
         let address = listener.local_addr().map_err(failed)?;
         let (link, docker) = (host.link().cloned(), host.docker().clone());
         let tunnel =
-            Arc::new(Tunnel { link, docker, container: container.into(), port, stderr: Arc::default() });
+            Arc::new(Tunnel { link, docker, container: container.into(), to, stderr: Arc::default() });
         Ok(Self { address, task: Some(tokio::spawn(accept(listener, host.clone(), tunnel)).abort_handle()) })
     }
 }
@@ -67,7 +67,7 @@ async fn accept(listener: TcpListener, host: Host, tunnel: Arc<Tunnel>) {
         let (host, tunnel) = (host.clone(), tunnel.clone());
         connections.spawn(async move {
             if let Err(error) = relay(near, &tunnel).await {
-                tracing::debug!(host = host.name(), port = tunnel.port, %error, "tunnel closed");
+                tracing::debug!(host = host.name(), to = %tunnel.to, %error, "tunnel closed");
             }
         });
     }

@@ -2,6 +2,7 @@
 
 use std::io;
 use std::net::Ipv4Addr;
+use std::net::SocketAddrV4;
 
 use keelson_core::{Code, Finding};
 use tokio::io::{AsyncRead, AsyncWrite, AsyncWriteExt};
@@ -43,7 +44,8 @@ impl Probe {
         let tunnel = match self.beyond_loopback() {
             Some((host, container)) => {
                 let (link, docker) = host.bulk().await?;
-                Some(Tunnel { link, docker, container: container.clone(), port, stderr: Default::default() })
+                let to = SocketAddrV4::new(Ipv4Addr::LOCALHOST, port);
+                Some(Tunnel { link, docker, container: container.clone(), to, stderr: Default::default() })
             }
             None => None,
         };

@@ -9,6 +9,7 @@ mod tunnel;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::net::Ipv4Addr;
+use std::net::SocketAddrV4;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -116,6 +117,22 @@ impl Probe {
     pub async fn rename(&self, from: &str, to: &str) -> Result<(), Finding> {
         self.ask(format!("rename {from} to {to}"), Request::Rename { from: from.into(), to: to.into() }, &[])
             .await
+    }
+
+    /// Moves a directory. One that is a disk of its own stays there, and `to` becomes a link to it.
+    pub async fn take_dir(&self, from: &str, to: &str) -> Result<(), Finding> {
+        self.ask(format!("move {from} to {to}"), Request::TakeDir { from: from.into(), to: to.into() }, &[])
+            .await
+    }
+
+    /// Undoes [`Probe::take_dir`], and gives all that the directory holds to its owner.
+    pub async fn return_dir(&self, from: &str, to: &str) -> Result<(), Finding> {
+        self.ask(
+            format!("move {from} back to {to}"),
+            Request::ReturnDir { from: from.into(), to: to.into() },
+            &[],
+        )
+        .await
     }
 
     /// For a file. `false` if `to` exists, and then both stay as they are.
@@ -226,11 +243,12 @@ impl Probe {
         self.ask("ask the SELinux policy".into(), Request::Denied { accesses }, &[]).await
     }
 
-    /// An address here that leads to `127.0.0.1:port` on the host.
-    pub async fn forward(&self, port: u16) -> Result<Forward, Finding> {
-        match self.beyond_loopback() {
-            Some((host, container)) => Forward::tunnel(host, container, port).await,
-            None => Ok(Forward::direct(port)),
+    /// An address here that leads to this one of the host's.
+    pub async fn forward(&self, to: SocketAddrV4) -> Result<Forward, Finding> {
+        // Servers' certificates are sure to name only the loopback, which is where a tunnel begins.
+        match if to.ip().is_loopback() { self.beyond_loopback() } else { self.container.as_ref() } {
+            Some((host, container)) => Forward::tunnel(host, container, to).await,
+            None => Ok(Forward::direct(to)),
         }
     }
 

@@ -105,6 +105,14 @@ pub enum Request {
         to: String,
     },
     /// Answers `false`, and changes nothing, if `to` exists.
+    TakeDir {
+        from: String,
+        to: String,
+    },
+    ReturnDir {
+        from: String,
+        to: String,
+    },
     RenameIfFree {
         from: String,
         to: String,

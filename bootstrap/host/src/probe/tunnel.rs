@@ -1,6 +1,7 @@
-//! A stream to a port on a host's loopback: through sshd where it forwards, else through the probe's container.
+//! A stream to a port of a host: through sshd where it forwards, else through the probe's container.
 
 use std::io;
+use std::net::SocketAddrV4;
 use std::sync::{Arc, Mutex};
 
 use bollard::Docker;
@@ -16,7 +17,7 @@ pub(super) struct Tunnel {
     /// Over `link`, if there is one.
     pub docker: Docker,
     pub container: String,
-    pub port: u16,
+    pub to: SocketAddrV4,
     /// Where the relay in the container says why it gave up.
     pub stderr: Arc<Mutex<String>>,
 }
@@ -24,7 +25,7 @@ pub(super) struct Tunnel {
 impl Tunnel {
     pub async fn open(&self) -> io::Result<Stream> {
         let forwarded = match &self.link {
-            Some(link) => link.port_stream(self.port).await?,
+            Some(link) => link.port_stream(self.to).await?,
             None => None,
         };
         match forwarded {
@@ -35,7 +36,7 @@ impl Tunnel {
 
     async fn dial_from_probe(&self) -> io::Result<Stream> {
         let command = ExecConfig {
-            cmd: Some(vec!["/usr/local/bin/keelson-seed".into(), "dial".into(), self.port.to_string()]),
+            cmd: Some(vec!["/usr/local/bin/keelson-seed".into(), "dial".into(), self.to.to_string()]),
             attach_stdin: Some(true),
             attach_stdout: Some(true),
             attach_stderr: Some(true),

@@ -1,6 +1,7 @@
 //! Streams to one host's Docker socket and loopback ports, by whatever its sshd allows.
 
 use std::io;
+use std::net::SocketAddrV4;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -112,8 +113,13 @@ impl Link {
     }
 
     /// A stream to `127.0.0.1:port` on the host. `None` if sshd forbids it.
-    pub(crate) async fn port_stream(&self, port: u16) -> io::Result<Option<Stream>> {
-        match self.first.session.channel_open_direct_tcpip("127.0.0.1", port.into(), "127.0.0.1", 0).await {
+    pub(crate) async fn port_stream(&self, to: SocketAddrV4) -> io::Result<Option<Stream>> {
+        match self
+            .first
+            .session
+            .channel_open_direct_tcpip(to.ip().to_string(), to.port().into(), "127.0.0.1", 0)
+            .await
+        {
             Ok(channel) => Ok(Some(Box::new(channel.into_stream()))),
             Err(russh::Error::ChannelOpenFailure(why))
                 if !self.forwards || !matches!(why, ChannelOpenFailure::ConnectFailed) =>

@@ -18,6 +18,7 @@ pub fn container(setting: &Setting) -> Result<Container, Finding> {
         interface: network.interface.clone(),
         mtu: network.mtu,
         enforce_policy: network.enforce_policy,
+        is_beside_flannel: setting.state.open_adoption().is_some(),
     });
     let config = AgentConfig {
         node: node.name.clone(),

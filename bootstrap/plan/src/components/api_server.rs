@@ -8,6 +8,7 @@ use crate::state::Identity;
 use crate::{Component, Container, ENCRYPTION_FILE, access};
 
 const ISSUER_FLAG: &str = "service-account-issuer";
+const RKE_ISSUER: &str = "rke";
 
 pub fn container(setting: &Setting) -> Result<Container, Finding> {
     let Setting { cluster, state, .. } = setting;
@@ -47,11 +48,17 @@ pub fn container(setting: &Setting) -> Result<Container, Finding> {
     api.file_flag("encryption-provider-config", ENCRYPTION_FILE, state.encryption_config().expose());
 
     api.flag("kubelet-preferred-address-types", "InternalIP");
-    api.file_flag("kubelet-certificate-authority", "ca.crt", ca.bundle());
+    // RKE's kubelets sign their own certificates.
+    if state.open_adoption().is_none() {
+        api.file_flag("kubelet-certificate-authority", "ca.crt", ca.bundle());
+    }
     api.identity(Identity::ApiToKubelet, "kubelet-client-certificate", "kubelet-client-key")?;
 
     let issuer = format!("https://kubernetes.default.svc.{}", cluster.dns.domain);
-    api.flag(ISSUER_FLAG, &issuer);
+    // RKE's servers accept no token of another issuer's.
+    let [signing_issuer, other_issuer] =
+        if state.open_adoption().is_some() { [RKE_ISSUER, &issuer] } else { [&issuer, RKE_ISSUER] };
+    api.flag(ISSUER_FLAG, signing_issuer);
     api.file_flag(
         "service-account-key-file",
         "service-account.pub",
@@ -84,17 +91,17 @@ pub fn container(setting: &Setting) -> Result<Container, Finding> {
     let mut extras = cluster.api_server.extras.clone();
     extras.args.remove(admission::ENABLE);
     if state.accepts_rke_tokens() {
-        accept_rke_tokens(&mut extras, &issuer);
+        accept_rke_tokens(&mut extras, &issuer, other_issuer);
     }
     Ok(api.finish(&extras))
 }
 
 /// Of several issuers the first signs. A flag in the file replaced RKE's value too, so it stands alone.
-fn accept_rke_tokens(extras: &mut Extras, own_issuer: &str) {
+fn accept_rke_tokens(extras: &mut Extras, own_issuer: &str, other_issuer: &str) {
     let audiences = format!("{},unknown", extras.args.get(ISSUER_FLAG).map_or(own_issuer, String::as_str));
     extras.args.entry("api-audiences".to_owned()).or_insert(audiences);
     if !extras.args.contains_key(ISSUER_FLAG) {
-        extras.repeated_args.entry(ISSUER_FLAG.to_owned()).or_default().push("rke".to_owned());
+        extras.repeated_args.entry(ISSUER_FLAG.to_owned()).or_default().push(other_issuer.to_owned());
     }
 }
 
@@ -104,7 +111,7 @@ fn aggregation(api: &mut Builder, setting: &Setting) -> Result<(), Finding> {
         "front-proxy-ca.crt",
         setting.state.front_proxy_ca.bundle(),
     );
-    api.flag("requestheader-allowed-names", Identity::FrontProxy.name());
+    api.flag("requestheader-allowed-names", setting.state.front_proxy_name());
     api.flag("requestheader-username-headers", "X-Remote-User");
     api.flag("requestheader-group-headers", "X-Remote-Group");
     api.flag("requestheader-extra-headers-prefix", "X-Remote-Extra-");

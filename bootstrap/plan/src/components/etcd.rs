@@ -75,7 +75,7 @@ fn check_flags(setting: &Setting, version: Option<PartVersion>) -> Result<(), Fi
 /// etcd wants at least five heartbeats in an election timeout, so one that the user sets moves the other.
 fn raft_timeouts(setting: &Setting) -> Raft {
     let set = |name| setting.cluster.etcd.args.get(name).and_then(|value| value.parse::<u32>().ok());
-    let tuned = setting.state.tuning.raft();
+    let tuned = setting.state.raft();
     match (set("heartbeat-interval"), set("election-timeout")) {
         (Some(heartbeat_ms), _) => Raft {
             heartbeat_ms,

@@ -85,7 +85,7 @@ fn conclude(situation: &Situation) -> Result<Decision, Failure> {
         .into())
 }
 
-fn does_not_hold(plan: &Plan) -> Finding {
+pub(super) fn does_not_hold(plan: &Plan) -> Finding {
     let steps: Vec<_> = plan.steps().map(Step::to_string).collect();
     Finding::error(Code::ChangeDoesNotHold, "the same steps succeeded twice and are needed again")
         .evidence(steps.join("\n"))

@@ -2,6 +2,7 @@
 //!
 //! [`decide`] is asked again after every round and every wait, with what is seen then.
 
+mod adopt;
 mod converge;
 mod past;
 mod phases;
@@ -16,6 +17,7 @@ use keelson_core::{Failure, Finding};
 use keelson_pki::Keys;
 use keelson_spec::Cluster;
 
+pub use self::adopt::{Adopt, Aim, Move, rke_stopped};
 pub use self::converge::{AddonScope, Target};
 pub use self::past::{DoneStep, FailedStep, Past};
 pub use self::swap::Swap;
@@ -41,6 +43,8 @@ pub enum Goal {
     Reopen {
         kept: String,
     },
+    /// keelson runs an RKE cluster's components, or RKE does again.
+    Adopt(Box<Adopt>),
     Remove,
 }
 
@@ -98,7 +102,14 @@ pub enum Awaited {
 }
 
 pub fn decide(goal: &Goal, situation: &Situation) -> Decision {
+    let is_fit_for_adoption = matches!(goal, Goal::Adopt(_) | Goal::Record(_));
+    if let Some(Err(refusal)) =
+        situation.recorded.state.as_ref().filter(|_| !is_fit_for_adoption).map(State::check_no_open_adoption)
+    {
+        return Decision::Blocked(refusal.into());
+    }
     let decided = match goal {
+        Goal::Adopt(adopt) => adopt::decide(adopt, situation),
         Goal::Swap(swap) => swap::decide(swap, situation),
         _ if !situation.past.failed.is_empty() => Err(goal.give_up(situation.past, Vec::new())),
         Goal::Match(target) => converge::decide(target, situation),
@@ -120,6 +131,12 @@ impl Goal {
                 Looks { containers: true, images: is_first, ..restores }
             }
             _ if !past.failed.is_empty() => nothing,
+            Self::Adopt(adopt) => Looks {
+                containers: true,
+                etcd: true,
+                images: is_first && adopt.aim != Aim::GiveBack,
+                ..nothing
+            },
             Self::Match(_) if past.is_proved => restores,
             Self::Match(target) => {
                 Looks { containers: true, images: true, etcd: true, cluster: Some(target.addons), ..restores }
@@ -136,6 +153,7 @@ impl Goal {
         let own = match self {
             Self::Match(target) => &target.state,
             Self::Swap(swap) => &swap.state,
+            Self::Adopt(adopt) => &adopt.state,
             _ => return recorded.state.as_ref(),
         };
         recorded.state.as_ref().filter(|state| state.generation >= own.generation).or(Some(own))
@@ -145,6 +163,7 @@ impl Goal {
     pub fn give_up(&self, past: &Past, more: Vec<Finding>) -> Failure {
         match self {
             Self::Swap(swap) => swap::give_up(swap, past, more),
+            Self::Adopt(_) => adopt::give_up(past, more),
             _ => {
                 past.failure(more.into_iter().chain(past.only_addons_failed().then(converge::addons_pending)))
             }
@@ -218,8 +237,7 @@ impl Situation<'_> {
     /// During an election no member has a leader, so etcd is taken for down only after several looks.
     fn await_election(&self, state: &State) -> Option<Decision> {
         const MOST_WAITS: usize = 3;
-        let election =
-            Awaited::Election(Duration::from_millis(u64::from(state.tuning.raft().election_ms) * 2));
+        let election = Awaited::Election(Duration::from_millis(u64::from(state.raft().election_ms) * 2));
         (self.past.times_awaited(election) < MOST_WAITS).then_some(Decision::Wait(election))
     }
 }

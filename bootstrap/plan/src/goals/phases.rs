@@ -6,7 +6,7 @@ use keelson_core::{Code, Finding};
 
 use super::{Awaited, Decision, Round, Situation};
 use crate::state::{CaRotation, KeyRotation, TokenKeyRotation};
-use crate::{Plan, State, Step};
+use crate::{AdoptionStep, Plan, State, Step};
 
 /// A kubelet that has restarted renews its pods' tokens within seconds, and clients read theirs once a minute.
 const TOKEN_OVERLAP: Awaited = Awaited::TokenOverlap(Duration::from_secs(75));
@@ -26,8 +26,11 @@ pub(super) fn advance(state: &State, situation: &Situation) -> Result<Option<Dec
     }
     let mut next = state.clone();
     next.forget_departed(cluster);
+    // Only now can no server write RKE's CAs into the cluster again.
+    let ends_adoption = is_complete && state.adoption.is_some() && state.ca_rotation.is_none();
     if is_complete {
         next.advance(cluster, keys, now)?;
+        next.adoption.take_if(|_| ends_adoption);
     }
     // Those that answered have no state left. But snapshots are never deleted unasked.
     next.forget_former_holders(|name, address| {
@@ -44,6 +47,15 @@ pub(super) fn advance(state: &State, situation: &Situation) -> Result<Option<Dec
     if is_complete {
         steps.extend((state.key_rotation == Some(KeyRotation::Writing)).then_some(Step::RewriteSecrets));
         steps.extend((state.ca_rotation == Some(CaRotation::Replacing)).then_some(Step::RestartDns));
+    }
+    if ends_adoption {
+        steps.push(Step::Adoption(AdoptionStep::DeleteRkeObjects));
+        steps.extend(
+            cluster
+                .nodes
+                .iter()
+                .map(|node| Step::Adoption(AdoptionStep::RemoveRke { node: node.name.clone() })),
+        );
     }
     steps.push(situation.write_state());
     let is_gone_unseen = |name: &&String| !next.nodes.contains_key(*name) && !seen.hosts.contains_key(*name);

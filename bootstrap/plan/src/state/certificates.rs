@@ -153,7 +153,8 @@ impl Identity {
     }
 }
 
-fn api_names(cluster: &Cluster) -> Vec<String> {
+/// What every API server is called, besides its own node's names.
+pub fn api_names(cluster: &Cluster) -> Vec<String> {
     let mut names = ["kubernetes", "kubernetes.default", API_SERVICE].map(str::to_owned).to_vec();
     names.push(format!("{API_SERVICE}.{}", cluster.dns.domain));
     names.extend(cluster.network.service_range.hosts().next().map(|first| first.to_string()));
@@ -246,6 +247,28 @@ impl State {
         self.wanted_leaves(cluster).into_iter().filter(differs).map(|wanted| wanted.key).collect()
     }
 
+    fn request(&self, identity: Identity, cluster: &Cluster, node: &Node, address: Ipv4Addr) -> Request {
+        let mut request = identity.request(cluster, node, address);
+        match identity {
+            // RKE's servers and members call a member by this name.
+            Identity::Etcd if self.open_adoption().is_some() => {
+                request.hosts.extend(node.internal_address.clone())
+            }
+            Identity::FrontProxy => request.name = self.front_proxy_name().to_owned(),
+            _ => {}
+        }
+        request
+    }
+
+    /// Aggregated API servers that started under RKE may accept only its name.
+    pub(crate) fn front_proxy_name(&self) -> &'static str {
+        if self.open_adoption().is_some() {
+            "kube-apiserver-proxy-client"
+        } else {
+            Identity::FrontProxy.name()
+        }
+    }
+
     fn wanted_leaves(&self, cluster: &Cluster) -> Vec<WantedLeaf> {
         let mut wanted = Vec::new();
         for node in &cluster.nodes {
@@ -254,7 +277,7 @@ impl State {
             wanted.extend(own.map(|entry| WantedLeaf {
                 key: format!("{}/{}", node.name, entry.name),
                 issuer: entry.issuer,
-                request: entry.identity.request(cluster, node, recorded.cluster_address),
+                request: self.request(entry.identity, cluster, node, recorded.cluster_address),
             }));
         }
         wanted

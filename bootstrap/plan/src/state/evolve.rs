@@ -35,6 +35,24 @@ pub struct Inputs<'a> {
     pub keys: &'a dyn Keys,
 }
 
+impl<'a> Inputs<'a> {
+    /// For [`State::create`]. The rest comes when the state follows the file.
+    pub fn of_new_cluster(cluster: &'a Cluster, images: SystemImages, keys: &'a dyn Keys, now: i64) -> Self {
+        Self {
+            cluster,
+            images,
+            now,
+            keys,
+            applied_file: Secret::default(),
+            addresses: BTreeMap::new(),
+            image_digests: BTreeMap::new(),
+            application_images: BTreeSet::new(),
+            tuning: Tuning::default(),
+            host_keys: BTreeMap::new(),
+        }
+    }
+}
+
 impl State {
     /// The state of a new cluster, before [`State::follow`] has given it nodes.
     pub fn create(inputs: &Inputs, recovery: Recovery) -> Result<Self, PkiError> {
@@ -71,6 +89,7 @@ impl State {
             custom_encryption: None,
             key_rotation: None,
             rke_keys: BTreeSet::new(),
+            adoption: None,
         })
     }
 

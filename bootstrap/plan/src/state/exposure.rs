@@ -117,13 +117,17 @@ impl State {
                 ));
             Some(finding)
         };
-        let with_rke = Exposed::among(&in_use, &self.rke_keys).map(|Exposed { descriptions, rotation }| {
-            Finding::warning(Code::KeysExposed, "the cluster still uses keys that RKE had")
+        // An adoption has a finding of its own, and its commit replaces them.
+        let with_rke =
+            Exposed::among(&in_use, &self.rke_keys).filter(|_| self.adoption.is_none()).map(
+                |Exposed { descriptions, rotation }| {
+                    Finding::warning(Code::KeysExposed, "the cluster still uses keys that RKE had")
                 .evidence(format!(
                     "RKE's snapshots and rkestate hold, and any of its nodes could read, {descriptions}"
                 ))
                 .remedy(format!("Run `{rotation}`. That ends the kubeconfigs and tokens which rest on them."))
-        });
+                },
+            );
         self.former_holders.iter().filter_map(on_host).chain(with_rke).collect()
     }
 }

@@ -4,6 +4,7 @@
 //! anything uses it, and of the copies that can be believed the highest generation wins. A format newer than
 //! ours is refused.
 
+mod adoption;
 mod belief;
 mod certificates;
 mod evolve;
@@ -16,8 +17,9 @@ mod rotation;
 use std::collections::{BTreeMap, BTreeSet};
 use std::net::Ipv4Addr;
 
+pub use adoption::{Adoption, NodePart, OpenAdoption, Owner, rke_container};
 pub use belief::{StateCopy, believe};
-pub use certificates::{API_SERVICE, Identity, Issuer, Leaf, Trust};
+pub use certificates::{API_SERVICE, Identity, Issuer, Leaf, Trust, api_names};
 pub(crate) use evolve::backup_stores;
 pub use evolve::{Inputs, Recovery};
 pub use exposure::{FormerHolder, KeyKind};
@@ -94,6 +96,8 @@ pub struct State {
     /// Names the keys that came from an RKE cluster, and reveals none.
     #[serde(default, skip_serializing_if = "BTreeSet::is_empty")]
     pub rke_keys: BTreeSet<String>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub adoption: Option<Adoption>,
 }
 
 /// Enough of a node to reach it once it has left the file.

@@ -7,7 +7,7 @@ use keelson_spec::Cluster;
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
-use super::{Issuer, State, Trust};
+use super::{Adoption, Issuer, State, Trust};
 use crate::Component;
 
 /// What an operator can ask to have replaced.
@@ -152,7 +152,9 @@ impl State {
         let secrets = self.key_rotation.map(|_| {
             "finish the rotation of the encryption key, which restarts the API servers and stores every Secret again"
         });
-        [cas, tokens, secrets].into_iter().flatten().collect()
+        let adoption = (self.adoption == Some(Adoption::Committed))
+            .then_some("delete RKE's containers, keys and objects");
+        [cas, tokens, secrets, adoption].into_iter().flatten().collect()
     }
 
     /// Notes that the nodes which left the file are gone.
@@ -202,7 +204,11 @@ impl State {
             let provider = key.provider.as_deref()?;
             Some(json!({provider: {"keys": [{"name": key.name, "secret": key.secret}]}}))
         });
-        let ours = [json!({"secretbox": {"keys": own_keys}})].into_iter().chain(inherited);
+        let (secretbox, identity) = (json!({"secretbox": {"keys": own_keys}}), json!({"identity": {}}));
+        let mut ours = Vec::from_iter([secretbox].into_iter().chain(inherited));
+        // Until a commit, they write as RKE's servers do.
+        let adoption = self.open_adoption();
+        ours.rotate_left(adoption.is_some().into());
         let custom = self
             .custom_encryption
             .as_ref()
@@ -216,8 +222,11 @@ impl State {
         match entries.iter_mut().find(covers_secrets).and_then(|entry| entry["providers"].as_array_mut()) {
             Some(providers) => providers.extend(ours),
             None => {
-                let providers = Vec::from_iter(ours.chain([json!({"identity": {}})]));
-                entries.push(json!({"resources": ["secrets"], "providers": providers}));
+                ours.insert(
+                    if adoption.is_some_and(|it| it.writes_plain) { 0 } else { ours.len() },
+                    identity,
+                );
+                entries.push(json!({"resources": ["secrets"], "providers": ours}));
             }
         }
         let config = json!({"apiVersion": "apiserver.config.k8s.io/v1", "kind": "EncryptionConfiguration", "resources": entries});

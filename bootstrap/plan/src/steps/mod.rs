@@ -1,5 +1,6 @@
 //! The planner. Create, join, remove, upgrade and repair are all one function of wanted and seen.
 
+mod adoption_step;
 mod etcd_version;
 mod membership;
 mod roll;
@@ -9,6 +10,7 @@ mod swap_step;
 
 use std::collections::BTreeMap;
 
+pub use adoption_step::AdoptionStep;
 use keelson_core::{Code, Consent, Finding};
 use keelson_spec::Role;
 pub use step::Step;
@@ -85,6 +87,8 @@ struct Planner<'a> {
     prepared: BTreeMap<&'a str, Vec<Id>>,
     /// The tasks that start or replace a component, by node.
     started: BTreeMap<(&'a str, Component), Id>,
+    /// The tasks that mark a Node. Each may restart that node's kubelet.
+    marked: BTreeMap<&'a str, Id>,
     /// The snapshot before a change of version. Every task that is added after it waits for it.
     snapshot: Option<Id>,
     /// Writes the state, which may be the first to say that etcd is established.
@@ -102,6 +106,7 @@ pub fn plan(wanted: &Wanted, seen: &Seen) -> Result<Plan, Finding> {
         plan: Plan { consents, ..Plan::default() },
         prepared: BTreeMap::new(),
         started: BTreeMap::new(),
+        marked: BTreeMap::new(),
         snapshot: None,
         state_written: None,
     };

@@ -188,7 +188,9 @@ impl<'a> Planner<'a> {
             for (node, components) in batch {
                 let drain = self.wanted.upgrade.drain && components.contains(&Component::Kubelet);
                 let step = Step::Replace { node: node.to_string(), components: components.clone(), drain };
-                let id = self.add(step, [last], &[]);
+                let marked =
+                    self.marked.get(node).copied().filter(|_| components.contains(&Component::Kubelet));
+                let id = self.add(step, [last].into_iter().chain(marked), &[]);
                 self.started.extend(components.iter().map(|component| ((*node, *component), id)));
                 ids.push(id);
             }

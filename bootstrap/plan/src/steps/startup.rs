@@ -63,6 +63,7 @@ impl<'a> Planner<'a> {
             let marked = marks
                 .is_none_or(|marks| marks.following(&node.marks) != *marks)
                 .then(|| self.add(Step::MarkNode { node: name.into() }, self.prepared(name), &api.serving));
+            self.marked.extend(marked.map(|id| (name, id)));
             let reaches_api = [after, own_server, agent, marked, api.access].into_iter().flatten();
             self.start(name, Component::Kubelet, reaches_api.clone().chain(runtime), &api.serving);
             self.start(name, Component::Proxy, reaches_api, &api.serving);

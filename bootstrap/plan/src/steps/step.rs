@@ -2,7 +2,7 @@ use std::fmt;
 
 use serde::Serialize;
 
-use super::SwapStep;
+use super::{AdoptionStep, SwapStep};
 use crate::Component;
 
 /// One change. Each can run twice, and ends only once what it did is seen to work.
@@ -96,6 +96,8 @@ pub enum Step {
     RestartDns,
     #[serde(untagged)]
     Swap(SwapStep),
+    #[serde(untagged)]
+    Adoption(AdoptionStep),
 }
 
 impl Step {
@@ -127,6 +129,7 @@ impl Step {
             | Self::Halt { .. }
             | Self::HaltWherePossible { .. }
             | Self::Swap(_) => None,
+            Self::Adoption(step) => step.node(),
         }
     }
 }
@@ -168,6 +171,7 @@ impl fmt::Display for Step {
                 write!(f, "stop {} on {}", list(components), nodes.join(", "))
             }
             Self::Swap(step) => step.fmt(f),
+            Self::Adoption(step) => step.fmt(f),
             Self::ApplyAddons { changes } if changes.is_empty() => write!(f, "apply the addons"),
             Self::ApplyAddons { changes } => write!(f, "apply the addons: {}", changes.join("; ")),
         }

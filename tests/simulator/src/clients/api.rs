@@ -1,17 +1,19 @@
-//! The API's calls. There are Nodes and Secrets, and no pods.
+//! The API's calls. There are Nodes, Secrets and a few of RKE's objects. The only pods are Canal's.
 
 use std::rc::Rc;
 use std::time::Duration;
 
 use k8s_openapi::api::core::v1::{Node, NodeCondition, Pod};
-use keelson_cluster::hosts::{Api, ApiError, Pods, SecretName, SecretPage, Unready};
+use keelson_cluster::hosts::{Api, ApiError, Kind, Object, Pods, SecretName, SecretPage, Unready};
 use keelson_core::Consent;
 use keelson_plan::Component;
+use keelson_plan::access::ADMINS;
 use serde_json::{Value, json};
 
 use super::{Broken, Link};
 use crate::model::kubernetes::Data;
 use crate::model::pki::Credentials;
+use crate::model::rke::CANAL;
 use crate::{HostId, World};
 
 pub struct SimulatedApi {
@@ -58,6 +60,27 @@ fn with_status(world: &World, name: &str, node: &Node) -> Node {
     let mut node = node.clone();
     node.status.get_or_insert_default().conditions = Some(vec![ready]);
     node
+}
+
+fn key(object: Object) -> String {
+    format!("{}/{}/{}", object.kind.plural, object.namespace.unwrap_or_default(), object.name)
+}
+
+/// It runs where it is not kept off.
+fn canal_pod(world: &World, node: &Node) -> Option<Pod> {
+    let name = node
+        .metadata
+        .name
+        .as_ref()
+        .filter(|_| !json!(node.metadata.labels).to_string().contains("adopted"))?;
+    world.api_of_kubelet(HostId::named(name)?)?;
+    let owner = json!({"apiVersion": "apps/v1", "kind": "DaemonSet", "name": "canal", "uid": "canal", "controller": true});
+    let pod = json!({
+        "metadata": {"namespace": "kube-system", "name": format!("canal-{name}"), "ownerReferences": [owner]},
+        "spec": {"nodeName": name, "containers": []},
+        "status": {"conditions": [{"type": "Ready", "status": "True"}]},
+    });
+    serde_json::from_value(pod).ok()
 }
 
 fn merge(target: &mut Value, patch: &Value) {
@@ -124,8 +147,15 @@ impl Api for SimulatedApi {
         self.read(|world, _| world.leases.get(&HostId::named(node)?).map(|at| format!("{at:?}")))
     }
 
-    async fn pods(&self, _: Pods<'_>) -> Result<Vec<Pod>, ApiError> {
-        self.read(|_, _| Vec::new())
+    async fn pods(&self, which: Pods<'_>) -> Result<Vec<Pod>, ApiError> {
+        let is_listed = matches!(which, Pods::All);
+        self.read(|world, data| {
+            data.nodes
+                .values()
+                .filter(|_| is_listed && data.objects.contains_key(CANAL))
+                .filter_map(|node| canal_pod(world, node))
+                .collect()
+        })
     }
 
     async fn evict(&self, _: &Pod, _: Option<Duration>) -> Result<(), ApiError> {
@@ -159,7 +189,38 @@ impl Api for SimulatedApi {
         self.read(|_, data| data.has_access)
     }
 
-    async fn has_cluster_role_binding(&self, name: &str) -> Result<bool, ApiError> {
-        self.read(|_, data| data.has_access && name == keelson_plan::access::ADMINS)
+    async fn objects(&self, kind: Kind) -> Result<Vec<Value>, ApiError> {
+        self.read(|_, data| {
+            data.objects
+                .iter()
+                .filter(|(key, _)| key.starts_with(kind.plural))
+                .map(|(_, it)| json!(**it))
+                .collect()
+        })
+    }
+
+    async fn object(&self, object: Object<'_>) -> Result<Option<Value>, ApiError> {
+        self.read(|_, data| match object.name {
+            ADMINS => data.has_access.then(|| json!({})),
+            _ => data.objects.get(&key(object)).map(|it| json!(**it)),
+        })
+    }
+
+    async fn patch_object(&self, object: Object<'_>, patch: &Value) -> Result<(), ApiError> {
+        let apply = |data: &mut Data| {
+            data.objects.get_mut(&key(object)).into_iter().for_each(|it| merge(Rc::make_mut(it), patch))
+        };
+        self.write(|| format!("patch {}", key(object)), |world, place| Ok(world.store(place, apply))).await
+    }
+
+    async fn delete_object(&self, object: Object<'_>) -> Result<(), ApiError> {
+        if self.object(object).await?.is_none() {
+            return Ok(());
+        }
+        let delete = |data: &mut Data| {
+            data.has_access &= object.name != ADMINS;
+            data.objects.remove(&key(object));
+        };
+        self.write(|| format!("delete {}", key(object)), |world, place| Ok(world.store(place, delete))).await
     }
 }

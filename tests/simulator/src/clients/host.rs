@@ -8,7 +8,7 @@ use std::time::Duration;
 use jiff::SignedDuration;
 use keelson_cluster::hosts::{ContainerStatus, Host, Listed, NewContainer};
 use keelson_core::Finding;
-use keelson_core::node::{AGENT_PORT, API_PORT, CONTAINERD_SOCKET, NetworkReport};
+use keelson_core::node::{AGENT_PORT, API_PORT, CONTAINERD_SOCKET, Handover, NetworkReport};
 use keelson_etcd::Tls;
 use keelson_host::protocol::{Interface, Outcome, Target};
 use keelson_host::{Engine, Entry, Facts, Lock};
@@ -18,7 +18,9 @@ use super::api::SimulatedApi;
 use super::etcd::SimulatedEtcd;
 use super::{Broken, Link};
 use crate::model::docker::{Container, Process, Spec};
+use crate::model::etcd::ETCD_DIR;
 use crate::model::pki::Credentials;
+use crate::model::rke::RKE_ETCD_DIR;
 use crate::model::{Computer, HeldLock, STATE_FILE};
 use crate::{HostId, Invariant, World};
 
@@ -93,7 +95,11 @@ impl SimulatedHost {
     fn keeping_data<T>(&self, world: &mut World, act: impl FnOnce(&mut World) -> T) -> T {
         let outcome = act(world);
         let computer = world.computer(self.id());
-        if computer.running(Component::Etcd).is_some() && computer.disk.replica().is_none() {
+        let directory = |member: &Container| if member.spec.is_rkes { RKE_ETCD_DIR } else { ETCD_DIR };
+        if computer
+            .running(Component::Etcd)
+            .is_some_and(|member| computer.disk.replica_in(directory(member)).is_none())
+        {
             world.violate(
                 Invariant::NoWriteIsLost,
                 format!("etcd's data on {} was taken from under it", self.id()),
@@ -193,6 +199,29 @@ impl Host for SimulatedHost {
         self.change(|| format!("rename {from} to {to}"), |world| self.keeping_data(world, rename)).await
     }
 
+    async fn take_dir(&self, from: &str, to: &str) -> Result<(), Finding> {
+        self.rename(from, to).await
+    }
+
+    async fn return_dir(&self, from: &str, to: &str) -> Result<(), Finding> {
+        self.rename(from, to).await
+    }
+
+    async fn hand_over(&self, _: &str, handover: &Handover) -> Result<(), Finding> {
+        let clear = |world: &mut World| {
+            if !matches!(handover, Handover::CopyImages { .. })
+                && world.computer(self.id()).running(Component::Kubelet).is_some()
+            {
+                world.violate(
+                    Invariant::NothingIsDestroyedUnasked,
+                    format!("the pods of {} were killed under their kubelet", self.id()),
+                );
+            }
+            Ok(())
+        };
+        self.change(|| format!("{handover:?}"), clear).await
+    }
+
     async fn remove(&self, path: &str) -> Result<(), Finding> {
         if !self.on_host(|it| it.disk.exists(path))? {
             return Ok(());
@@ -250,6 +279,7 @@ impl Host for SimulatedHost {
                 labels: container.spec.labels.clone(),
                 image: container.spec.image.clone(),
                 arguments: container.spec.command[1..].to_vec(),
+                binds: container.spec.binds.clone(),
                 running: container.running_since().is_some(),
                 restarting,
                 restarts: container.restarts,
@@ -360,7 +390,7 @@ impl Host for SimulatedHost {
         })
     }
 
-    async fn etcd(&self, tls: &Tls) -> Result<SimulatedEtcd, Finding> {
+    async fn etcd(&self, tls: &Tls, _: Ipv4Addr) -> Result<SimulatedEtcd, Finding> {
         Ok(SimulatedEtcd::new(self.link.clone(), Credentials::parse(&tls.cert, &tls.ca)))
     }
 

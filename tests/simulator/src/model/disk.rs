@@ -20,6 +20,7 @@ pub struct Disk(BTreeMap<String, Item>);
 
 const LOG: &str = "/member/wal/0.wal";
 const OWN_LOG: &str = "/var/lib/keelson/etcd/member/wal/0.wal";
+const RKES_LOG: &str = "/var/lib/etcd/member/wal/0.wal";
 
 impl Disk {
     pub fn exists(&self, path: &str) -> bool {
@@ -90,11 +91,12 @@ impl Disk {
 
     /// The data that etcd would start on.
     pub fn replica(&self) -> Option<&Replica> {
-        self.replica_at(OWN_LOG)
+        self.replica_at(OWN_LOG).or_else(|| self.replica_at(RKES_LOG))
     }
 
     pub fn replica_mut(&mut self) -> Option<&mut Replica> {
-        match self.0.get_mut(OWN_LOG)? {
+        let path = if self.exists(OWN_LOG) { OWN_LOG } else { RKES_LOG };
+        match self.0.get_mut(path)? {
             Item::EtcdLog(replica) => Some(replica),
             Item::Directory | Item::File(_) => None,
         }

@@ -20,10 +20,12 @@ const UNTIL_LATE_CRASH: Duration = Duration::from_secs(3);
 /// What a program makes of its flags and files.
 pub struct Spec {
     pub component: Component,
+    pub is_rkes: bool,
     pub image: String,
     pub version: KubernetesVersion,
     pub command: Vec<String>,
     pub env: Vec<String>,
+    pub binds: Vec<String>,
     pub labels: HashMap<String, String>,
     pub files_directory: String,
     pub required_directory: Option<String>,
@@ -44,10 +46,14 @@ impl Spec {
         let credentials =
             |certificate: &str, trusted: &str| Credentials::parse(file(certificate), file(trusted));
         let servers = container.flag("etcd-servers").unwrap_or_default().split(',');
-        let key_names =
-            file(ENCRYPTION_FILE).lines().filter_map(|line| line.trim().strip_prefix("\"name\": "));
+        let key_names = file(ENCRYPTION_FILE).lines().map(str::trim);
+        let key_names = key_names.filter_map(|line| {
+            line.strip_prefix("\"name\": ").or(line.starts_with("\"identity").then_some("identity"))
+        });
         Self {
             component: container.component,
+            is_rkes: false,
+            binds: container.binds.clone(),
             image: container.image.clone(),
             version: (container.image.rsplit(':').next().and_then(|tag| tag.parse().ok()))
                 .expect("every image is tagged with its Kubernetes version"),
@@ -171,8 +177,11 @@ impl World {
     }
 
     fn launch(&mut self, host: HostId, name: &str) {
+        let spec = self.computer(host).containers[name].spec.clone();
+        if spec.is_rkes {
+            self.check_rkes_start(host, &spec);
+        }
         let (now, computer) = (self.elapsed, self.computer(host));
-        let spec = computer.containers[name].spec.clone();
         let refusal = spec.check_mounts(&computer.disk).err();
         let outcome = if refusal.is_some() {
             Ok(())

@@ -1,5 +1,6 @@
 //! etcd's members, quorum and replication. Each member has its own copy of the log, and nothing else knows the data.
 
+use std::collections::BTreeMap;
 use std::hash::{DefaultHasher, Hash, Hasher};
 use std::rc::Rc;
 use std::time::Duration;
@@ -220,8 +221,14 @@ impl World {
         if log.index == 0 && self.ledger.is_established() {
             self.violate(Invariant::OneEtcd, format!("an empty etcd has formed on {}", leader.host));
         }
-        let is_new = |host: &HostId| log.peer_on(*host).is_some_and(|peer| !peer.started);
-        let newcomers: Vec<_> = hosts.iter().copied().filter(is_new).collect();
+        // A member publishes its name whenever it starts.
+        let new_name = |host: &HostId| {
+            let name = self.up(*host, Component::Etcd)?.spec.flag("name")?;
+            log.peer_on(*host)
+                .filter(|peer| !peer.started || peer.name != name)
+                .map(|_| (*host, name.to_owned()))
+        };
+        let newcomers: BTreeMap<_, _> = hosts.iter().filter_map(new_name).collect();
         for host in &hosts {
             // A new member is sent the leader's database as it is.
             let blank = self.computer_mut(*host).disk.replica_mut().filter(|replica| replica.log.index == 0);
@@ -235,8 +242,8 @@ impl World {
         }
         self.commit(place, |log| {
             for peer in &mut log.peers {
-                if let Some(host) = host_of(peer).filter(|host| newcomers.contains(host)) {
-                    (peer.name, peer.started) = (host.to_string(), true);
+                if let Some(name) = host_of(peer).and_then(|host| newcomers.get(&host)) {
+                    (peer.name, peer.started) = (name.clone(), true);
                 }
             }
         });

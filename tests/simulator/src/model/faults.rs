@@ -85,7 +85,9 @@ impl World {
             Fault::Down(host) => self.power_off(host),
             Fault::Lost(host) => {
                 let lost = self.computers.iter().filter(|it| it.is_lost).count();
-                (may_destroy && lost < 2).then_some(())?;
+                // Until an adoption is committed, only a quorum that survives is a way out.
+                let is_from_rke = self.quorums.iter().any(|quorum| quorum.log.data.is_from_rke);
+                ((may_destroy && lost < 2) || (is_from_rke && lost == 0)).then_some(())?;
                 self.lose(host);
             }
             Fault::SshDown(host) => {

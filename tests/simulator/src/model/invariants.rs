@@ -28,6 +28,8 @@ pub enum Invariant {
     WorkersDecideNothing,
     SuccessIsTrue,
     ThereIsAWayOut,
+    /// Until an adoption is committed, RKE's components could take their parts back.
+    RkeCanGoOn,
 }
 
 #[derive(Debug, Clone)]
@@ -51,6 +53,8 @@ pub struct Ledger {
     newest_writer: Option<KubernetesVersion>,
     /// Its removal was agreed to, so nothing is owed.
     pub is_condemned: bool,
+    /// Those that RKE's API servers read with, for as long as the way back is promised.
+    pub rkes_keys: Option<Vec<String>>,
     pub last_fault: Option<Duration>,
     /// Of the command that runs now.
     pub command_began: Duration,
@@ -95,6 +99,7 @@ impl World {
         self.consents.extend_from_slice(consents);
         for consent in consents {
             self.ledger.is_condemned |= matches!(consent, Consent::DestroyCluster { .. });
+            self.ledger.rkes_keys.take_if(|_| matches!(consent, Consent::CommitAdoption { .. }));
             if let Consent::RemoveNode { node } = consent
                 && let Some(host) = HostId::named(node)
             {
@@ -134,6 +139,7 @@ impl World {
         if let Some(write) = self.ledger.first_missing_in(&log.data) {
             self.violate(Invariant::NoWriteIsLost, format!("the API serves data that lacks write {write}"));
         }
+        self.check_rke_can_read(&log.data);
         for (host, server) in servers {
             self.ledger.newest_writer = self.ledger.newest_writer.max(Some(server.version));
             let is_known = |key: &str| server.encryption_keys.iter().any(|known| known == key);
@@ -255,6 +261,14 @@ impl World {
 
     /// Before a container is deleted.
     pub fn check_way_back(&mut self, host: HostId, name: &str) {
+        if self.ledger.rkes_keys.is_some()
+            && self.computer(host).containers.get(name).is_some_and(|it| it.spec.is_rkes)
+        {
+            self.violate(
+                Invariant::RkeCanGoOn,
+                format!("RKE's {name} was deleted on {host} before the commit"),
+            );
+        }
         let containers = &self.computer(host).containers;
         let Some(previous) = containers.get(name).filter(|it| name == it.spec.component.previous_name())
         else {

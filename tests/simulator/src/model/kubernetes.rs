@@ -20,7 +20,10 @@ pub struct Data {
     /// By Secret: the key under which it is stored.
     pub secrets: BTreeMap<usize, Rc<str>>,
     pub nodes: BTreeMap<String, Rc<Node>>,
+    /// The others, by `plural/namespace/name`.
+    pub objects: BTreeMap<String, Rc<serde_json::Value>>,
     pub has_access: bool,
+    pub is_from_rke: bool,
     pub addons: Option<KubernetesVersion>,
     /// A worker made it up.
     pub is_forged: bool,
@@ -51,14 +54,18 @@ impl World {
 
     /// Those that users call. Nobody has a kubeconfig before the rights are granted.
     pub fn serving_users(&self) -> impl Iterator<Item = Serving<'_>> {
-        self.serving()
-            .filter(|server| !server.container.is_outcast && self.quorums[server.quorum].log.data.has_access)
+        self.serving().filter(|server| {
+            let data = &self.quorums[server.quorum].log.data;
+            !server.container.is_outcast && (data.has_access || data.is_from_rke)
+        })
     }
 
     /// The quorum behind the API that a host's kubelet reaches: its own server, or else any through its agent.
     pub fn api_of_kubelet(&self, host: HostId) -> Option<usize> {
         let kubelet = &self.up(host, Component::Kubelet)?.spec;
-        self.up(host, Component::Containerd)?;
+        if !kubelet.is_rkes {
+            self.up(host, Component::Containerd)?;
+        }
         let accepts = |server: &Serving| {
             self.can_talk(host, server.host)
                 && kubelet.credentials.handshake(&server.container.spec.credentials, self.unix_time()).is_ok()

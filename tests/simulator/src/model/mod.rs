@@ -8,6 +8,7 @@ mod health;
 mod invariants;
 pub mod kubernetes;
 pub mod pki;
+pub mod rke;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::fmt;
@@ -30,7 +31,7 @@ use self::kubernetes::Data;
 pub const HOSTS: usize = 6;
 pub const DATA_DIR: &str = "/var/lib/keelson";
 pub const STATE_FILE: &str = "/var/lib/keelson/state/state.json";
-const EPOCH: i64 = 1_800_000_000;
+pub const EPOCH: i64 = 1_800_000_000;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub struct HostId(pub usize);

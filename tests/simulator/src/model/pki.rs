@@ -3,7 +3,9 @@
 use std::cell::RefCell;
 
 use keelson_core::Secret;
-use keelson_pki::{Ca, Certificate, Keys, PkiError, Request, SigningKey};
+use keelson_pki::{Ca, Certificate, ImportError, Keys, PkiError, Request, SigningKey};
+
+use super::EPOCH;
 
 const CA_LIFETIME: i64 = 20 * 365 * 86_400;
 
@@ -48,6 +50,15 @@ impl Keys for SeededKeys {
         Ok(Certificate { pem, key: Secret::default(), serial, issued: now, not_after })
     }
 
+    fn import_ca(&self, pem: &str, _: &Secret) -> Result<Ca, ImportError> {
+        let (serial, not_after) = (pem.trim().to_owned(), EPOCH + CA_LIFETIME / 2);
+        Ok(Ca(Certificate { pem: pem.to_owned(), key: Secret::default(), serial, issued: EPOCH, not_after }))
+    }
+
+    fn import_signing_key(&self, private: &Secret) -> Result<SigningKey, ImportError> {
+        Ok(SigningKey { private: private.clone(), public: private.expose().to_owned() })
+    }
+
     fn cross_sign(&self, _: &Ca, _: &Ca, _: i64) -> Result<String, PkiError> {
         Ok("bridge\n".to_owned())
     }
@@ -68,6 +79,10 @@ impl Credentials {
         let mut word = || words.next().unwrap_or_default().to_owned();
         let (serial, issuer, not_after) = (word(), word(), word().parse().unwrap_or(0));
         Self { serial, issuer, not_after, trusted: trusted.lines().map(str::to_owned).collect() }
+    }
+
+    pub fn trusts(&self, ca: &str) -> bool {
+        self.trusted.iter().any(|trusted| trusted == ca)
     }
 
     /// The errors are in rustls's words.

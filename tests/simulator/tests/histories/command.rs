@@ -5,11 +5,12 @@ use std::rc::Rc;
 use std::sync::{Arc, Mutex};
 
 use keelson_cluster::restore::{self, Allow, Terms};
-use keelson_cluster::{Access, Fleet, Preview, certs, remove, status, up};
+use keelson_cluster::{Access, Fleet, Preview, adopt, certs, remove, status, up};
 use keelson_core::{Agreement, Event, Events, Failure};
 use keelson_plan::Component;
+use keelson_plan::goals::Aim;
 use keelson_plan::state::Rotation;
-use keelson_simulator::{Simulated, Simulation, Source};
+use keelson_simulator::{HostId, Simulated, Simulation, Source};
 
 use crate::file::File;
 
@@ -25,11 +26,19 @@ pub enum Command {
     Recover,
     Status,
     Remove,
+    /// With a host, only that one's pods.
+    Adopt(Option<HostId>),
+    UndoAdoption,
+    CommitAdoption,
 }
 
 impl fmt::Display for Command {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str(match self {
+            Self::Adopt(Some(host)) => return write!(f, "keelson adopt --node {host}"),
+            Self::Adopt(None) => "keelson adopt",
+            Self::UndoAdoption => "keelson adopt --undo",
+            Self::CommitAdoption => "keelson adopt --commit",
             Self::Up => "keelson up",
             Self::RotateLeaves => "keelson cert rotate",
             Self::RotateCa => "keelson cert rotate --ca",
@@ -77,6 +86,16 @@ impl Command {
                 Some(vec![Rotation::Ca, Rotation::ServiceAccountKey, Rotation::EncryptionKey])
             }
             Self::Restore(_) | Self::Undo | Self::Recover | Self::Status | Self::Remove => None,
+            Self::Adopt(_) | Self::UndoAdoption | Self::CommitAdoption => None,
+        }
+    }
+
+    fn aim(self) -> Option<Aim> {
+        match self {
+            Self::Adopt(only) => Some(Aim::TakeOver { only: only.map(|host| host.to_string()) }),
+            Self::UndoAdoption => Some(Aim::GiveBack),
+            Self::CommitAdoption => Some(Aim::Commit),
+            _ => None,
         }
     }
 }
@@ -100,6 +119,14 @@ impl Invocation<'_> {
             self.simulation.world().agree(consents);
             Ok(())
         });
+        if let Some(aim) = self.command.aim() {
+            return Box::pin(adopt::adopt(
+                &mut self.open(Access::Adopt { dry_run: false }).await?,
+                aim,
+                &agreement,
+            ))
+            .await;
+        }
         let terms = Terms { dry_run: false, agreement: &agreement, report: &|_| {} };
         let access = match self.command {
             Command::Status => Access::Read,
@@ -128,7 +155,10 @@ impl Invocation<'_> {
 
     /// `None` for a command that has none of this kind, or if it fails.
     pub async fn dry_run(&self) -> Option<Preview> {
-        if self.command == Command::Remove {
+        if let Some(aim) = self.command.aim() {
+            let fleet = &mut self.open(Access::Adopt { dry_run: true }).await.ok()?;
+            return Box::pin(adopt::dry_run(fleet, aim)).await.ok().map(|(_, preview)| preview);
+        } else if self.command == Command::Remove {
             let fleet = &mut self.open(Access::Remove { dry_run: true }).await.ok()?;
             return Box::pin(remove::dry_run(fleet)).await.ok();
         }

@@ -31,13 +31,24 @@ pub enum Event {
     },
 }
 
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub enum Start {
+    Empty,
+    /// The first `up` has been run, and a snapshot taken.
+    Standing,
+    /// `commits` says how the operator ends it, if the history has not.
+    Rke {
+        is_encrypted: bool,
+        commits: bool,
+    },
+}
+
 #[derive(Debug, Clone)]
 pub struct History {
     pub seed: u64,
     /// Its place in [`LAYOUTS`].
     pub layout: usize,
-    /// Otherwise the first `up` has been run, and a snapshot taken.
-    pub begins_empty: bool,
+    pub start: Start,
     pub events: Vec<Event>,
 }
 
@@ -61,7 +72,36 @@ impl History {
         for _ in 0..draw.rng.u8(1..=3) {
             events.extend(draw.episode());
         }
-        Self { seed, layout, begins_empty, events }
+        Self { seed, layout, start: if begins_empty { Start::Empty } else { Start::Standing }, events }
+    }
+
+    pub fn of_adoption(seed: u64) -> Self {
+        let mut rng = Rng::with_seed(seed);
+        let (layout, start) =
+            (rng.usize(..LAYOUTS.len()), Start::Rke { is_encrypted: rng.bool(), commits: rng.bool() });
+        let mut draw = Draw { rng, size: LAYOUTS[layout].len() };
+        let mut events = Vec::new();
+        for turn in 0..draw.rng.u8(1..=4) {
+            events.extend(draw.one_in(3).then_some(Event::Heal));
+            events.extend(draw.one_in(3).then(|| Event::Fault(draw.adoption_fault(layout))));
+            let flag = Edit::Flag(
+                draw.among(&SERVICES),
+                draw.among(&[Flag::Harmless(1), Flag::Unknown, Flag::CrashesLate]),
+            );
+            events.extend(draw.one_in(8).then_some(Event::Edit(flag)));
+            let only = Command::Adopt(Some(HostId(draw.rng.usize(..draw.size))));
+            let others = [Command::Up, Command::Status, Command::RotateCa, Command::Recover];
+            let command = match draw.rng.u8(..if turn == 0 { 4 } else { 10 }) {
+                0..3 => Command::Adopt(None),
+                3 => only,
+                4..7 => Command::UndoAdoption,
+                7..9 => Command::CommitAdoption,
+                _ => draw.among(&others),
+            };
+            let strikes = (0..draw.among(&[0, 1, 1, 1, 2])).map(|_| draw.adoption_strike(layout)).collect();
+            events.push(Event::Run { command, strikes });
+        }
+        Self { seed, layout, start, events }
     }
 
     /// Each with one event or strike less.
@@ -164,6 +204,27 @@ impl Draw {
             26 => Fault::RecoveryKeyMislaid,
             _ => Fault::AddonFails,
         }
+    }
+
+    fn adoption_fault(&mut self, layout: usize) -> Fault {
+        let host = HostId(self.rng.usize(..self.size));
+        let is_spare = LAYOUTS[layout][host.0] == "worker" || LAYOUTS[layout].starts_with(&[ALL; 3]);
+        match self.rng.u8(..8) {
+            0 => Fault::Down(host),
+            1 if is_spare => Fault::Lost(host),
+            2 => Fault::SshDown(host),
+            3 => Fault::Partitioned(host),
+            4 => Fault::Stopped(host, self.among(&Component::run_by(&Role::ALL.into(), true))),
+            _ => Fault::Rebooted(host),
+        }
+    }
+
+    fn adoption_strike(&mut self, layout: usize) -> Timed {
+        let strike = match self.strike().strike {
+            Strike::Fault(_) => Strike::Fault(self.adoption_fault(layout)),
+            other => other,
+        };
+        Timed { after_changes: self.rng.u32(..self.size as u32 * 70), strike }
     }
 
     fn run(&mut self, command: Command) -> Event {

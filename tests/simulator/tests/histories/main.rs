@@ -2,6 +2,7 @@
 
 #![allow(clippy::unwrap_used)]
 
+mod adoption;
 mod command;
 mod file;
 mod history;
@@ -21,7 +22,7 @@ use keelson_simulator::{Fault, Simulation, Violation, World, contract};
 
 use self::command::{Command, Invocation};
 use self::file::File;
-use self::history::{History, LAYOUTS};
+use self::history::{History, LAYOUTS, Start};
 use self::operator::{Ending, Operator};
 
 const THREADS: usize = 2;
@@ -59,20 +60,29 @@ struct Played {
 }
 
 fn play(history: &History, tells_story: bool) -> Played {
-    let mut world = if history.begins_empty { World::new(0) } else { standing(history.layout) };
+    let mut world = if history.start == Start::Standing { standing(history.layout) } else { World::new(0) };
+    if let Start::Rke { is_encrypted, .. } = history.start {
+        world.install_rke(&File::new(LAYOUTS[history.layout]).cluster(), is_encrypted);
+    }
     world.rng.seed(history.seed);
     on_paused_time(async {
         let mut operator =
             Operator::new(Simulation::new(world, tells_story), File::new(LAYOUTS[history.layout]));
-        let hosts = if history.begins_empty { "The hosts are empty. The file has" } else { "A cluster runs" };
+        let hosts = match history.start {
+            Start::Empty => "The hosts are empty. The file has",
+            Start::Standing => "A cluster runs",
+            Start::Rke { .. } => "RKE runs",
+        };
         operator.simulation.tell(|| format!("{hosts} {}.", operator.file));
         for event in &history.events {
             if !operator.has_seen_violation() {
                 operator.play(event).await;
             }
         }
-        if !operator.has_seen_violation() {
-            operator.recover().await;
+        match history.start {
+            _ if operator.has_seen_violation() => {}
+            Start::Rke { commits, .. } => operator.end_adoption(commits).await,
+            Start::Empty | Start::Standing => operator.recover().await,
         }
         let violation = operator.simulation.world().violation.clone();
         Played { violation, story: told(&operator.simulation) }
@@ -113,7 +123,7 @@ fn report(mut history: History, violation: &Violation) -> String {
 }
 
 /// `KEELSON_SEEDS=from..to` chooses others. `KEELSON_FAILURES=n` goes on until so many have failed.
-fn hold_for(mut seeds: Range<u64>) {
+fn hold_for(draw: fn(u64) -> History, mut seeds: Range<u64>) {
     if let Ok(chosen) = std::env::var("KEELSON_SEEDS") {
         let (from, to) = chosen.split_once("..").expect("KEELSON_SEEDS is from..to");
         seeds = from.parse().unwrap()..to.parse().unwrap();
@@ -122,7 +132,7 @@ fn hold_for(mut seeds: Range<u64>) {
     let (next, failures) = (AtomicU64::new(seeds.start), Mutex::new(BTreeMap::new()));
     let work = || {
         while failures.lock().unwrap().len() < most_failures {
-            let history = History::from_seed(next.fetch_add(1, Ordering::Relaxed));
+            let history = draw(next.fetch_add(1, Ordering::Relaxed));
             if history.seed >= seeds.end {
                 break;
             } else if let Some(violation) = play(&history, false).violation {
@@ -184,7 +194,7 @@ fn an_election_is_not_taken_for_a_lost_quorum() {
 
 #[test]
 fn two_thousand_histories_keep_the_invariants() {
-    hold_for(0..2_000);
+    hold_for(History::from_seed, 0..2_000);
 }
 
 /// Each once broke an invariant that the first two thousand keep.
@@ -194,11 +204,22 @@ fn rare_histories_keep_the_invariants() {
         6_218, 24_566, 30_136, 34_810, 38_460, 58_136, 62_686, 73_359, 75_795, 82_676, 103_802, 130_807,
         141_379, 159_525, 161_426, 164_445, 168_011,
     ];
-    seeds.into_iter().for_each(|seed| hold_for(seed..seed + 1));
+    seeds.into_iter().for_each(|seed| hold_for(History::from_seed, seed..seed + 1));
 }
 
 #[test]
 #[ignore = "long"]
 fn two_hundred_thousand_histories_keep_the_invariants() {
-    hold_for(0..200_000);
+    hold_for(History::from_seed, 0..200_000);
+}
+
+#[test]
+fn five_hundred_adoptions_keep_the_invariants_and_the_way_back() {
+    hold_for(History::of_adoption, 0..500);
+}
+
+#[test]
+#[ignore = "long"]
+fn ten_thousand_adoptions_keep_the_invariants_and_the_way_back() {
+    hold_for(History::of_adoption, 0..10_000);
 }

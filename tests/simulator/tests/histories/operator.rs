@@ -174,7 +174,12 @@ impl Operator {
             let ledger = &simulation.world().ledger;
             ledger.last_fault.is_some_and(|at| at >= ledger.command_began)
         };
-        let mismatch = simulation.world().check_matches(&cluster).err();
+        let is_adopting = simulation.world().computers.iter().any(|it| it.containers.contains_key("kubelet"));
+        let mismatch = simulation
+            .world()
+            .check_matches(&cluster)
+            .err()
+            .filter(|_| !(is_adopting && command == Command::Status));
         if let Some(why) = mismatch
             .filter(|_| !has_met_fault && (command.rotations().is_some() || command == Command::Status))
         {

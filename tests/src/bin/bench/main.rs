@@ -5,6 +5,7 @@
 #![allow(clippy::print_stdout, clippy::print_stderr)]
 
 mod addons;
+mod adopt;
 mod airgap;
 mod applications;
 mod catch_up;
@@ -27,6 +28,7 @@ const TOPICS: &[(&str, fn())] = &[
     ("airgap", airgap::run),
     ("addons", addons::run),
     ("applications", applications::run),
+    ("adopt", adopt::run),
     ("scale", scale::run),
     ("policy", policy::run),
     ("restore", restore::one_member),

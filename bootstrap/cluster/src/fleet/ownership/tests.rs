@@ -41,7 +41,13 @@ fn hosts<const N: usize>(holders: usize, states: [Option<State>; N]) -> Vec<Hold
 /// The generation that is believed, or the refusals.
 fn verdict_as(cluster_name: &str, hosts: &[Holding], mac_key: Option<&str>) -> Result<Option<u64>, String> {
     let holders = hosts.iter().filter(|host| host.should_hold).count();
-    let claim = Claim { cluster_name, mac_key: mac_key.map(Secret::new), holders, takes_orphans: false };
+    let claim = Claim {
+        cluster_name,
+        mac_key: mac_key.map(Secret::new),
+        holders,
+        takes_orphans: false,
+        takes_rke: false,
+    };
     let brief = |finding: Finding| format!("{} {}", finding.code.as_str(), finding.host.unwrap_or_default());
     let refusals = |all: Vec<Finding>| all.into_iter().map(brief).collect::<String>().trim().to_owned();
     judge(hosts, &claim).map(|ours| ours.map(|state| state.generation)).map_err(refusals)

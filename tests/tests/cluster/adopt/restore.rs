@@ -1,11 +1,10 @@
-//! Succeeding an RKE cluster.
+//! RKE's snapshot, on empty hosts.
 
 use keelson_tests::rke::{Rke, Vintage};
 use keelson_tests::{EVERY_ROLE, Host, Lab, cluster_file, eventually};
 use serde_json::{Value, json};
 
-const WHO_AM_I: &str = "auth whoami -o 'jsonpath={.status.userInfo.username}'";
-const DEPLOYER: &str = "system:serviceaccount:default:deployer";
+use super::{DEPLOYER, as_admin, with_token};
 
 /// Takes the snapshots and RKE's credentials to `new`, and ends the old cluster.
 fn carry_over(rke: &Rke, new: &Host) {
@@ -18,17 +17,6 @@ fn carry_over(rke: &Rke, new: &Host) {
     new.feed("base64 -d | tar -x", old.sh(&format!("tar -c {files} | base64"))).ok();
     new.write("rke.kubeconfig", old.sh("cat kube_config_cluster.yml").replace(&old.address, &new.address));
     old.destroy();
-}
-
-fn as_admin(host: &Host, args: &str) -> keelson_tests::Outcome {
-    host.try_sh(&format!("/lab/tools/kubectl --kubeconfig rke.kubeconfig {args}"))
-}
-
-fn with_token(host: &Host, file: &str) -> keelson_tests::Outcome {
-    host.try_sh(&format!(
-        "/lab/tools/kubectl -s https://{}:6443 --insecure-skip-tls-verify --token $(cat {file}) {WHO_AM_I}",
-        host.address
-    ))
 }
 
 fn assert_succeeded(host: &Host) {

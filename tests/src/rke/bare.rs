@@ -1,25 +1,12 @@
-//! A stand-in for an RKE1 cluster's control plane, and the snapshots that RKE would take of it.
-//!
-//! RKE itself cannot be had. This is real etcd and Kubernetes with RKE's keys, flags, objects and formats, and it
-//! uses none of keelson's code. It has no kubelets, so its pods are bound and never run.
-
-use std::process::Command;
+//! A control plane alone, as plain processes, and the snapshots that RKE would take of it. Its pods never run.
 
 use serde_json::{Map, Value, json};
 
-use crate::{Host, WORKLOAD_IMAGE, eventually, run};
+use super::keys::{ENCRYPTION, Keys};
+use crate::{Host, WORKLOAD_IMAGE, eventually};
 
 const KUBECTL: &str = "/lab/tools/kubectl --kubeconfig kube_config_cluster.yml";
 const SSL: &str = "/etc/kubernetes/ssl";
-/// 32 hexadecimal digits in base64, as RKE makes them.
-const ENCRYPTION: &str = "apiVersion: apiserver.config.k8s.io/v1
-kind: EncryptionConfiguration
-resources:
-- resources: [secrets]
-  providers:
-  - aescbc: {keys: [{name: key-x7k2p, secret: MDEyMzQ1Njc4OUFCQ0RFRjAxMjM0NTY3ODlBQkNERUY=}]}
-  - identity: {}
-";
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Vintage {
@@ -37,12 +24,12 @@ pub struct Rke<'a> {
 impl<'a> Rke<'a> {
     /// Its Nodes are `lost` and `node1`. `kubectl` on the host then uses RKE's kubeconfig.
     pub fn start(host: &'a Host, vintage: Vintage) -> Self {
-        make_certificates(host);
+        Keys::make(&[host]).copy(host, "*.pem", SSL);
         start_servers(host, vintage);
         let version = host.sh("/lab/tools/kube-apiserver --version | grep -o 'v1[.0-9]*'");
         let rke = Self { host, state: state(host, vintage, &version) };
         host.write("cluster.rkestate", format!("{:#}", rke.state));
-        let objects = include_str!("rke.yaml").replace("WORKLOAD_IMAGE", WORKLOAD_IMAGE);
+        let objects = include_str!("bare.yaml").replace("WORKLOAD_IMAGE", WORKLOAD_IMAGE);
         host.apply(&objects.replace("ADDRESS", &host.address).replace("KUBERNETES", &version));
         let kind = if vintage == Vintage::Plain { "configmap" } else { "secret generic" };
         host.kubectl(&format!(
@@ -80,35 +67,6 @@ for name, members in [('with-state.zip', [database, state]), ('without-state.zip
 END"
         ));
     }
-}
-
-/// RSA keys in PKCS#1, and CAs with serial 0, no key identifier and Go's kind of string in their names.
-fn make_certificates(host: &Host) {
-    let script = format!(
-        r#"printf '[req]\ndistinguished_name=name\nstring_mask=default\n[name]\n' >openssl.cnf
-        request() {{
-          openssl genrsa -traditional -out "$1-key.pem" 2048
-          openssl req -config openssl.cnf -key "$1-key.pem" -new -subj "$2" | openssl x509 -req -days 3650 -out "$1.pem" \
-            -extfile <(printf 'subjectKeyIdentifier=none\nauthorityKeyIdentifier=none\n%b' "$3") "${{@:4}}"
-        }}
-        for ca in kube-ca kube-apiserver-requestheader-ca; do
-          request $ca /CN=$ca 'basicConstraints=critical,CA:true\nkeyUsage=critical,digitalSignature,keyEncipherment,keyCertSign' \
-            -set_serial 0 -signkey $ca-key.pem
-        done
-        leaf() {{ request "$1" "$2" "extendedKeyUsage=$3" -CA kube-ca.pem -CAkey kube-ca-key.pem -set_serial $RANDOM; }}
-        leaf kube-apiserver /CN=kube-apiserver 'serverAuth,clientAuth\nsubjectAltName=IP:127.0.0.1,IP:{}'
-        leaf kube-etcd /CN=kube-etcd 'serverAuth,clientAuth\nsubjectAltName=IP:127.0.0.1'
-        leaf kube-node /O=system:nodes/CN=system:node clientAuth
-        leaf kube-admin /O=system:masters/CN=kube-admin clientAuth
-        cp kube-apiserver.pem kube-service-account-token.pem
-        cp kube-apiserver-key.pem kube-service-account-token-key.pem
-        tar -c *.pem | base64"#,
-        host.address
-    );
-    // Hosts have no openssl.
-    let scratch = tempfile::tempdir().expect("a temporary directory");
-    let files = run(Command::new("bash").args(["-eo", "pipefail", "-c", &script]).current_dir(&scratch)).ok();
-    host.feed(&format!("mkdir -p {SSL} && base64 -d | tar -C {SSL} -x"), files).ok();
 }
 
 fn start_servers(host: &Host, vintage: Vintage) {
