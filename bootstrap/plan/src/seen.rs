@@ -88,7 +88,7 @@ pub struct HostSeen {
     pub etcd_version: Option<PartVersion>,
     /// Its member cannot use that data, or holds other data than the rest.
     pub is_etcd_data_damaged: bool,
-    /// What has lately exited by itself. Known only of API servers, and of members that are to leave.
+    /// What has lately exited by itself. Known only of API servers and etcd.
     pub crashing: BTreeSet<Component>,
     /// Known only of former holders. Each snapshot has the state of its time.
     pub keeps_snapshots: bool,

@@ -177,16 +177,27 @@ async fn note_etcd_data<H: Platform>(fleet: &Fleet<H>, view: &EtcdView, seen: &m
             host.has_etcd_data && host.containers.get(&Component::Etcd).is_some_and(|member| !member.works);
         host.is_etcd_data_damaged = damaged.contains(name);
         if let Some(machine) = fleet.machines.get(name).filter(|_| is_down) {
-            host.is_etcd_data_damaged = blames_its_data(machine).await;
+            host.is_etcd_data_damaged =
+                blames_its_data(machine).await || has_other_founders_data(fleet, machine, view).await;
         }
-        let is_leaving =
-            host.has_etcd_data && !fleet.cluster.node(name).is_some_and(|node| node.has(Role::Etcd));
-        if let Some(machine) = fleet.machines.get(name).filter(|_| is_leaving)
+        if let Some(machine) = fleet.machines.get(name).filter(|_| host.has_etcd_data)
             && has_just_crashed(fleet, machine, Component::Etcd).await
         {
             host.crashing.insert(Component::Etcd);
         }
     }
+}
+
+/// A first run with other founders leaves a member that runs, and that the quorum never hears from.
+async fn has_other_founders_data<H: Hosts>(fleet: &Fleet<H>, machine: &Machine<H>, view: &EtcdView) -> bool {
+    const TIME_TO_REPORT: Duration = Duration::from_secs(30);
+    let url = fleet.addresses.get(machine.name()).copied().map(keelson_plan::peer_url);
+    let mut members = view.seen.members().unwrap_or_default().iter();
+    if !members.any(|it| Some(&it.peer_url) == url.as_ref() && !it.started && !it.learner) {
+        return false;
+    }
+    let Ok(Some(status)) = machine.status(Component::Etcd).await else { return false };
+    status.running && uptime(fleet, machine, &status).is_some_and(|span| span > TIME_TO_REPORT)
 }
 
 async fn has_just_crashed<H: Hosts>(fleet: &Fleet<H>, machine: &Machine<H>, component: Component) -> bool {

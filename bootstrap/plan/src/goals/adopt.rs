@@ -298,6 +298,12 @@ impl Planner<'_> {
         if past.has_done(&step) {
             return Err(super::converge::does_not_hold(&Plan::in_order([step])).into());
         }
+        if matches!(step, Step::Start { component: Component::Etcd, .. }) {
+            // Without quorum, none of them works before the others do.
+            let starts = parts.iter().filter_map(|it| self.repair(it));
+            let starts = starts.filter(|it| matches!(it, Step::Start { component: Component::Etcd, .. }));
+            return Ok(self.act(Plan::in_stages([starts.collect()]), self.state.clone()));
+        }
         let mut begun = self.adoption.clone();
         if self.aim.is_due(it) {
             begun.set_owner(&it.node.name, it.part, Owner::Changing);

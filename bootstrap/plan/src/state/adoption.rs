@@ -185,7 +185,9 @@ impl State {
 
     /// Members must agree on these, and RKE's have those of a slow disk.
     pub fn raft(&self) -> Raft {
-        self.tuning.max(if self.open_adoption().is_some() { Tuning::Slow } else { Tuning::Normal }).raft()
+        let members = self.nodes.values().filter(|node| node.roles().contains(&Role::Etcd)).count();
+        let has_rke_peers = self.open_adoption().is_some() && members > 1;
+        self.tuning.max(if has_rke_peers { Tuning::Slow } else { Tuning::Normal }).raft()
     }
 
     /// Whatever else changes a cluster would end the way back, or fight RKE's containers.

@@ -68,7 +68,11 @@ pub fn merge(
             let recorded =
                 theirs.image_digests.iter().filter(|(name, _)| images.names.values().any(|it| it == *name));
             next.image_digests.extend(recorded.map(|(name, digest)| (name.clone(), digest.clone())));
-            (next.images, next.upgrading_from) = (images, None);
+            // A host that is away, or that a run which is cut off does not reach, still has the newer clients.
+            let ran = ours.into_iter().flat_map(|state| [Some(&state.images), state.upgrading_from.as_ref()]);
+            let newest = ran.flatten().max_by_key(|it| it.kubernetes);
+            next.upgrading_from = newest.filter(|it| it.kubernetes > images.kubernetes).cloned();
+            next.images = images;
         }
     }
     next.generation += 1;

@@ -168,8 +168,10 @@ impl<'a> Planner<'a> {
         }
         joining.sort();
         for member in formed.members.clone() {
-            let lost_its_data = member.started
-                && joining.iter().any(|it| it.peer_url == member.peer_url && !it.has_usable_data);
+            let has_had_data = |it: &Joining| member.started || self.seen.hosts[it.node].is_etcd_data_damaged;
+            let lost_its_data = joining
+                .iter()
+                .any(|it| it.peer_url == member.peer_url && !it.has_usable_data && has_had_data(it));
             // If it led, a new member would be sent its data.
             let host = self.seen.hosts.get(&member.name);
             let is_damaged = host.is_some_and(|host| host.is_etcd_data_damaged);

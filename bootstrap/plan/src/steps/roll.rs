@@ -79,7 +79,9 @@ impl<'a> Planner<'a> {
     /// One member at a time. `None` if the next one would cost the quorum.
     fn roll_etcd(&mut self, etcd: &Formed, mut last: Id) -> Option<Id> {
         let stale = self.hosts_with(Role::Etcd).filter(|(name, ..)| self.is_stale(name, Component::Etcd));
-        let stale: Vec<_> = stale.collect();
+        let mut stale: Vec<_> = stale.collect();
+        // One that answers between its crashes is no spare for the others.
+        stale.sort_by_key(|(.., host)| !host.crashing.contains(&Component::Etcd));
         let mut rewrite = self.member_rewrite().filter(|_| !stale.is_empty());
         for (name, node, _) in stale {
             if let Err(risk) = quorum::may_restart(&etcd.members, &peer_url(node.address)) {

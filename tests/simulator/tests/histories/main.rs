@@ -202,9 +202,10 @@ fn two_thousand_histories_keep_the_invariants() {
 fn rare_histories_keep_the_invariants() {
     let seeds = [
         6_218, 24_566, 30_136, 34_810, 38_460, 58_136, 62_686, 73_359, 75_795, 82_676, 103_802, 130_807,
-        141_379, 159_525, 161_426, 164_445, 168_011,
+        141_379, 159_525, 161_426, 164_445, 168_011, 170_591, 175_593, 181_961, 198_266,
     ];
     seeds.into_iter().for_each(|seed| hold_for(History::from_seed, seed..seed + 1));
+    [1_721, 7_598, 8_526].into_iter().for_each(|seed| hold_for(History::of_adoption, seed..seed + 1));
 }
 
 #[test]

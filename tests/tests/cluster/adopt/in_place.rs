@@ -177,8 +177,8 @@ fn split_roles_under_a_prefix_stand_mixed_through_reboots_and_go_back() {
     assert_eq!(nodes.map(|(host, _)| rkes_containers(host)), mixed);
     assert_pods_reach_each_other(&plane);
     lab.check("the doctor knows whose each part is", || {
-plane.keelson("doctor").exits(0);
-});
+        plane.keelson("doctor").exits(0);
+    });
 
     lab.step(&plane.keelson("adopt --undo --yes").exits(0).stderr);
     assert_eq!(nodes.map(|(host, _)| rkes_containers(host)), under_rke);

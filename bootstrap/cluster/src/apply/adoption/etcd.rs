@@ -11,8 +11,8 @@ use crate::health::{etcd, starting};
 use crate::hosts::{ContainerStatus, EtcdOf, Host, Hosts, Platform};
 use crate::{Machine, adopt};
 
-/// Time to hand over the leadership.
-const STOP_SECONDS: i32 = 15;
+/// The leadership has moved by then, and the member would only wait for watches that never end.
+const STOP_SECONDS: i32 = 2;
 
 impl<H: Platform> Run<'_, H> {
     pub(super) async fn take_etcd(&self, machine: &Machine<H>) -> Result<(), Failure> {
@@ -21,7 +21,10 @@ impl<H: Platform> Run<'_, H> {
             true => None,
             false => Some(rkes_data(machine, &rkes).await?),
         };
-        if rkes.running {
+        let wanted = self.container(machine.name(), Component::Etcd)?.hash();
+        let replaces_own =
+            machine.status(Component::Etcd).await?.is_some_and(|it| it.running && it.hash() != wanted);
+        if rkes.running || replaces_own {
             self.make_way(machine).await?;
         }
         machine.park(rke_container::SNAPSHOTS, 1).await?;
@@ -49,6 +52,8 @@ impl<H: Platform> Run<'_, H> {
             // RKE's certificate may have only the name by which it knows the member.
             self.set_peer_url(machine, rkes_url).await?;
         }
+        machine.stop(Component::Snapshots).await?;
+        machine.host.stop(&Component::Etcd.container_name(), STOP_SECONDS).await?;
         remove_own(machine, NodePart::Etcd.components()).await?;
         if has_data {
             if is_started(machine, rke_container::ETCD).await? {
