@@ -16,7 +16,7 @@ COPY images/releases.txt images/assemble/common.sh images/assemble/fetch images/
   images/assemble/fetch-upstream images/assemble/unpack-debian /assemble/
 
 FROM tools AS system
-# See docs/releases.md. An empty version means the one in images/releases.txt.
+# See docs/reference/releases.md. An empty version means the one in images/releases.txt.
 ARG SOURCE=upstream
 ARG KUBERNETES_URL=https://dl.k8s.io
 ARG GITHUB_URL=https://github.com

@@ -18,6 +18,7 @@ demo: dev
 
 # ONLY=word runs the tests with that word in their names.
 test test-full: dev
+	$(LAB) packages openssh-server
 	$(DEV) KEELSON_LAB=$(or $(KEELSON_LAB),keelson-test) $(LAB) prepare
 	$(DEV) PATH="$$($(LAB) tools):$$PATH" cargo test $(EVERYTHING) --no-fail-fast -- $(LONG) $(ONLY)
 test-full: LONG := --include-ignored
@@ -27,7 +28,7 @@ other-builds: packages
 	$(LAB) release
 	$(LAB) installed
 
-# Both take the Dockerfile's build arguments as variables. See docs/releases.md.
+# Both take the Dockerfile's build arguments as variables. See docs/reference/releases.md.
 image: optimized
 	SOURCE=$(or $(SOURCE),packages) images/build keelson $(TARGET)/release/keelson
 	docker tag keelson keelson:$(VERSION)

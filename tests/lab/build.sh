@@ -13,8 +13,7 @@ digest() { cat "$@" | sha256sum | cut -c 1-12; }
 
 # packages [MORE...]
 packages() {
-  local wanted=(age curl iproute2 jq minisign nftables openssh-client
-    openssh-server openssl skopeo zip zstd "$@")
+  local wanted=(age curl iproute2 jq minisign nftables openssh-client openssl skopeo zip zstd "$@")
   if command -v apt-get >/dev/null; then
     install_packages "${wanted[@]}"
   else
@@ -42,13 +41,13 @@ tools() {
       kubernetes-helm=="$HELM" cni-plugins==1.3.0 minio-server==$minio_version actionlint==1.7.12 cargo-deny==0.19.0 syft==1.44.0
     architecture=$(docker version -f '{{.Server.Arch}}')
     quietly "fetching etcd" unpack_debian "$NEWER_SUITE" "$architecture" "$new/new" etcd-server etcd-client
-    quietly "fetching the older etcd and a registry" unpack_debian $old_suite "$architecture" "$new/old" \
-      etcd-server etcd-client docker-registry
+    quietly "fetching the older etcd, a registry and Prometheus" unpack_debian $old_suite "$architecture" "$new/old" \
+      etcd-server etcd-client docker-registry prometheus
     quietly "fetching busybox" unpack_debian "$DEBIAN_SUITE" "$architecture" "$new/new" busybox-static
     mkdir -p "$bin/cni"
     mv -f "$new"/conda/lib/cni/{bridge,host-local,loopback} "$bin/cni/"
     mv -f "$new"/conda/bin/{helm,kubectl,kubeadm,kubelet,kube-apiserver,kube-controller-manager,minio,actionlint,cargo-deny,syft} "$new"/new/root/usr/bin/{etcd,etcdctl,etcdutl,busybox} \
-      "$new/old/root/usr/bin/docker-registry" "$bin/"
+      "$new"/old/root/usr/bin/{docker-registry,prometheus,promtool} "$bin/"
     for name in etcd etcdctl; do mv -f "$new/old/root/usr/bin/$name" "$bin/$name-3.4"; done
     rm -rf "$new" "$bin"/.[0-9a-f]*
     touch "$bin/.$recipe"

@@ -186,6 +186,14 @@ impl Host {
         script(&["reboot", &self.name]).ok();
     }
 
+    /// Gives this container a `reboot` that works: its engine stops in good order, and it starts again by itself.
+    #[track_caller]
+    pub fn allow_reboot(&self) {
+        run(Command::new("docker").args(["update", "--restart=always", &self.container()])).ok();
+        self.write("/usr/local/sbin/reboot", "#!/bin/sh\nkill -TERM 1\n");
+        self.sh("chmod +x /usr/local/sbin/reboot");
+    }
+
     /// Removes it with its disks.
     #[track_caller]
     pub fn destroy(&self) {

@@ -11,7 +11,7 @@ use super::{Created, Part, Recipe, cannot_write};
 use crate::archive::{TarWriter, docker_entry};
 use crate::bundle::{Bundle, CHECKSUMS, checksums};
 use crate::digest::{CHUNK, Hashing, expect_digest, invalid};
-use crate::image::Image;
+use crate::image::{Image, total_size};
 use crate::inventory::Inventory;
 use crate::oci::{self, Descriptor, Index, key};
 use crate::signature::signature_path;
@@ -33,7 +33,7 @@ pub(super) fn write(
         _ => cannot_write(out, &error),
     };
     let write = || {
-        let created = write_file(parts, recipe, &partial).map_err(failed)?;
+        let created = write_file(parts, recipe, &partial, events).map_err(failed)?;
         // The reader has the limits, so only it can say that the site will be able to open this.
         Bundle::open(&partial)?;
         publish(created, recipe, out, events).map_err(failed)
@@ -41,9 +41,32 @@ pub(super) fn write(
     write().inspect_err(|_| _ = fs::remove_file(&partial))
 }
 
-fn write_file(parts: &[Part], recipe: &Recipe, path: &Path) -> io::Result<Created> {
+/// Reports how much of the bundle is written.
+struct Shown<'a> {
+    file: &'a File,
+    written: u64,
+    total: u64,
+    events: &'a Events,
+}
+
+impl Write for Shown<'_> {
+    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        let count = self.file.write(bytes)?;
+        self.written += count as u64;
+        self.events.transfer("writing the bundle", self.written, self.total);
+        Ok(count)
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        self.file.flush()
+    }
+}
+
+fn write_file(parts: &[Part], recipe: &Recipe, path: &Path, events: &Events) -> io::Result<Created> {
     let file = File::create(path)?;
-    let mut tar = TarWriter::new(Hashing::new(BufWriter::with_capacity(CHUNK, &file)));
+    let total = total_size(parts.iter().flat_map(|part| part.image.family().flat_map(|image| &image.layers)));
+    let shown = Shown { file: &file, written: 0, total, events };
+    let mut tar = TarWriter::new(Hashing::new(BufWriter::with_capacity(CHUNK, shown)));
     let inventory = write_members(&mut tar, parts, recipe)?;
     let written = tar.finish()?;
     file.sync_all()?;

@@ -104,12 +104,15 @@ impl Meter {
         let wait = Wait::new(what, &self.pace, events).floor(Duration::from_secs(120 + size / 10_000_000));
         tokio::select! {
             outcome = work => outcome,
-            outcome = wait.until(|| std::future::ready(self.look())) => outcome,
+            outcome = wait.until(|| std::future::ready(self.look(events))) => outcome,
         }
     }
 
-    fn look<T>(&self) -> Progress<T> {
+    fn look<T>(&self, events: &Events) -> Progress<T> {
         let sent = self.sent.load(Ordering::Relaxed);
+        if let Some(total) = self.total.get().filter(|total| sent < **total) {
+            events.transfer("sending images", sent, *total);
+        }
         Progress::Pending(match self.total.get() {
             None if sent == 0 => "comparing layers".to_owned(),
             None => format!("{} sent", units::bytes(sent)),

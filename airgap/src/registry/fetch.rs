@@ -5,7 +5,7 @@ use std::io::{self, Write};
 use std::sync::atomic::{AtomicU64, Ordering};
 
 use futures::{StreamExt, TryStreamExt};
-use keelson_core::{Events, Finding, units};
+use keelson_core::{Events, Finding};
 use keelson_images::{Platform, Reference};
 use reqwest::header::{CONTENT_RANGE, RANGE};
 use reqwest::{Method, Response};
@@ -79,12 +79,12 @@ impl Registries {
         store: &Store,
         events: &Events,
     ) -> Result<u64, Finding> {
-        let total = units::bytes(total_size(images.iter().flat_map(|(image, _)| layers(image))));
+        let total = total_size(images.iter().flat_map(|(image, _)| layers(image)));
         let fetched = AtomicU64::new(0);
         let count = |bytes: u64| {
             let before = fetched.fetch_add(bytes, Ordering::Relaxed);
             if before >> 20 != (before + bytes) >> 20 {
-                events.status(format!("fetched {} of at most {total}", units::bytes(before + bytes)));
+                events.transfer("fetching images", before + bytes, total);
             }
         };
         let (mut seen, mut downloads) = (HashSet::new(), Vec::new());

@@ -22,7 +22,7 @@ use crate::network::flushes::Flushes;
 use crate::network::{self, former_sets, topology};
 use crate::tools::{BIN, Tools};
 use crate::trouble::Trouble;
-use crate::{api, keepalived, keeper, mirror, policy, proxy, report};
+use crate::{api, keepalived, keeper, metrics, mirror, policy, proxy, report};
 
 /// Runs the agent until it is told to stop. The process must have one thread.
 ///
@@ -49,6 +49,9 @@ async fn serve(data_dir: &Path, files: &Path, image: Image) -> Result<()> {
     if !config.proxy_to.is_empty() {
         let servers = config.proxy_to.iter().map(|server| SocketAddr::from((*server, API_PORT))).collect();
         proxy::start(listen(API_PORT).await?, servers, &api)?;
+    }
+    if !config.metrics.is_empty() {
+        tokio::spawn(metrics::Relay::new(config.clone(), api.clone(), &files.join("metrics.pem"))?.run());
     }
     let reports = listen(AGENT_PORT).await?;
     let client = kube::Client::try_from(api).context("cannot make a client for the API server")?;

@@ -22,7 +22,8 @@ pub(crate) fn name_of(path: &Path) -> &str {
 
 /// Readers see the old content or the new. A file that is right already is not touched.
 pub(crate) fn write(path: &Path, content: &[u8], mode: u32) -> Result<()> {
-    if fs::read(path).is_ok_and(|old| old == content) {
+    let has_mode = fs::metadata(path).is_ok_and(|old| old.permissions().mode() & 0o777 == mode);
+    if has_mode && fs::read(path).is_ok_and(|old| old == content) {
         return Ok(());
     }
     replace(path, |draft| {

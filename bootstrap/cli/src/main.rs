@@ -3,6 +3,8 @@
 mod commands;
 mod mounts;
 mod progress;
+#[cfg(test)]
+mod reference;
 mod session;
 mod signals;
 mod table;
@@ -39,7 +41,7 @@ fn main() -> ExitCode {
     let session = Session::new(cli.common);
     let outcome = match cli.command {
         // These change namespaces, which only a process with one thread can do.
-        Command::Node(command) => commands::node::run(command),
+        Command::Node(commands::maintenance::Command::Own(command)) => commands::node::run(command),
         command => run(command, &session),
     };
     session.finish(outcome)

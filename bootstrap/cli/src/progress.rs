@@ -6,7 +6,7 @@ use std::sync::{Mutex, PoisonError};
 use std::time::{Duration, Instant};
 
 use indicatif::{MultiProgress, ProgressBar, ProgressStyle};
-use keelson_core::{Event, Finding};
+use keelson_core::{Event, Finding, units};
 
 use crate::session::print_line;
 
@@ -14,6 +14,11 @@ use crate::session::print_line;
 const STATUS_INTERVAL: Duration = Duration::from_secs(5);
 /// More live lines than this would scroll a terminal.
 const MOST_LIVE_LINES: usize = 20;
+
+/// The words give way first, so that it fits 80 columns.
+const BAR: &str = "{prefix}{wide_msg} [{bar:12}] {total_bytes:>10} {bytes_per_sec:>12} {eta:>3} left";
+/// A wait reports the same transfer in words, which must not take turns with its bar.
+const BAR_STAYS: Duration = Duration::from_secs(1);
 
 pub struct Progress {
     started: Instant,
@@ -24,8 +29,19 @@ pub struct Progress {
 #[derive(Default)]
 struct Shown {
     live: BTreeMap<String, ProgressBar>,
+    /// The hosts whose live line is a bar, and when that last moved.
+    bars: BTreeMap<String, Instant>,
     last_line: BTreeMap<String, Instant>,
     warnings: Vec<Finding>,
+}
+
+impl Shown {
+    fn clear(&mut self, host: &str) {
+        self.bars.remove(host);
+        if let Some(line) = self.live.remove(host) {
+            line.finish_and_clear();
+        }
+    }
 }
 
 impl Progress {
@@ -45,12 +61,21 @@ impl Progress {
             }
             Event::Step { host, text } => {
                 let host = host.unwrap_or_default();
-                if let Some(line) = shown.live.remove(&host) {
-                    line.finish_and_clear();
-                }
+                shown.clear(&host);
                 self.log(&mut shown, host, &text);
             }
-            Event::Status { host, text } => self.status(&mut shown, host.unwrap_or_default(), text),
+            Event::Status { host, text } => {
+                let host = host.unwrap_or_default();
+                match shown.bars.get(&host) {
+                    Some(moved) if moved.elapsed() < BAR_STAYS => return,
+                    Some(_) => shown.clear(&host),
+                    None => {}
+                }
+                self.status(&mut shown, host, text);
+            }
+            Event::Transfer { host, what, done, total } => {
+                self.transfer(&mut shown, host.unwrap_or_default(), what, done, total)
+            }
         }
     }
 
@@ -77,6 +102,30 @@ impl Progress {
         if let Some(line) = shown.live.get(&host) {
             line.set_message(text);
         }
+    }
+
+    fn transfer(&self, shown: &mut Shown, host: String, what: String, done: u64, total: u64) {
+        if self.terminal.is_none() {
+            return self.status(
+                shown,
+                host,
+                format!("{what}: {} of {}", units::bytes(done), units::bytes(total)),
+            );
+        }
+        let is_same =
+            shown.bars.contains_key(&host) && shown.live.get(&host).is_some_and(|bar| bar.message() == what);
+        if !is_same {
+            shown.clear(&host);
+            self.status(shown, host.clone(), what);
+        }
+        let Some(bar) = shown.live.get(&host) else { return };
+        bar.set_length(total);
+        bar.set_position(done);
+        if !is_same {
+            let style = ProgressStyle::with_template(BAR).unwrap_or_else(|_| ProgressStyle::default_bar());
+            bar.set_style(style.progress_chars("=> "));
+        }
+        shown.bars.insert(host, Instant::now());
     }
 
     /// Runs something that writes to the terminal, with the live lines out of its way.

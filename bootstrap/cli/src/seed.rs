@@ -6,6 +6,7 @@ use std::io::{Write, stderr, stdout};
 use std::net::SocketAddrV4;
 use std::path::PathBuf;
 use std::process::ExitCode;
+use std::time::Duration;
 
 use clap::Parser;
 use keelson_core::Failure;
@@ -34,6 +35,11 @@ enum Command {
         /// The file that says which, in JSON
         order: PathBuf,
     },
+    /// Reboot this host, and report in JSON
+    Reboot {
+        #[arg(long, value_name = "SECONDS")]
+        after: u64,
+    },
 }
 
 fn report(outcome: Result<(), Failure>) -> Result<(), Failure> {
@@ -47,6 +53,9 @@ fn main() -> ExitCode {
         Command::Probe => keelson_agent::probe::serve().map_err(Failure::from),
         Command::Dial { to } => keelson_agent::probe::dial(to).map_err(Failure::from),
         Command::Clean { data_dir, keep } => report(keelson_agent::clean(&data_dir, &keep)),
+        Command::Reboot { after } => {
+            report(keelson_agent::reboot(Duration::from_secs(after)).map_err(Failure::from))
+        }
         Command::HandOver { data_dir, order } => report(keelson_agent::hand_over(&data_dir, &order)),
     };
     let Err(failure) = outcome else { return ExitCode::SUCCESS };

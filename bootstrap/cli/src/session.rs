@@ -45,6 +45,8 @@ pub struct Session {
     has_agreed: AtomicBool,
     /// The JSON document has been started, with a list that is still open.
     has_rows: AtomicBool,
+    /// Standard output has a JSON document on each line, and no last one unless something fails.
+    streams: AtomicBool,
 }
 
 impl Session {
@@ -55,6 +57,7 @@ impl Session {
             result: Mutex::new(None),
             has_agreed: AtomicBool::new(false),
             has_rows: AtomicBool::new(false),
+            streams: AtomicBool::new(false),
         }
     }
 
@@ -75,7 +78,7 @@ impl Session {
                 Failure::bad_input(mounts::check_input(path).err().unwrap_or_else(|| {
                     Finding::error(Code::ConfigUnreadable, format!("cannot read {}", path.display()))
                         .caused_by(&error)
-                        .remedy("Name the cluster file with --config, or start one with `keelson up --single-node`.")
+                        .remedy("Name the cluster file with --config, or start one with `keelson config init` or `keelson up --single-node`.")
                 }))
             },
         )?;
@@ -86,6 +89,11 @@ impl Session {
     pub fn events(&self) -> Events {
         let progress = self.progress.clone();
         Events::new(move |event| progress.show(event))
+    }
+
+    /// On standard error, like progress.
+    pub fn note(&self, text: &str) {
+        self.progress.suspend(|| print_line(std::io::stderr(), text));
     }
 
     /// Gives the command's result. A command that fails afterwards has its findings added to the JSON.
@@ -111,6 +119,16 @@ impl Session {
             part.push_str(&json!(row).to_string());
         }
         let _ = self.progress.suspend(|| std::io::stdout().write_all(part.as_bytes()));
+    }
+
+    /// Shows one of many results at once. In JSON it is one line.
+    pub fn show_one_of_many(&self, result: &impl Serialize, text: impl FnOnce() -> String) {
+        let line = if self.common.output == Output::Json { json!(result).to_string() } else { text() };
+        self.streams.store(true, Ordering::Relaxed);
+        // Under `| head`, a command that follows for ever has to end with its reader.
+        if self.progress.suspend(|| writeln!(std::io::stdout(), "{line}")).is_err() {
+            std::process::exit(0);
+        }
     }
 
     /// For a command that may have several questions, and asks each once.
@@ -142,7 +160,11 @@ impl Session {
         for finding in &findings {
             print_line(std::io::stderr(), &finding.to_string());
         }
-        if self.common.output == Output::Json {
+        if self.common.output == Output::Json && self.streams.into_inner() {
+            if !findings.is_empty() {
+                print_line(std::io::stdout(), &json!({ "findings": findings }).to_string());
+            }
+        } else if self.common.output == Output::Json {
             findings.extend(warnings);
             let result = self.result.into_inner().unwrap_or_else(PoisonError::into_inner);
             let mut result = result.unwrap_or_else(|| json!({}));

@@ -34,16 +34,21 @@ pub(crate) async fn pursue<H: Platform>(
             Decision::Done => return Ok(past),
             Decision::Blocked(failure) => return Err(failure),
             Decision::Wait(awaited) => {
-                Box::pin(wait(fleet, goal, awaited)).await?;
+                let began = fleet.timeline.elapsed();
+                let outcome = Box::pin(wait(fleet, goal, &past, awaited)).await;
+                fleet.timeline.note_wait(began, awaited);
+                outcome?;
                 past.note_wait(awaited);
             }
             Decision::Act(round) => {
                 let asked = agreement.require(&round.plan.consents);
                 asked.map_err(|refusal| Failure { bad_input: !fleet.was_changed, ..refusal })?;
                 fleet.was_changed = true;
+                let began = fleet.timeline.elapsed();
                 let run = Run::new(fleet, &round, addon_scope(goal), database);
                 let Outcome { done, failed, recorded } = fleet.measuring(run.apply()).await;
                 fleet.recorded = recorded;
+                fleet.timeline.note_round(began, &done);
                 if failed.is_empty() {
                     round.warnings.iter().for_each(|warning| fleet.events.warn(warning.clone()));
                 }
@@ -67,7 +72,7 @@ pub(crate) async fn preview<H: Platform>(fleet: &mut Fleet<H>, goal: &Goal) -> R
             }
             Decision::Wait(Awaited::Health) => return Ok(Preview::default()),
             Decision::Wait(awaited) => {
-                Box::pin(wait(fleet, goal, awaited)).await?;
+                Box::pin(wait(fleet, goal, &past, awaited)).await?;
                 past.note_wait(awaited);
             }
             Decision::Act(round) => {
@@ -101,8 +106,18 @@ async fn next<H: Platform>(fleet: &mut Fleet<H>, goal: &Goal, past: &Past) -> De
     }
 }
 
-async fn wait<H: Platform>(fleet: &Fleet<H>, goal: &Goal, awaited: Awaited) -> Result<(), Failure> {
+async fn wait<H: Platform>(
+    fleet: &mut Fleet<H>,
+    goal: &Goal,
+    past: &Past,
+    awaited: Awaited,
+) -> Result<(), Failure> {
     match awaited {
+        Awaited::Return => {
+            if let Some(node) = past.just_rebooted() {
+                Box::pin(fleet.await_return(node)).await?
+            }
+        }
         Awaited::EtcdKnown => fleet.measuring(health::etcd::await_known(fleet)).await?,
         Awaited::Election(span) => {
             fleet.events.status("waiting to see whether etcd elects a leader");

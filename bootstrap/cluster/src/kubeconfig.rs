@@ -1,29 +1,41 @@
-//! The administrator's kubeconfig.
+//! Kubeconfigs, and the administrator's beside the cluster file.
 
 use keelson_core::node::API_PORT;
 use keelson_core::{Code, Failure, Finding, Secret};
+use keelson_pki::Request;
 use keelson_plan::access::ADMINS;
+use keelson_plan::state::ADMIN_LIFETIME;
 use keelson_spec::Role;
 
 use crate::Fleet;
 use crate::hosts::{Api, Hosts, Kind};
 
-/// A fresh admin kubeconfig: for `api_address`, or with a context for each control plane and the virtual address.
-pub async fn issue<H: Hosts>(fleet: &Fleet<H>) -> Result<Secret, Failure> {
+/// Its rights come from a binding, and so can be taken away. It lasts for `lifetime` seconds.
+pub async fn for_administrator<H: Hosts>(fleet: &Fleet<H>, lifetime: i64) -> Result<Secret, Failure> {
     check_admins_are_bound(fleet).await?;
+    issue(fleet, &Request::client(fleet.standing()?.administrator(), Some(ADMINS)), lifetime).await
+}
+
+/// For `api_address`, or with a context for each control plane and the virtual address.
+pub(crate) async fn issue<H: Hosts>(
+    fleet: &Fleet<H>,
+    holder: &Request,
+    lifetime: i64,
+) -> Result<Secret, Failure> {
     let (state, cluster) = (fleet.standing()?, &fleet.cluster);
     let url = |host: &str| {
         if host.contains(':') { format!("https://{host}") } else { format!("https://{host}:{API_PORT}") }
     };
     let mut nodes: Vec<_> = cluster.nodes_with(Role::ControlPlane).collect();
     nodes.sort_by_key(|node| !fleet.machines.contains_key(&node.name));
-    let direct = nodes.into_iter().map(|node| {
-        let is_loopback = node.address == "localhost"
-            || node.address.parse::<std::net::IpAddr>().is_ok_and(|it| it.is_loopback());
-        let reachable = fleet.addresses.get(&node.name).filter(|_| is_loopback).map(ToString::to_string);
-        (format!("{}-{}", cluster.name, node.name), url(&reachable.unwrap_or_else(|| node.address.clone())))
+    let direct = nodes.into_iter().map(async |node| {
+        let host = match fleet.addresses.get(&node.name) {
+            Some(address) if !leads_elsewhere(&node.address).await => address.to_string(),
+            _ => node.address.clone(),
+        };
+        (format!("{}-{}", cluster.name, node.name), url(&host))
     });
-    let mut servers: Vec<_> = direct.collect();
+    let mut servers = futures::future::join_all(direct).await;
     // The current context has the cluster's name, as in RKE's.
     let shared = cluster.api_address.clone().or(cluster.virtual_address.map(|it| it.to_string()));
     let first = shared.as_deref().map(url).or_else(|| Some(servers.first()?.1.clone()));
@@ -31,9 +43,19 @@ pub async fn issue<H: Hosts>(fleet: &Fleet<H>) -> Result<Secret, Failure> {
         servers.clear();
     }
     servers.splice(0..0, first.map(|url| (cluster.name.clone(), url)));
-    let admin = state.kubeconfig_user(fleet.hosts.keys(), fleet.now()).map_err(Finding::from)?;
-    let user = format!("kube-admin-{}", cluster.name);
-    Ok(keelson_pki::kubeconfig(&servers, &state.kubernetes_ca.bundle(), &user, &admin))
+    let certificate = fleet
+        .hosts
+        .keys()
+        .issue(&state.kubernetes_ca.signer, holder, fleet.now(), lifetime)
+        .map_err(Finding::from)?;
+    let user = format!("{}-{}", holder.name, cluster.name);
+    Ok(keelson_pki::kubeconfig(&servers, &state.kubernetes_ca.bundle(), &user, &certificate))
+}
+
+/// False for this machine's own loopback, and for a name that only SSH knows.
+async fn leads_elsewhere(address: &str) -> bool {
+    let found = tokio::net::lookup_host((address, API_PORT)).await;
+    found.into_iter().flatten().any(|it| !it.ip().is_loopback())
 }
 
 /// A kubeconfig that may do nothing must not take the place of one that works. With the API down, neither does.
@@ -54,5 +76,5 @@ async fn check_admins_are_bound<H: Hosts>(fleet: &Fleet<H>) -> Result<(), Findin
 
 /// Beside the cluster file.
 pub async fn write<H: Hosts>(fleet: &Fleet<H>) -> Result<(), Failure> {
-    Ok(fleet.hosts.save_kubeconfig(&issue(fleet).await?)?)
+    Ok(fleet.hosts.save_kubeconfig(&for_administrator(fleet, ADMIN_LIFETIME).await?)?)
 }

@@ -16,6 +16,8 @@ pub mod images;
 mod ingress;
 pub mod kubeconfig;
 mod live;
+pub mod logs;
+pub mod maintenance;
 mod observe;
 mod pods;
 pub mod preflight;
@@ -26,7 +28,9 @@ mod rke;
 mod selinux;
 pub mod snapshots;
 pub mod status;
+pub mod timeline;
 pub mod up;
+pub mod users;
 
 pub use engine::Preview;
 pub use fleet::{Access, Fleet, Machine};

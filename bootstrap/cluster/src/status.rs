@@ -40,6 +40,8 @@ pub struct NodeStatus {
     pub reachable: bool,
     /// `None` while no API server can say.
     pub ready: Option<bool>,
+    /// It takes no new pods.
+    pub cordoned: bool,
     pub version: Option<String>,
     pub running: Vec<Component>,
     pub down: Vec<Component>,
@@ -118,6 +120,7 @@ pub async fn status<H: Platform>(fleet: &Fleet<H>) -> Result<Status, Failure> {
     }
     findings
         .extend(certificates::expiry(state, fleet.now()).into_iter().chain(recovery_key::reminder(state)));
+    findings.extend(nodes.iter().filter(|node| node.cordoned).map(|node| cordoned(&node.name)));
     findings.extend(state.exposed_keys().into_iter().chain(rotation_under_way(state)));
     let findings = findings.into_iter().fold(Vec::new(), |mut once, finding| {
         if !once.contains(&finding) {
@@ -158,6 +161,7 @@ fn describe(node: &Node, look: Option<&HostLook>, object: Option<Option<&v1::Nod
         roles: node.roles.iter().map(|role| role.as_str()).collect(),
         reachable: look.is_some(),
         ready: object.map(|object| object.is_some_and(nodes::is_ready)),
+        cordoned: object.flatten().and_then(|it| it.spec.as_ref()?.unschedulable) == Some(true),
         version: object.flatten().map(|object| version(object).unwrap_or_default()),
         running: look.map(|look| look.running.clone()).unwrap_or_default(),
         down: look.map(|look| look.down.clone()).unwrap_or_default(),
@@ -249,6 +253,13 @@ fn lags_in(metrics: &str) -> Vec<String> {
         (seconds > MOST_LAG.as_secs_f64()).then(|| format!("{store} is {seconds:.0} s behind"))
     };
     metrics.lines().filter_map(complaint).collect()
+}
+
+fn cordoned(node: &str) -> Finding {
+    Finding::warning(Code::NodeCordoned, "this node takes no new pods")
+        .host(node)
+        .evidence("it is cordoned")
+        .remedy(format!("When its maintenance is over, run `keelson node uncordon {node}`."))
 }
 
 fn rotation_under_way(state: &State) -> Option<Finding> {

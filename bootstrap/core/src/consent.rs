@@ -76,6 +76,12 @@ pub enum Consent {
     CommitAdoption {
         replaces_dns: bool,
     },
+    Reboot {
+        nodes: Vec<String>,
+    },
+    RevokeUser {
+        user: String,
+    },
     TakeBackRestore,
     RebuildQuorum,
     DropEtcdHistory,
@@ -194,7 +200,9 @@ impl fmt::Display for Consent {
                  that signs tokens, after which RKE's kubeconfigs and all tokens kept outside pods are refused",
                 if *replaces_dns { ", replace its CoreDNS and Corefile" } else { "" }
             ),
-            Self::TakeBackRestore => {
+            Self::Reboot { nodes } => write!(f, "drain and reboot {}, one at a time", some_of(nodes)),
+Self::RevokeUser { user } => write!(f, "refuse every kubeconfig of the user {user}, which restarts the API servers in turn"),
+Self::TakeBackRestore => {
                 f.write_str("put the old data back first, since an earlier restore was cut off, and set aside what was written since")
             }
             Self::RebuildQuorum => f.write_str(

@@ -10,6 +10,8 @@ pub enum Event {
     Step { host: Option<String>, text: String },
     /// What is going on right now. The next event of the same host replaces it.
     Status { host: Option<String>, text: String },
+    /// A status with a measure: `done` of `total` bytes.
+    Transfer { host: Option<String>, what: String, done: u64, total: u64 },
     /// A finding that does not stop the run.
     Warning(Finding),
 }
@@ -45,6 +47,15 @@ impl Events {
 
     pub fn status(&self, text: impl Into<String>) {
         (self.sink)(Event::Status { host: self.host.clone(), text: text.into() });
+    }
+
+    pub fn transfer(&self, what: &str, done: u64, total: u64) {
+        (self.sink)(Event::Transfer {
+            host: self.host.clone(),
+            what: what.to_owned(),
+            done,
+            total: total.max(done),
+        });
     }
 
     pub fn warn(&self, finding: Finding) {

@@ -1,5 +1,6 @@
 //! What `up` and the programs on a node agree on: paths, ports and the agent's files.
 
+use std::collections::BTreeMap;
 use std::net::Ipv4Addr;
 
 use ipnet::Ipv4Net;
@@ -8,6 +9,8 @@ use serde::{Deserialize, Serialize};
 pub const API_PORT: u16 = 6443;
 /// The agent answers `GET /healthz` and `GET /network` here, on loopback.
 pub const AGENT_PORT: u16 = 10247;
+/// The agent answers `GET /metrics/COMPONENT` here, over TLS on the node's address.
+pub const METRICS_PORT: u16 = 10246;
 /// The agent serves the node's images to containerd here, on loopback. Only root can listen on so low a port, so
 /// nobody else can answer in the agent's place.
 pub const MIRROR_PORT: u16 = 290;
@@ -48,6 +51,9 @@ pub struct AgentConfig {
     /// Kernel modules that kube-proxy needs, and cannot load from its container.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub proxy_modules: Vec<String>,
+    /// What it relays on [`METRICS_PORT`]: the URL on loopback, by component.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub metrics: BTreeMap<String, String>,
 }
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]

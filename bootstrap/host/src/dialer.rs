@@ -10,7 +10,7 @@ use keelson_spec::{Bastion, Node};
 
 use crate::Host;
 use crate::host::socket_missing;
-use crate::ssh::{Client, Environment, Hop, Link, resolve};
+use crate::ssh::{Client, Environment, Link, resolve};
 use crate::transport::Transport;
 
 const SSH_PORT: u16 = 22;
@@ -51,7 +51,7 @@ impl Dialer {
             return Host::on_socket(Some(&node.name), &node.docker_socket).await;
         }
         let over_ssh = async {
-            let link = Link::open(self.0.clone(), Hop::to_node(node), &node.docker_socket).await?;
+            let link = Link::open(self.0.clone(), self.0.route(node), &node.docker_socket).await?;
             Host::open(Some(&node.name), Transport::Ssh(link)).await
         };
         let connected = Box::pin(over_ssh).await.map_err(|finding| {
@@ -81,13 +81,26 @@ impl Dialer {
         self.0.host_keys.changed_hosts(recorded)
     }
 
+    /// What the node's address stands for, if `~/.ssh/config` makes it an alias.
+    pub fn host_name(&self, node: &Node) -> Option<String> {
+        self.0.config.host_name(&node.address)
+    }
+
     async fn is_this_host(&self, node: &Node) -> bool {
-        let addresses = match node.address.parse() {
-            Ok(address) => vec![address],
-            Err(_) if self.0.has_bastion() && node.address != "localhost" => return false,
-            Err(_) => resolve(&node.address).await.unwrap_or_default(),
+        // A port or a jump that the configuration gives to every host does not make this one another.
+        let (name, port, is_behind_bastion) = match self.host_name(node) {
+            Some(name) => {
+                let route = self.0.route(node);
+                (name, route.port(), route.has_jumps())
+            }
+            None => (node.address.clone(), node.login.port, self.0.has_bastion()),
         };
-        is_here(&addresses, node.login.port, self.0.has_bastion(), &own_addresses())
+        let addresses = match name.parse() {
+            Ok(address) => vec![address],
+            Err(_) if is_behind_bastion && name != "localhost" => return false,
+            Err(_) => resolve(&name).await.unwrap_or_default(),
+        };
+        is_here(&addresses, port, is_behind_bastion, &own_addresses())
     }
 }
 

@@ -14,7 +14,7 @@ pub use engine::{Engine, with_negotiated_api};
 pub use host::Host;
 pub use probe::protocol::{Disk, Entry, Facts, FsyncLatency, Interface, Lock, Route};
 pub use probe::{Forward, Inlet, Probe, protocol, selinux};
-pub use ssh::Environment;
+pub use ssh::{Environment, SshConfig};
 
 /// No lock here guards an invariant that a panic could break.
 fn locked<T>(mutex: &std::sync::Mutex<T>) -> std::sync::MutexGuard<'_, T> {

@@ -3,13 +3,13 @@ use std::ops::Range;
 
 use keelson_core::Secret;
 use rcgen::{
-    BasicConstraints, CertificateParams, DistinguishedName, DnType, ExtendedKeyUsagePurpose, IsCa, Issuer,
-    KeyPair, KeyUsagePurpose, PKCS_ECDSA_P256_SHA256, SerialNumber,
+    BasicConstraints, CertificateParams, DistinguishedName, DnType, ExtendedKeyUsagePurpose, IsCa, KeyPair,
+    KeyUsagePurpose, PKCS_ECDSA_P256_SHA256, SerialNumber,
 };
 use serde::{Deserialize, Serialize};
 use time::OffsetDateTime;
 
-use crate::{Keys, PkiError, SystemKeys};
+use crate::{Keys, PkiError, SystemKeys, groups};
 
 /// Hosts' clocks disagree, and a certificate from the future is refused.
 const BACKDATE: i64 = 3600;
@@ -37,6 +37,9 @@ pub enum Usage {
 pub struct Request {
     pub name: String,
     pub group: Option<String>,
+    /// Only people are in several.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub more_groups: Vec<String>,
     /// IP addresses and DNS names.
     pub hosts: BTreeSet<String>,
     pub usage: Usage,
@@ -47,13 +50,20 @@ impl Request {
         Self {
             name: name.into(),
             group: group.map(str::to_owned),
+            more_groups: Vec::new(),
             hosts: BTreeSet::new(),
             usage: Usage::Client,
         }
     }
 
     pub fn server(name: impl Into<String>, hosts: impl IntoIterator<Item = String>) -> Self {
-        Self { name: name.into(), group: None, hosts: hosts.into_iter().collect(), usage: Usage::Server }
+        Self {
+            name: name.into(),
+            group: None,
+            more_groups: Vec::new(),
+            hosts: hosts.into_iter().collect(),
+            usage: Usage::Server,
+        }
     }
 }
 
@@ -81,6 +91,7 @@ pub(crate) fn leaf_params(request: &Request) -> Result<CertificateParams, PkiErr
         Usage::Both => vec![ExtendedKeyUsagePurpose::ServerAuth, ExtendedKeyUsagePurpose::ClientAuth],
     };
     params.distinguished_name = subject(&request.name, request.group.as_deref());
+    groups::add(&mut params.distinguished_name, &request.more_groups).map_err(failed)?;
     Ok(params)
 }
 
@@ -122,13 +133,12 @@ pub(crate) fn sign(
     params.not_after = time(validity.end)?;
     params.use_authority_key_identifier_extension = issuer.is_some();
     let signed = match issuer {
-        None => params.self_signed(key),
+        None => params.self_signed(key).map(|certificate| certificate.pem()),
         Some(Ca(issuer)) => KeyPair::from_pem(issuer.key.expose())
-            .and_then(|issuer_key| Issuer::from_ca_cert_pem(&issuer.pem, issuer_key))
-            .and_then(|issuer| params.signed_by(key, &issuer)),
+            .and_then(|issuer_key| groups::sign(&params, key, &issuer.pem, issuer_key)),
     };
     Ok(Certificate {
-        pem: signed.map_err(|source| PkiError::Certificate { name: name.into(), source })?.pem(),
+        pem: signed.map_err(|source| PkiError::Certificate { name: name.into(), source })?,
         key: Secret::new(key.serialize_pem()),
         serial: hex::encode(serial),
         issued: validity.start,

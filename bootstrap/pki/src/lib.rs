@@ -1,11 +1,13 @@
 //! CAs, certificates and kubeconfigs. No I/O and no clock: times are Unix seconds, passed in.
 
 mod ca;
+mod groups;
 mod import;
 mod keys;
 mod kubeconfig;
 
 pub use ca::{Ca, Certificate, Request, Usage, serial_of};
+pub use groups::MOST_GROUPS;
 pub use import::{ImportError, hosts_in};
 use keelson_core::{Code, Finding};
 pub use keys::{Keys, SigningKey, SystemKeys, sha256_hex};

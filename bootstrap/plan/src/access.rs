@@ -1,5 +1,6 @@
 //! Who may do what: the RBAC objects that keelson's own components and kubeconfig need.
 
+use keelson_spec::ApiServer;
 use serde_json::{Value, json};
 
 use crate::state::Identity;
@@ -14,6 +15,11 @@ pub const LABEL: &str = "keelson.io/access";
 /// A node's kubelet, kube-proxy and agent. Each node has its own, so that they can be shut out with it.
 pub fn users_of(node: &str) -> [String; 3] {
     [format!("system:node:{node}"), format!("keelson:proxy:{node}"), format!("keelson:agent:{node}")]
+}
+
+/// The API server takes no list of refused users beside such a flag.
+pub fn own_authorization_flag(settings: &ApiServer) -> Option<&String> {
+    settings.extras.args.keys().find(|flag| flag.starts_with("authorization-"))
 }
 
 /// The objects, and the value of their [`LABEL`].

@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 
 use keelson_core::Secret;
+use keelson_spec::Account;
 
 use crate::{Component, HostTraits};
 
@@ -35,7 +36,7 @@ pub struct Container {
 /// How Docker runs a container.
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct DockerSettings {
-    pub user: &'static str,
+    pub account: Account,
     pub network_mode: &'static str,
     pub userns_mode: &'static str,
     pub restarts_always: bool,
@@ -57,7 +58,7 @@ impl DockerSettings {
         security_options.extend(component.enters_host().then_some("no-new-privileges=false"));
         Self {
             // Its files are root's alone, whichever user a vendor's image names.
-            user: "0:0",
+            account: Account::ROOT,
             network_mode: "host",
             userns_mode: "host",
             restarts_always: true,
@@ -75,7 +76,7 @@ impl DockerSettings {
     fn digest(&self) -> String {
         // Taken apart, so that a new field cannot be forgotten here.
         let Self {
-            user,
+            account,
             network_mode,
             userns_mode,
             restarts_always,
@@ -87,7 +88,7 @@ impl DockerSettings {
             open_files,
             oom_score,
         } = self;
-        let mut words = vec![format!("user={user} network={network_mode} userns={userns_mode}")];
+        let mut words = vec![format!("user={account} network={network_mode} userns={userns_mode}")];
         words.extend(restarts_always.then(|| "restart=always".to_owned()));
         words.push(format!("log={log_driver}"));
         words.extend(log_options.iter().rev().map(|(name, value)| format!("{name}={value}")));

@@ -24,7 +24,7 @@ pub use container::{AGENT_FILE, Container, DockerSettings, ENCRYPTION_FILE, FILE
 pub use drift::drift;
 pub use seen::{ApiSeen, ContainerSeen, EtcdMember, EtcdSeen, HostSeen, Seen};
 pub use state::State;
-pub use steps::{AdoptionStep, Plan, Step, SwapStep, Task, plan};
+pub use steps::{AdoptionStep, MaintenanceStep, Plan, Step, SwapStep, Task, plan};
 pub use traits::{CgroupDriver, DockerRegistries, HostTraits, Resolver};
 pub use tuning::Tuning;
 pub use wanted::{VersionChange, Wanted, WantedNode, dns_image, ingress_image, peer_url};

@@ -15,6 +15,23 @@ pub fn may_restart(members: &[EtcdMember], peer_url: &str) -> Result<(), Finding
     Err(refusal(members, &format!("restarting the etcd member at {peer_url}")))
 }
 
+/// For a host that may be away for minutes. The others have to be a healthy majority, however few the members are.
+pub fn may_go_down(members: &[EtcdMember], node: &str) -> Result<(), Finding> {
+    let Some(own) = members.iter().find(|member| member.is_on(node) && !member.learner) else {
+        return Ok(());
+    };
+    let (voters, healthy_others) = count(members, &own.peer_url);
+    if healthy_others > voters / 2 {
+        return Ok(());
+    }
+    let finding = refusal(members, "rebooting this host").host(node);
+    Err(match voters {
+        ..=2 => finding
+            .remedy("Give etcd three members. Or accept that the API is away, and reboot the host by hand."),
+        _ => finding,
+    })
+}
+
 /// Refuses unless the voters that stay have a healthy majority.
 pub fn may_remove(members: &[EtcdMember], peer_url: &str) -> Result<(), Finding> {
     let (voters, healthy_others) = count(members, peer_url);

@@ -26,7 +26,7 @@ pub use migrate::{Change, Migration, migrate, without_credentials};
 pub use model::*;
 pub use schema::schema;
 
-use report::{OnLoss, Report};
+use report::{MissingUser, OnLoss, Report};
 use yaml::Item;
 
 /// The largest file that is read. A caller need not load more than one byte beyond it.
@@ -35,7 +35,7 @@ pub const MAX_FILE_BYTES: usize = 16 << 20;
 pub const DEFAULT_DOCKER_SOCKET: &str = "/var/run/docker.sock";
 
 /// All that one pass over a file found.
-#[derive(Debug, Clone)]
+#[derive(Debug, Clone, Default)]
 pub struct Reading {
     /// `None` when any finding is an error.
     pub cluster: Option<Cluster>,
@@ -43,6 +43,21 @@ pub struct Reading {
     pub nodes: Vec<NodeSummary>,
     /// In the order of their lines.
     pub findings: Vec<Finding>,
+    missing_users: Vec<MissingUser>,
+    /// What an invalid file means, as far as it was understood.
+    draft: Option<Cluster>,
+}
+
+impl Reading {
+    /// Withdraws the findings about nodes with no `user`, where SSH knows one for their address.
+    pub fn with_ssh_users(mut self, has_user: impl Fn(&str) -> bool) -> Self {
+        self.missing_users.retain(|missing| has_user(&missing.address));
+        self.findings.retain(|finding| self.missing_users.iter().all(|missing| missing.finding != *finding));
+        if !self.findings.iter().any(Finding::is_error) {
+            self.cluster = self.cluster.or(self.draft.take());
+        }
+        self
+    }
 }
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize)]
@@ -79,12 +94,20 @@ fn read_into(mut report: Report, bytes: &[u8], versions_at_hand: &[KubernetesVer
     let (tree, cluster) = match load(bytes, &mut report) {
         Ok(tree) => {
             let cluster = build::checked(&tree, versions_at_hand, &mut report);
-            let cluster = (!report.has_errors()).then(|| Cluster { lines: tree.lines(), ..cluster });
-            (tree, cluster)
+            let cluster = Cluster { lines: tree.lines(), ..cluster };
+            (tree, Some(cluster))
         }
         Err(part) => (part, None),
     };
-    Reading { cluster, nodes: build::summaries(&tree), findings: report.into_findings() }
+    let (cluster, draft) = if report.has_errors() { (None, cluster) } else { (cluster, None) };
+    let missing_users = std::mem::take(&mut report.missing_users);
+    Reading {
+        cluster,
+        draft,
+        missing_users,
+        nodes: build::summaries(&tree),
+        findings: report.into_findings(),
+    }
 }
 
 /// The keys that are set and in use. The error is what could be read of a file that is broken as a whole.

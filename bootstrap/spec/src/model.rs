@@ -29,6 +29,12 @@ pub struct Cluster {
     pub network: Network,
     pub dns: Dns,
     pub etcd: Extras,
+    /// `None` is root.
+    pub etcd_account: Option<Account>,
+    /// `profile: cis`. What other keys can ask for too has been set under those.
+    pub is_cis: bool,
+    /// The agent relays the components' metrics to those who may read them.
+    pub exposes_metrics: bool,
     pub api_server: ApiServer,
     pub controller_manager: Extras,
     pub scheduler: Extras,
@@ -133,6 +139,8 @@ pub struct Login {
     /// May be missing for the host that keelson runs on.
     pub user: Option<String>,
     pub port: u16,
+    /// Otherwise `~/.ssh/config` may name another.
+    pub is_port_given: bool,
     /// `None` tries the agent and the usual files in `~/.ssh`.
     pub key: Option<Credential>,
     pub certificate: Option<Credential>,
@@ -196,6 +204,29 @@ pub struct Dns {
     pub stub_domains: BTreeMap<String, Vec<String>>,
     pub node_selector: BTreeMap<String, String>,
     pub tolerations: Vec<Value>,
+}
+
+/// A user and group of the host's, which need not have names.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub struct Account {
+    pub uid: u32,
+    pub gid: u32,
+}
+
+impl Account {
+    pub const ROOT: Self = Self { uid: 0, gid: 0 };
+
+    /// From Docker's `uid:gid`.
+    pub fn parse(text: &str) -> Option<Self> {
+        let (uid, gid) = text.split_once(':')?;
+        Some(Self { uid: uid.parse().ok()?, gid: gid.parse().ok()? })
+    }
+}
+
+impl std::fmt::Display for Account {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        write!(f, "{}:{}", self.uid, self.gid)
+    }
 }
 
 /// What every service accepts.

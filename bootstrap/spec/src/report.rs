@@ -41,8 +41,15 @@ pub(crate) struct Report {
     errors: usize,
     warnings: usize,
     pub fixes: Vec<Fix>,
+    pub missing_users: Vec<MissingUser>,
     /// How many keys held an empty value.
     pub empty_keys: usize,
+}
+
+#[derive(Debug, Clone)]
+pub(crate) struct MissingUser {
+    pub address: String,
+    pub finding: Finding,
 }
 
 pub(crate) struct Fix {
@@ -133,6 +140,14 @@ impl Report {
                     .remedy(remedy),
             );
         }
+    }
+
+    pub fn require_user(&mut self, at: &At, address: &str) {
+        let reported = self.findings.len();
+        self.require(at, "Name the SSH user, who needs access to the Docker socket.");
+        let finding = self.findings.get(reported).cloned();
+        self.missing_users
+            .extend(finding.map(|finding| MissingUser { address: address.to_owned(), finding }));
     }
 
     /// A key that has no effect. `instead` says what happens.

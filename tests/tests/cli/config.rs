@@ -121,3 +121,37 @@ fn rkes_spellings_of_commands_parse() {
     help_after("remove --forse").exits(2);
     help_after("etcd snapshot-safe").exits(2);
 }
+
+#[test]
+fn a_first_file_is_valid_takes_users_from_ssh_and_overwrites_nothing() {
+    let home = tempfile::tempdir().unwrap();
+    let config = |args: &str| {
+        run(keelson().current_dir(home.path()).env("HOME", home.path()).arg("config").args(args.split(' ')))
+    };
+    std::fs::create_dir(home.path().join(".ssh")).unwrap();
+    std::fs::write(home.path().join(".ssh/config"), "Host web*\n  User deploy\n").unwrap();
+
+    config("init web1 web1").exits(2).mentions("two nodes");
+    config("init a:22").exits(2);
+    config("init web1 web2 192.0.2.3 192.0.2.4").exits(0);
+    let nodes = config("validate --output json").exits(0).json()["nodes"].clone();
+    assert_eq!([&nodes[2]["roles"], &nodes[3]["roles"]].map(|roles| roles.as_array().unwrap().len()), [3, 1]);
+    config("init web3").exits(2).mentions("exists already");
+
+    // Every comment that shows a key works once its `#` is taken away.
+    let file = home.path().join("cluster.yml");
+    let is_key = |line: &str| {
+        line.starts_with([' '])
+            || line
+                .split(':')
+                .next()
+                .is_some_and(|key| key.chars().all(|c| c.is_ascii_lowercase() || c == '_'))
+    };
+    let text = std::fs::read_to_string(&file).unwrap();
+    let lines = text.lines().map(|line| line.strip_prefix("# ").filter(|rest| is_key(rest)).unwrap_or(line));
+    std::fs::write(&file, Vec::from_iter(lines).join("\n")).unwrap();
+    assert_eq!(config("validate --output json").exits(0).json()["findings"], serde_json::json!([]));
+
+    std::fs::remove_file(home.path().join(".ssh/config")).unwrap();
+    config("validate --output json").exits(2).finding("config-missing-key");
+}

@@ -4,6 +4,8 @@
 
 mod bundle;
 mod config;
+mod manual;
 mod restore;
 mod snapshot;
 mod usage;
+mod wrapper;

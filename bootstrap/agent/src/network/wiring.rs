@@ -38,7 +38,7 @@ impl Wiring {
             Ipv4Net::new(own.gateway(), own.range().prefix_len()).context("cannot address the bridge")?;
         self.netlink.set_address(&bridge, gateway).await?;
         let config = conflist::render(own, mtu, Path::new(&self.config.data_dir));
-        files::write(&conflist::path(), config.as_bytes(), 0o644)?;
+        files::write(&conflist::path(), config.as_bytes(), 0o600)?;
 
         let old = find(&links, CANARY_LINK);
         let attached = old.is_some_and(|link| link.up && link.bridge == Some(bridge.index));

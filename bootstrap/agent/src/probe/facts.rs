@@ -29,6 +29,7 @@ pub fn gather() -> io::Result<Facts> {
     Ok(Facts {
         hostname: nix::unistd::gethostname()?.to_string_lossy().into_owned(),
         machine_id: text("/etc/machine-id"),
+        boot: boot(),
         interfaces: interfaces()?,
         routes: text("/proc/net/route").lines().filter_map(route).collect(),
         nameservers: nameservers(&text("/etc/resolv.conf")),
@@ -50,6 +51,12 @@ pub fn gather() -> io::Result<Facts> {
         fapolicyd_allows: fapolicyd_allows()?,
         selinux: selinux::state(),
     })
+}
+
+/// A host that is a container keeps its kernel when it reboots, and gets a new first process.
+fn boot() -> String {
+    let first_process = procfs::process::Process::new(1).and_then(|process| process.stat());
+    format!("{} {}", text("/proc/sys/kernel/random/boot_id"), first_process.map_or(0, |stat| stat.starttime))
 }
 
 fn docker_certificates(root: &Path) -> io::Result<BTreeMap<String, Vec<String>>> {

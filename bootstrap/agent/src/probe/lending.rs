@@ -3,7 +3,7 @@
 
 use std::fs;
 use std::io::{self, ErrorKind};
-use std::os::unix::fs::{MetadataExt, lchown, symlink};
+use std::os::unix::fs::{MetadataExt, chown, lchown, symlink};
 use std::path::Path;
 
 use super::files;
@@ -34,6 +34,11 @@ pub fn give_back(from: &Path, to: &Path) -> io::Result<()> {
         files::rename(to, &to.with_extension(format!("set-aside-{:08x}", fastrand::u32(..))))?;
     }
     files::rename(from, to)
+}
+
+pub fn give(directory: &Path, user: u32, group: u32) -> io::Result<()> {
+    give_to(directory, user, group)?;
+    chown(directory, Some(user), Some(group))
 }
 
 fn give_to(directory: &Path, user: u32, group: u32) -> io::Result<()> {

@@ -200,6 +200,7 @@ impl Server {
             Request::MakeDir { path } => plain(files::make_dir(checked(&path)?)?),
             Request::Rename { from, to } => plain(files::rename(checked(&from)?, checked(&to)?)?),
             Request::TakeDir { from, to } => plain(lending::take(checked(&from)?, checked(&to)?)?),
+            Request::GiveDir { path, uid, gid } => plain(lending::give(checked(&path)?, uid, gid)?),
             Request::ReturnDir { from, to } => plain(lending::give_back(checked(&from)?, checked(&to)?)?),
             Request::RenameIfFree { from, to } => {
                 plain(files::rename_if_free(checked(&from)?, checked(&to)?)?)

@@ -2,11 +2,12 @@ use std::time::Duration;
 
 use keelson_cluster::certs::{self, Listed};
 use keelson_cluster::{Access, up};
-use keelson_core::{Failure, units};
+use keelson_core::Failure;
 use keelson_plan::Component;
 use keelson_plan::state::Rotation;
 use serde_json::json;
 
+use super::maintenance::duration;
 use super::{fleet, preview};
 use crate::mounts;
 use crate::session::Session;
@@ -26,7 +27,7 @@ pub struct Rotate {
     #[arg(long, alias = "service", value_parser = component)]
     component: Vec<Component>,
     /// How long the new certificates last [default: five years]
-    #[arg(long, value_name = "DURATION", value_parser = lifetime)]
+    #[arg(long, value_name = "DURATION", value_parser = duration)]
     valid_for: Option<Duration>,
     /// Replace the CAs too, trusting old and new while it goes on
     #[arg(long, alias = "rotate-ca", conflicts_with_all = ["component", "valid_for"])]
@@ -52,10 +53,6 @@ fn component(name: &str) -> Result<Component, String> {
     known()
         .find(|it| it.as_str() == name)
         .ok_or_else(|| format!("one of {}", Vec::from_iter(known().map(Component::as_str)).join(", ")))
-}
-
-fn lifetime(text: &str) -> Result<Duration, &'static str> {
-    units::parse_duration(text).filter(|span| span.as_secs() > 0).ok_or("a duration such as 90d")
 }
 
 pub async fn run(command: Command, session: &Session) -> Result<(), Failure> {

@@ -4,12 +4,16 @@ mod addons;
 mod adopt;
 mod bundle;
 mod cert;
+mod completion;
 mod config;
 mod doctor;
 mod etcd;
 mod fleet;
 mod images;
 mod kubeconfig;
+mod kubectl;
+mod logs;
+pub mod maintenance;
 pub mod node;
 mod preview;
 mod programs;
@@ -30,15 +34,20 @@ pub enum Command {
     /// Make the hosts match the cluster file
     Up(up::Args),
     /// Show the cluster's health at a glance
-    Status,
+    Status(status::Args),
+    /// Show a component's log, even with the API down
+    Logs(logs::Args),
+    /// Drain, uncordon or reboot nodes, one at a time
+    #[command(subcommand)]
+    Node(maintenance::Command),
     /// Check that the hosts can be this cluster, and change nothing
     Check,
     /// Find out what is wrong with the cluster, even with its API down
     Doctor(doctor::Args),
-    /// Write a fresh admin kubeconfig beside the cluster file
+    /// Write a kubeconfig for the administrator or for someone else, or revoke a user
     Kubeconfig(kubeconfig::Args),
     /// Run kubectl on this cluster
-    Kubectl(kubeconfig::KubectlArgs),
+    Kubectl(kubectl::Args),
     /// Tear the cluster down, keeping its snapshots
     Remove(remove::Args),
     /// Take over the RKE cluster on the file's hosts, with a way back (a preview)
@@ -58,7 +67,7 @@ pub enum Command {
     /// One file that carries images to a site with no network
     #[command(subcommand)]
     Bundle(bundle::Command),
-    /// Check, migrate or describe the cluster file
+    /// Start, check, migrate or describe the cluster file
     #[command(subcommand)]
     Config(config::Command),
     /// Take, check and restore snapshots of etcd
@@ -71,19 +80,19 @@ pub enum Command {
     Version(version::Args),
     /// Print a shell script that runs the image like a local command
     Wrapper(wrapper::Args),
-    /// What keelson's containers run on a node
-    #[command(subcommand, hide = true)]
-    Node(node::Command),
+    /// Print a script that completes keelson's commands in a shell
+    Completion(completion::Args),
 }
 
 pub async fn run(command: Command, session: &Session) -> Result<(), Failure> {
     match command {
         Command::Up(args) => up::run(&args, session).await,
-        Command::Status => status::run(session).await,
+        Command::Status(args) => status::run(&args, session).await,
+        Command::Logs(args) => logs::run(&args, session).await,
         Command::Check => doctor::check(session).await,
         Command::Doctor(args) => doctor::run(&args, session).await,
         Command::Kubeconfig(args) => kubeconfig::run(&args, session).await,
-        Command::Kubectl(args) => kubeconfig::kubectl(&args, session).await,
+        Command::Kubectl(args) => kubectl::run(&args, session).await,
         Command::Remove(args) => remove::run(&args, session).await,
         Command::Adopt(args) => adopt::run(&args, session).await,
         Command::Addons(command) => addons::run(&command, session).await,
@@ -96,6 +105,7 @@ pub async fn run(command: Command, session: &Session) -> Result<(), Failure> {
         Command::Etcd(command) => etcd::run(command, session).await,
         Command::Version(args) => version::run(&args, session),
         Command::Wrapper(args) => wrapper::run(&args, session),
-        Command::Node(command) => node::run(command),
+        Command::Node(command) => maintenance::run(command, session).await,
+        Command::Completion(args) => completion::run(&args, session),
     }
 }

@@ -9,6 +9,7 @@ use keelson_core::Failure;
 #[derive(clap::Subcommand)]
 pub enum Command {
     /// Become containerd or the kubelet, in the host's file system
+    #[command(hide = true)]
     Run {
         #[arg(long)]
         data_dir: PathBuf,
@@ -17,11 +18,13 @@ pub enum Command {
         args: Vec<OsString>,
     },
     /// Keep the API proxy, the pod network and NetworkPolicy
+    #[command(hide = true)]
     Agent {
         #[arg(long)]
         data_dir: PathBuf,
     },
     /// Run keepalived for the virtual addresses that this node may hold
+    #[command(hide = true)]
     Keepalived {
         #[arg(long)]
         files: PathBuf,

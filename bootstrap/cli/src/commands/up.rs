@@ -1,6 +1,8 @@
 use std::path::PathBuf;
+use std::time::Duration;
 
 use keelson_airgap::{Bundle, PublicKey};
+use keelson_cluster::timeline::{Phase, Timeline};
 use keelson_cluster::{Access, Fleet, files, up};
 use keelson_core::{Code, Failure, Finding, Secret};
 use keelson_host::Host;
@@ -9,6 +11,7 @@ use serde_json::json;
 use super::{fleet, preview};
 use crate::mounts;
 use crate::session::Session;
+use crate::table::table;
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -18,6 +21,9 @@ pub struct Args {
     /// First write a cluster file for this host alone
     #[arg(long)]
     single_node: bool,
+    /// Write each step's time on each host to this file, for Perfetto
+    #[arg(long, value_name = "FILE", conflicts_with = "dry_run")]
+    trace: Option<PathBuf>,
     #[command(flatten)]
     bundles: Bundles,
 }
@@ -52,6 +58,9 @@ pub async fn run(args: &Args, session: &Session) -> Result<(), Failure> {
     if !args.dry_run {
         mounts::check_output(session.directory()).map_err(Failure::bad_input)?;
     }
+    if let Some(path) = &args.trace {
+        mounts::check_output(path).map_err(Failure::bad_input)?;
+    }
     let new_file = if args.single_node { single_node_file(session).await? } else { None };
     if let Some(text) = new_file.as_ref().filter(|_| !args.dry_run) {
         files::write_private(session.config_path(), &Secret::new(text))?;
@@ -61,8 +70,29 @@ pub async fn run(args: &Args, session: &Session) -> Result<(), Failure> {
     let mut fleet = fleet::open_file(file, session, access, args.bundles.verified()?).await?;
     let outcome =
         if args.dry_run { dry_run(&mut fleet, session).await } else { change(&mut fleet, session).await };
+    if let Some(path) = &args.trace
+        && let Err(unwritten) = files::write_private(path, &Secret::new(fleet.timeline.trace().to_string()))
+    {
+        session.events().warn(unwritten);
+    }
     fleet.close().await;
     outcome
+}
+
+/// Of a run that was long enough to wonder about.
+fn summary(timeline: &Timeline) -> String {
+    const LONG: Duration = Duration::from_secs(15);
+    const COLUMNS: f64 = 40.0;
+    let total = timeline.elapsed();
+    let column = |time: Duration| (time.div_duration_f64(total) * COLUMNS) as usize;
+    let row = |Phase { name, began, ended }| {
+        let bar = " ".repeat(column(began)) + &"#".repeat((column(ended) - column(began)).max(1));
+        [name.to_owned(), format!("{:.1} s", (ended - began).as_secs_f64()), format!("|{bar}")]
+    };
+    if total < LONG {
+        return String::new();
+    }
+    table(["PHASE", "TOOK", "WHEN"], timeline.phases().into_iter().map(row))
 }
 
 async fn dry_run(fleet: &mut Fleet, session: &Session) -> Result<(), Failure> {
@@ -71,6 +101,7 @@ async fn dry_run(fleet: &mut Fleet, session: &Session) -> Result<(), Failure> {
 
 async fn change(fleet: &mut Fleet, session: &Session) -> Result<(), Failure> {
     Box::pin(up::up(fleet, &[], &session.agreement())).await?;
+    session.note(&summary(&fleet.timeline));
     let (state, kubeconfig) = (fleet.standing()?, files::kubeconfig_path(session.config_path()));
     let (name, version, nodes) = (&state.cluster_name, &state.images.kubernetes, fleet.cluster.nodes.len());
     let result = json!({"name": name, "kubernetes_version": version, "nodes": nodes, "kubeconfig": kubeconfig.to_string_lossy()});

@@ -13,7 +13,7 @@ use crate::pods::{self, controller};
 
 impl<H: Platform> Run<'_, H> {
     pub(super) async fn drain(&self, node: &str) -> Result<(), Finding> {
-        self.drain_with(node, &self.wanted()?.upgrade.drain_options, must_move).await
+        self.drain_with(node, &self.fleet.cluster.upgrade.drain_options, must_move).await
     }
 
     /// For a node whose runtime changes. Every pod there restarts, so one that nothing would make again does so in place.
@@ -35,7 +35,7 @@ impl<H: Platform> Run<'_, H> {
                 Ok(Left::Protected(pods)) => Progress::Failed(
                     Finding::error(Code::DrainRefused, "draining this node would lose pods or their data")
                         .evidence(pods.join("\n"))
-                        .remedy("Move those pods, or allow it with `force` or `delete_local_data` in `upgrade_strategy.node_drain_input`."),
+                        .remedy("Move those pods, or allow it with `force` or `delete_local_data` in `upgrade_strategy.node_drain_input`. For `keelson node`, `--force` and `--delete-emptydir-data` do the same."),
                 ),
                 Ok(Left::Leaving(pods)) if started.elapsed() > options.timeout => Progress::Failed(
                     Finding::error(Code::DrainBlocked, format!("pods are still on this node after {}", units::duration(options.timeout)))

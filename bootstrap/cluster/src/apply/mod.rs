@@ -6,6 +6,7 @@ mod drain;
 mod etcd;
 mod halt;
 mod head_start;
+mod maintenance;
 mod nodes;
 mod replace;
 mod resolved;
@@ -203,6 +204,7 @@ impl<'a, H: Platform> Run<'a, H> {
             Step::RestartDns => Box::pin(self.restart_dns()).await?,
             Step::Swap(step) => Box::pin(self.swap_step(step)).await?,
             Step::Adoption(step) => Box::pin(self.adoption_step(step)).await?,
+            Step::Maintenance(step) => Box::pin(self.maintenance_step(step)).await?,
         }
         Ok(())
     }

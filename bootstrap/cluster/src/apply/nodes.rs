@@ -164,6 +164,14 @@ impl<H: Platform> Run<'_, H> {
             .await
     }
 
+    pub(super) async fn leave_cordon_to_operator(&self, node: &str) -> Result<(), Finding> {
+        self.set_cordon(node, |_| true, json!(true), Value::Null).await
+    }
+
+    pub(super) async fn lift_any_cordon(&self, node: &str) -> Result<(), Finding> {
+        self.set_cordon(node, |_| true, Value::Null, Value::Null).await
+    }
+
     async fn set_cordon(
         &self,
         node: &str,

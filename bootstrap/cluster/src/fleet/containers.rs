@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 
 use keelson_core::Finding;
 use keelson_plan::{Component, Container, ENCRYPTION_FILE};
+use keelson_spec::Account;
 
 use super::Machine;
 use crate::hosts::{ContainerStatus, Host, Hosts, NewContainer};
@@ -50,6 +51,7 @@ impl<H: Hosts> Machine<H> {
             container.files.iter().map(|(name, text)| (name.clone(), text.expose().as_bytes().to_vec()));
         self.host.write_dir(directory, &files.collect::<BTreeMap<_, _>>()).await?;
         self.remove_container(container.component).await?;
+        self.lend_etcd_files(container.docker.account, hash).await?;
         let env = container.with_env(unhashed_env).env;
         self.host
             .create(&NewContainer { name: name.clone(), container, hash, cluster_id, directory, env })
@@ -73,7 +75,22 @@ impl<H: Hosts> Machine<H> {
 
     /// Undoes [`Machine::halt`].
     pub(crate) async fn resume(&self, component: Component) -> Result<(), Finding> {
+        if component == Component::Etcd
+            && let Some(status) = self.status(component).await?
+            && !status.running
+        {
+            self.lend_etcd_files(status.account.unwrap_or(Account::ROOT), status.hash()).await?;
+        }
         self.unpark(&component.container_name()).await
+    }
+
+    /// Only etcd runs as anyone but root. What a restore or an earlier member wrote is root's.
+    async fn lend_etcd_files(&self, account: Account, hash: &str) -> Result<(), Finding> {
+        if account == Account::ROOT {
+            return Ok(());
+        }
+        self.host.give_dir(&format!("{}/{hash}", self.files_dir(Component::Etcd)), account).await?;
+        self.host.give_dir(&self.path("etcd"), account).await
     }
 
     /// Stops a component and keeps its container, so that [`Machine::put_back`] can start it again.

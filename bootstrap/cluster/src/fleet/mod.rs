@@ -4,6 +4,7 @@ mod clients;
 mod containers;
 mod machine;
 mod ownership;
+mod rebooted;
 mod record;
 
 use std::collections::BTreeMap;
@@ -20,6 +21,7 @@ pub(crate) use record::{FACTS, MANIFESTS, RESERVED, STATE};
 
 use self::clients::Clients;
 use crate::hosts::{Host, Hosts};
+use crate::timeline::Timeline;
 use crate::{Live, each, on_each};
 
 #[derive(Debug, Clone, Copy)]
@@ -56,6 +58,8 @@ pub struct Fleet<H: Hosts = Live> {
     pub addresses: BTreeMap<String, Ipv4Addr>,
     pub events: Events,
     pub pace: Pace,
+    /// What the engine has done during this command, and when.
+    pub timeline: Timeline,
     /// As it was read, or as the engine last wrote it.
     pub(crate) recorded: Recorded,
     /// The engine has acted during this command.
@@ -82,6 +86,7 @@ impl<H: Hosts> Fleet<H> {
             unreachable: BTreeMap::new(),
             addresses: BTreeMap::new(),
             pace: Pace::default(),
+            timeline: Timeline::starting_now(),
             recorded: Recorded::default(),
             was_changed: false,
             orphans: BTreeMap::new(),

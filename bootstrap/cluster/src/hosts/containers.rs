@@ -43,6 +43,7 @@ pub struct ContainerStatus {
     pub labels: HashMap<String, String>,
     pub image: String,
     pub arguments: Vec<String>,
+    pub account: Option<keelson_spec::Account>,
     /// As `docker run -v` takes them.
     pub binds: Vec<String>,
     pub running: bool,

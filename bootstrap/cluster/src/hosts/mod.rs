@@ -21,7 +21,7 @@ use keelson_host::protocol::{Outcome, Target};
 use keelson_host::{Engine, Entry, Facts, Lock};
 use keelson_pki::Keys;
 use keelson_plan::state::Recovery;
-use keelson_spec::Node;
+use keelson_spec::{Account, Node};
 
 pub use self::api::{Api, ApiError, Kind, Object, Pods, SecretName, SecretPage, Unready};
 pub use self::containers::{CLEANER, CLUSTER_LABEL, ContainerStatus, Listed, NewContainer};
@@ -89,6 +89,11 @@ pub trait Host {
     async fn erase(&self, data_dir: &str, keep: &[&str]) -> Result<(), Finding>;
     /// It needs keelson's runtime on the host.
     async fn hand_over(&self, data_dir: &str, handover: &Handover) -> Result<(), Finding>;
+
+    /// Gives a directory and all that it holds to an account.
+    async fn give_dir(&self, path: &str, owner: Account) -> Result<(), Finding>;
+    /// Has the host shut down in good order and start again. The call may end before that begins.
+    async fn reboot(&self, after: Duration) -> Result<(), Finding>;
 
     /// Everyone's.
     async fn containers(&self) -> Result<Vec<Listed>, Finding>;

@@ -42,6 +42,7 @@ pub(super) fn status(found: ContainerInspectResponse) -> ContainerStatus {
     let (state, config) = (found.state.unwrap_or_default(), found.config.unwrap_or_default());
     let restarting = state.restarting == Some(true);
     ContainerStatus {
+        account: config.user.as_deref().and_then(keelson_spec::Account::parse),
         labels: config.labels.unwrap_or_default(),
         image: config.image.unwrap_or_default(),
         arguments: found.args.unwrap_or_default(),
@@ -105,7 +106,7 @@ pub(super) fn body(host: &Host, new: &NewContainer) -> ContainerCreateBody {
         image: Some(keelson_images::engine_name(&container.image)),
         entrypoint: container.command.get(..1).map(<[_]>::to_vec),
         cmd: container.command.get(1..).map(<[_]>::to_vec),
-        user: Some(docker.user.into()),
+        user: Some(docker.account.to_string()),
         env: Some(env),
         labels: Some(new.labels()),
         host_config: Some(if docker.is_privileged { host.privileged(config) } else { config }),

@@ -17,6 +17,7 @@ use keelson_core::{Code, Finding, cause_chain};
 use keelson_etcd::{Connection, Member, Tls};
 use keelson_host::protocol::{Outcome, Target};
 use keelson_host::{Engine, Entry, Facts, Forward, Lock, Probe};
+use keelson_spec::Account;
 use rustls::pki_types::pem::PemObject;
 use rustls::pki_types::{CertificateDer, ServerName};
 use serde::Deserialize;
@@ -29,6 +30,7 @@ use crate::hosts::{CLEANER, ContainerStatus, Host, Listed, NewContainer};
 
 const ETCD_PORT: u16 = 2379;
 const HANDSHAKE: Duration = Duration::from_secs(10);
+const REBOOT_REPORT: Duration = Duration::from_secs(2);
 const REMOVAL_POLL: Duration = Duration::from_millis(50);
 
 pub struct LiveHost {
@@ -36,8 +38,15 @@ pub struct LiveHost {
     pub probe: Probe,
     /// The image that its probe runs.
     seed: String,
+    pub(super) alias: Option<Alias>,
     to_etcd: OnceCell<Forward>,
     to_api: OnceCell<Forward>,
+}
+
+/// A node's address that only `~/.ssh/config` may know.
+pub(super) struct Alias {
+    pub name: String,
+    pub host_name: String,
 }
 
 #[derive(Deserialize)]
@@ -56,7 +65,7 @@ struct CleanerFinding {
 impl LiveHost {
     pub(super) async fn open(connection: keelson_host::Host, seed: String) -> Result<Self, Finding> {
         let probe = Probe::start(&connection, &seed).await?;
-        Ok(Self { connection, probe, seed, to_etcd: OnceCell::new(), to_api: OnceCell::new() })
+        Ok(Self { connection, probe, seed, alias: None, to_etcd: OnceCell::new(), to_api: OnceCell::new() })
     }
 
     /// `failure` gets what the cleaner reports as its evidence.
@@ -182,6 +191,25 @@ impl Host for LiveHost {
         self.remove(&order).await
     }
 
+    async fn give_dir(&self, path: &str, owner: Account) -> Result<(), Finding> {
+        self.probe.give_dir(path, owner.uid, owner.gid).await
+    }
+
+    async fn reboot(&self, after: Duration) -> Result<(), Finding> {
+        let args = ["reboot", "--after", &after.as_secs().to_string()];
+        let mut program = self.connection.run_attached(&self.seed, "reboot", &args).await?;
+        // It reports at once what is in its way. Silence, or a connection that breaks, is as it should be.
+        let mut output = String::new();
+        let _ = tokio::time::timeout(REBOOT_REPORT, program.output.read_to_string(&mut output)).await;
+        let report = serde_json::from_str::<CleanerReport>(&output).ok();
+        report.and_then(|it| it.findings.into_iter().next()).map_or(Ok(()), |refusal| {
+            Err(Finding::error(Code::RebootFailed, refusal.message)
+                .host(self.connection.name())
+                .evidence(refusal.evidence)
+                .remedy("Mend that, or use `keelson node drain` and reboot the host by hand."))
+        })
+    }
+
     async fn take_dir(&self, from: &str, to: &str) -> Result<(), Finding> {
         self.probe.take_dir(from, to).await
     }
@@ -270,7 +298,11 @@ impl Host for LiveHost {
     }
 
     async fn resolve(&self, name: &str) -> Result<Vec<Ipv4Addr>, Finding> {
-        self.probe.resolve(name).await
+        let addresses = self.probe.resolve(name).await?;
+        match self.alias.as_ref().filter(|alias| alias.name == name && addresses.is_empty()) {
+            Some(alias) => self.probe.resolve(&alias.host_name).await,
+            None => Ok(addresses),
+        }
     }
 
     async fn http_get(&self, port: u16, path: &str) -> Result<Result<(u16, String), String>, Finding> {

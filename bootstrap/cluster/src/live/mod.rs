@@ -78,7 +78,12 @@ impl Hosts for Live {
     async fn connect(&self, node: &Node, events: &Events) -> Result<LiveHost, Finding> {
         let connection = self.dialer.connect(node).await?;
         let seed = self.images.seed(&connection, events).await?;
-        LiveHost::open(connection, seed).await
+        let mut host = LiveHost::open(connection, seed).await?;
+        host.alias = self
+            .dialer
+            .host_name(node)
+            .map(|host_name| host::Alias { name: node.address.clone(), host_name });
+        Ok(host)
     }
 
     fn host_keys(&self) -> BTreeMap<String, String> {

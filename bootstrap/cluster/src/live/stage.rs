@@ -21,9 +21,13 @@ pub(super) async fn stage(
     let seated = prepared.seat(members).await?;
     let to_member = async |(member, files): (&Membership, &MemberFiles)| {
         let (machine, events) = (fleet.machine(&member.name)?, fleet.events.on(&member.name));
-        events.status("staging the data");
+        let mut sent = 0;
+        let mut count = |bytes: usize| {
+            sent += bytes as u64;
+            events.transfer("staging the data", sent, prepared.size);
+        };
         for (relative, file) in &files.files {
-            send(machine, file, &machine.path(&format!("{folder}/{relative}"))).await?;
+            send(machine, file, &machine.path(&format!("{folder}/{relative}")), &mut count).await?;
         }
         events.step(format!("staged {}", units::bytes(prepared.size)));
         Ok(())
@@ -31,7 +35,7 @@ pub(super) async fn stage(
     on_each(members.iter().zip(&seated), to_member).await.map(drop)
 }
 
-async fn send(machine: &Machine, from: &Path, to: &str) -> Result<(), Finding> {
+async fn send(machine: &Machine, from: &Path, to: &str, mut count: impl FnMut(usize)) -> Result<(), Finding> {
     let local = |error: std::io::Error| scratch_failed(&error);
     let (mut file, partial) = (tokio::fs::File::open(from).await.map_err(local)?, format!("{to}.part"));
     let mut piece = Vec::new();
@@ -43,5 +47,6 @@ async fn send(machine: &Machine, from: &Path, to: &str) -> Result<(), Finding> {
             return machine.host.rename(&partial, to).await;
         }
         machine.host.probe.append(&partial, &piece).await?;
+        count(length);
     }
 }

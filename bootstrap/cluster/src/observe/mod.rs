@@ -11,7 +11,7 @@ use keelson_images::PartVersion;
 use keelson_plan::goals::{AddonScope, Looks};
 use keelson_plan::labels::{CORDONED, Marks, OWNED};
 use keelson_plan::{ApiSeen, Component, ContainerSeen, HostSeen, Seen, State};
-use keelson_spec::{Role, Taint};
+use keelson_spec::Taint;
 use kube::ResourceExt;
 
 use crate::fleet::RKE_LABEL;

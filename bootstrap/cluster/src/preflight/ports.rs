@@ -1,6 +1,6 @@
 //! The ports that a host's roles need, and whether they are free.
 
-use keelson_core::node::{AGENT_PORT, API_PORT, MIRROR_PORT};
+use keelson_core::node::{AGENT_PORT, API_PORT, METRICS_PORT, MIRROR_PORT};
 use keelson_core::{Code, Finding};
 use keelson_host::protocol::Port;
 use keelson_plan::Component;
@@ -25,7 +25,8 @@ pub fn overlay(cluster: &Cluster) -> Option<u16> {
 
 fn needed(cluster: &Cluster, survey: &Survey) -> Vec<(Port, Component)> {
     let mut tcp = Vec::from([AGENT_PORT, MIRROR_PORT].map(|port| (port, Component::Agent)));
-    tcp.extend([10248, KUBELET].map(|port| (port, Component::Kubelet)));
+    tcp.extend(cluster.exposes_metrics.then_some((METRICS_PORT, Component::Agent)));
+tcp.extend([10248, KUBELET].map(|port| (port, Component::Kubelet)));
     tcp.extend([10249, 10256].map(|port| (port, Component::Proxy)));
     if survey.node.has(Role::Etcd) {
         tcp.extend([ETCD_CLIENTS, ETCD_PEERS, 2381].map(|port| (port, Component::Etcd)));

@@ -65,7 +65,7 @@ mod tests {
     use super::table::SECTIONS;
     use super::*;
 
-    const PAGE: &str = "../../docs/findings.md";
+    const PAGE: &str = "../../docs/reference/findings.md";
     const OPENING: &str = "# Findings\n\n\
         <!-- Made from bootstrap/core/src/code/table.rs by `KEELSON_BLESS=1 cargo test -p keelson-core`. -->\n\n\
         Every failure and warning has a stable `code`. With `--output json` it is printed as \

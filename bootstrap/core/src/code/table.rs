@@ -1,4 +1,4 @@
-//! Every code, with its cause and its remedy. docs/findings.md is made from this table.
+//! Every code, with its cause and its remedy. docs/reference/findings.md is made from this table.
 
 codes! {
     "Waits and the command line" {
@@ -195,6 +195,9 @@ codes! {
         SshNoUser = "ssh-no-user",
             "A host that needs SSH has no `user`.",
             "Set it. For the local host, run with `--net=host`.";
+        SshConfigIgnored = "ssh-config-ignored",
+            "`~/.ssh/config` cannot be read, or asks for something that keelson does not do.",
+            "Correct it, or give the host's settings in the cluster file.";
         SshNoKey = "ssh-no-key",
             "No key is named, in the agent, or in `~/.ssh`.",
             "Set `ssh_key_path`, or mount `~/.ssh`.";
@@ -559,6 +562,15 @@ codes! {
         DrainBlocked = "drain-blocked",
             "Pods stayed past the drain's timeout, for the reasons listed.",
             "Loosen their budget, or raise the timeout.";
+        RebootFailed = "reboot-failed",
+            "A host did not go down when told to, or did not come back in time.",
+            "Look at its console. Once it works, run `keelson node uncordon`.";
+        NodeCordoned = "node-cordoned",
+            "A node takes no new pods.",
+            "When its maintenance is over, run `keelson node uncordon`.";
+        UserRefused = "user-refused",
+            "A kubeconfig cannot be given to this user, or the user cannot be revoked.",
+            "Follow the finding, which names the reason.";
         HostNotCleaned = "host-not-cleaned",
             "Some of keelson's things are still on a host.",
             "Run `keelson remove` with a file that lists it.";
@@ -687,7 +699,7 @@ codes! {
             "helm would delete a volume claim or its owner, a namespace or a definition, and no consent names it.",
             "Give `--yes`, or annotate the object `helm.sh/resource-policy: keep`.";
         AddonTooLarge = "addon-too-large",
-            "A manifest, or what its YAML aliases expand to, is past a [limit](airgap.md#limits).",
+            "A manifest, or what its YAML aliases expand to, is past a [limit](../guides/airgap.md#limits).",
             "Check that it is the right file, or split it.";
         AddonUnschedulable = "addon-unschedulable",
             "No node can take a pod. The evidence lists the nodes and their taints.",
@@ -1181,7 +1193,7 @@ codes! {
             "A host's `images/index.json` is damaged or of a newer format.",
             "Use the newer keelson, or delete that file.";
         ImageUnusable = "image-unusable",
-            "The image lacks the platform, has a manifest that containerd does not run, or is past a [limit](airgap.md#limits).",
+            "The image lacks the platform, has a manifest that containerd does not run, or is past a [limit](../guides/airgap.md#limits).",
             "Choose `--platform`, or build it again.";
         LocalEngineFailed = "local-engine-failed",
             "The local Docker socket refuses or fails.",
@@ -1253,7 +1265,7 @@ codes! {
             "Warning: no bundle at hand and no host has a recorded application image with its digest.",
             "`bundle load` its bundle, or `bundle load --prune` one that lacks it.";
         BundleTooLarge = "bundle-too-large",
-            "A bundle or an archive is past a [limit](airgap.md#limits), which the evidence names.",
+            "A bundle or an archive is past a [limit](../guides/airgap.md#limits), which the evidence names.",
             "Leave that image out, or make several bundles.";
         InputsDisagree = "inputs-disagree",
             "Two files give one name to different contents, or two flags contradict each other.",

@@ -125,6 +125,12 @@ impl Probe {
             .await
     }
 
+    /// Changes the owner of a directory, and of all that it holds.
+    pub async fn give_dir(&self, path: &str, uid: u32, gid: u32) -> Result<(), Finding> {
+        self.ask(format!("give {path} to user {uid}"), Request::GiveDir { path: path.into(), uid, gid }, &[])
+            .await
+    }
+
     /// Undoes [`Probe::take_dir`], and gives all that the directory holds to its owner.
     pub async fn return_dir(&self, from: &str, to: &str) -> Result<(), Finding> {
         self.ask(

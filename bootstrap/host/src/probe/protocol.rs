@@ -109,6 +109,11 @@ pub enum Request {
         from: String,
         to: String,
     },
+    GiveDir {
+        path: String,
+        uid: u32,
+        gid: u32,
+    },
     ReturnDir {
         from: String,
         to: String,
@@ -229,6 +234,9 @@ pub struct Facts {
     pub hostname: String,
     /// Empty if the host has none.
     pub machine_id: String,
+    /// Differs after every reboot.
+    #[serde(default)]
+    pub boot: String,
     /// Without those that have no IPv4 address.
     pub interfaces: Vec<Interface>,
     /// The main table's.

@@ -6,7 +6,7 @@ use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
 use keelson_core::{Code, Events, Finding, cause_chain, units};
-use keelson_spec::{Bastion, Login};
+use keelson_spec::{Bastion, Login, Node};
 use russh::client::{self, AuthResult, Config, Handle};
 use russh::keys::{HashAlg, PrivateKeyWithHashAlg, PublicKeyOrCertificate};
 use russh::{MethodKind, Preferred, cipher};
@@ -15,7 +15,7 @@ use tokio::time::{sleep, timeout};
 
 use super::host_keys::HostKeys;
 use super::identities::{self, Identities, Identity};
-use super::{Environment, Hop, reach};
+use super::{Environment, Hop, Route, SshConfig, reach};
 use crate::locked;
 
 const HANDSHAKE: Duration = Duration::from_secs(10);
@@ -31,18 +31,26 @@ const BASTION_FAILURE_HOLDS: Duration = Duration::from_secs(3);
 pub(super) type Session = Handle<Checker>;
 type SharedBastion = Option<(Instant, Result<Arc<Session>, Finding>)>;
 
+#[derive(PartialEq)]
+struct KeySources {
+    login: Login,
+    key_files: Vec<String>,
+}
+
 pub(crate) struct Client {
     environment: Environment,
-    bastion: Option<Hop>,
-    shared_bastion: tokio::sync::Mutex<SharedBastion>,
-    identities: Mutex<Vec<(Login, Arc<OnceCell<Identities>>)>>,
+    pub(crate) config: SshConfig,
+    bastion: Option<Bastion>,
+    /// By the way that leads to each.
+    shared_bastions: Mutex<BTreeMap<String, Arc<tokio::sync::Mutex<SharedBastion>>>>,
+    identities: Mutex<Vec<(KeySources, Arc<OnceCell<Identities>>)>>,
     pub(crate) host_keys: Arc<HostKeys>,
 }
 
-/// A logged-in session, with the bastion's that carries it.
+/// A logged-in session, with the bastions' that carry it.
 pub(super) struct Connection {
     pub session: Session,
-    _bastion: Option<Arc<Session>>,
+    _bastions: Vec<Arc<Session>>,
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -60,9 +68,10 @@ impl Client {
     ) -> Self {
         Self {
             host_keys: Arc::new(HostKeys::new(&environment, recorded, events)),
+            config: SshConfig::read(&environment, events),
             environment,
-            bastion: bastion.map(Hop::to_bastion),
-            shared_bastion: Default::default(),
+            bastion: bastion.cloned(),
+            shared_bastions: Default::default(),
             identities: Mutex::default(),
         }
     }
@@ -71,18 +80,33 @@ impl Client {
         self.bastion.is_some()
     }
 
-    pub(super) async fn connect(&self, hop: &Hop, sharing: Sharing) -> Result<Connection, Finding> {
-        let bastion = match &self.bastion {
-            Some(via) if sharing == Sharing::SharedBastion => Some(self.shared_bastion(via).await?),
-            Some(via) => Some(Arc::new(self.log_in(via, None).await?)),
-            None => None,
-        };
-        let session = self.log_in(hop, bastion.as_deref().zip(self.bastion.as_ref())).await?;
-        Ok(Connection { session, _bastion: bastion })
+    pub(crate) fn route(&self, node: &Node) -> Route {
+        self.config.route(node, self.bastion.as_ref())
     }
 
-    async fn shared_bastion(&self, via: &Hop) -> Result<Arc<Session>, Finding> {
-        let mut shared = self.shared_bastion.lock().await;
+    pub(super) async fn connect(&self, route: &Route, sharing: Sharing) -> Result<Connection, Finding> {
+        let (mut bastions, mut way) = (Vec::<Arc<Session>>::new(), String::new());
+        for (place, hop) in route.jumps.iter().enumerate() {
+            let via = bastions.last().map(Arc::as_ref).zip(route.jumps[..place].last());
+            way += &format!("{:?} at {hop}, ", hop.login.user);
+            bastions.push(match sharing {
+                Sharing::SharedBastion => self.shared_bastion(&way, hop, via).await?,
+                Sharing::OwnBastion => Arc::new(self.log_in(hop, via).await?),
+            });
+        }
+        let session =
+            self.log_in(&route.end, bastions.last().map(Arc::as_ref).zip(route.jumps.last())).await?;
+        Ok(Connection { session, _bastions: bastions })
+    }
+
+    async fn shared_bastion(
+        &self,
+        way: &str,
+        hop: &Hop,
+        via: Option<(&Session, &Hop)>,
+    ) -> Result<Arc<Session>, Finding> {
+        let shared = locked(&self.shared_bastions).entry(way.to_owned()).or_default().clone();
+        let mut shared = shared.lock().await;
         match &*shared {
             Some((_, Ok(session))) if !session.is_closed() => return Ok(session.clone()),
             Some((when, Err(finding))) if when.elapsed() < BASTION_FAILURE_HOLDS => {
@@ -90,13 +114,14 @@ impl Client {
             }
             _ => {}
         }
-        let outcome = self.log_in(via, None).await.map(Arc::new);
+        let outcome = self.log_in(hop, via).await.map(Arc::new);
         *shared = Some((Instant::now(), outcome.clone()));
         outcome
     }
 
-    fn identities_of(&self, login: &Login) -> Arc<OnceCell<Identities>> {
-        let keys_only = Login { user: None, port: 0, ..login.clone() };
+    fn identities_of(&self, hop: &Hop) -> Arc<OnceCell<Identities>> {
+        let login = Login { user: None, port: 0, is_port_given: false, ..hop.login.clone() };
+        let keys_only = KeySources { login, key_files: hop.key_files.clone() };
         let mut all = locked(&self.identities);
         if let Some((_, cell)) = all.iter().find(|(known, _)| *known == keys_only) {
             return cell.clone();
@@ -112,8 +137,8 @@ impl Client {
                 .evidence(format!("{} is on no interface here", hop.address))
                 .remedy("Set `user`. If this is the host that keelson runs on, start its container with `--net=host`.")
         })?;
-        let cell = self.identities_of(&hop.login);
-        let identities = cell.get_or_init(|| Identities::gather(&self.environment, &hop.login)).await;
+        let cell = self.identities_of(hop);
+        let identities = cell.get_or_init(|| Identities::gather(&self.environment, hop)).await;
         if identities.usable.is_empty() {
             let finding = identities.unusable.first().cloned().unwrap_or_else(identities::no_key);
             return Err(Finding {

@@ -120,7 +120,7 @@ impl HostKeys {
         let key = offered.public_key();
         let vouched = vouches(&self.known(hop)?, hop, offered)?;
         let mut seen = locked(&self.seen);
-        let is_familiar = match seen.get(&hop.endpoint()) {
+        let is_familiar = match seen.get(&hop.endpoint) {
             _ if vouched => true,
             Some(earlier) if same(&earlier.key, &key) => true,
             Some(earlier) => {
@@ -129,7 +129,7 @@ impl HostKeys {
             None => is_recorded(&self.recorded, hop, &key)?,
         };
         let new = Seen { hop: hop.clone(), key, vouched, shown: is_familiar, refused: false };
-        let entry = seen.entry(hop.endpoint()).or_insert(new);
+        let entry = seen.entry(hop.endpoint.clone()).or_insert(new);
         if !self.deferred.load(Ordering::Relaxed) {
             self.show(entry);
         }
@@ -262,13 +262,13 @@ fn is_recorded(recorded: &BTreeMap<String, String>, hop: &Hop, key: &PublicKey) 
     match recorded_key(recorded, hop) {
         Some(old) if same(&old, key) => Ok(true),
         Some(old) => Err(changed(hop, key, &describe(&old), RECORD)),
-        None if recorded.contains_key(&hop.endpoint()) => Err(changed(hop, key, "a damaged key", RECORD)),
+        None if recorded.contains_key(&hop.endpoint) => Err(changed(hop, key, "a damaged key", RECORD)),
         None => Ok(false),
     }
 }
 
 fn recorded_key(recorded: &BTreeMap<String, String>, hop: &Hop) -> Option<PublicKey> {
-    PublicKey::from_openssh(recorded.get(&hop.endpoint())?).ok()
+    PublicKey::from_openssh(recorded.get(&hop.endpoint)?).ok()
 }
 
 /// Comments aside.

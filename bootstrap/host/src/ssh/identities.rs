@@ -4,14 +4,14 @@ use std::path::Path;
 use std::sync::Arc;
 
 use keelson_core::{Code, Finding, Secret};
-use keelson_spec::{Credential, Login};
+use keelson_spec::Credential;
 use russh::keys::agent::AgentIdentity;
 use russh::keys::agent::client::AgentClient;
 use russh::keys::{Certificate, PrivateKey, PublicKey};
 use tokio::net::UnixStream;
 
-use super::Environment;
 use super::host_keys::{describe, same};
+use super::{Environment, Hop};
 
 const USUAL_KEYS: [&str; 3] = ["~/.ssh/id_ed25519", "~/.ssh/id_ecdsa", "~/.ssh/id_rsa"];
 const MOUNT_HINT: &str =
@@ -88,17 +88,17 @@ async fn agent_identities(environment: &Environment) -> Result<Vec<Identity>, Fi
 }
 
 impl Identities {
-    pub async fn gather(environment: &Environment, login: &Login) -> Self {
+    pub async fn gather(environment: &Environment, hop: &Hop) -> Self {
         let in_agent = agent_identities(environment).await;
-        let (environment, login) = (environment.clone(), login.clone());
+        let (environment, hop) = (environment.clone(), hop.clone());
         // Deciphering a key is slow by design.
-        let gathering = tokio::task::spawn_blocking(move || Self::from_files(&environment, &login, in_agent));
+        let gathering = tokio::task::spawn_blocking(move || Self::from_files(&environment, &hop, in_agent));
         gathering.await.unwrap_or_default()
     }
 
     fn from_files(
         environment: &Environment,
-        login: &Login,
+        Hop { login, key_files, .. }: &Hop,
         in_agent: Result<Vec<Identity>, Finding>,
     ) -> Self {
         let mut found = Self::default();
@@ -123,6 +123,9 @@ impl Identities {
         };
         if let Some(key) = &login.key {
             add_file(&mut found, key);
+        }
+        for path in key_files.iter().filter(|_| login.key.is_none()) {
+            add_file(&mut found, &Credential::Path(path.clone()));
         }
         if login.agent || login.key.is_none() {
             found.add(held.clone(), certificate.as_ref());

@@ -12,7 +12,7 @@ use russh::{Channel, ChannelMsg, ChannelOpenFailure};
 use tokio::time::timeout;
 
 use super::client::{Connection, Sharing};
-use super::{Client, Hop};
+use super::{Client, Hop, Route};
 use crate::host::{no_permission, stopped};
 use crate::transport::Stream;
 
@@ -23,7 +23,7 @@ const NOT_WRITABLE: u32 = 72;
 
 pub(crate) struct Link {
     client: Arc<Client>,
-    hop: Hop,
+    route: Route,
     socket: String,
     first: Connection,
     /// False where sshd forbids forwarding, and each stream is a `docker system dial-stdio`.
@@ -33,8 +33,8 @@ pub(crate) struct Link {
 }
 
 impl Link {
-    pub(crate) async fn open(client: Arc<Client>, hop: Hop, socket: &str) -> Result<Arc<Self>, Finding> {
-        let first = client.connect(&hop, Sharing::SharedBastion).await?;
+    pub(crate) async fn open(client: Arc<Client>, route: Route, socket: &str) -> Result<Arc<Self>, Finding> {
+        let first = client.connect(&route, Sharing::SharedBastion).await?;
         // sshd gives the same answer for a ban, a socket's mode and a stopped daemon. A command tells them apart.
         let forwards = match first.session.channel_open_direct_streamlocal(socket).await {
             Ok(channel) => channel.close().await.is_ok(),
@@ -47,11 +47,11 @@ impl Link {
                 Ok(Err(error)) => trial.stderr.push_str(&error.to_string()),
                 Err(_) => trial.stderr.push_str("the command gave no answer"),
             }
-            trial.judge(&hop, socket)?;
+            trial.judge(&route.end, socket)?;
         }
         Ok(Arc::new(Self {
             client,
-            hop,
+            route,
             socket: socket.into(),
             first,
             forwards,
@@ -63,16 +63,16 @@ impl Link {
     pub(crate) async fn another(&self) -> Result<Arc<Self>, Finding> {
         Ok(Arc::new(Self {
             client: self.client.clone(),
-            hop: self.hop.clone(),
+            route: self.route.clone(),
             socket: self.socket.clone(),
-            first: self.client.connect(&self.hop, Sharing::OwnBastion).await?,
+            first: self.client.connect(&self.route, Sharing::OwnBastion).await?,
             forwards: self.forwards,
             overflow: Default::default(),
         }))
     }
 
     pub(crate) fn has_bastion(&self) -> bool {
-        self.client.has_bastion()
+        self.route.has_jumps()
     }
 
     pub(crate) fn is_closed(&self) -> bool {
@@ -105,7 +105,7 @@ impl Link {
                 return Ok(channel);
             }
         }
-        let connecting = Box::pin(self.client.connect(&self.hop, Sharing::SharedBastion));
+        let connecting = Box::pin(self.client.connect(&self.route, Sharing::SharedBastion));
         let connection = connecting.await.map_err(io::Error::other)?;
         let channel = connection.session.channel_open_session().await.map_err(io::Error::other)?;
         overflow.push(connection);

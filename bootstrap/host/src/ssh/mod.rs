@@ -1,6 +1,7 @@
 //! SSH, as far as reaching a Docker socket and a few ports needs it.
 
 mod client;
+mod config;
 mod host_keys;
 mod identities;
 mod known_hosts;
@@ -11,8 +12,9 @@ use std::fmt;
 use std::path::PathBuf;
 
 pub(crate) use client::Client;
+pub use config::SshConfig;
 use keelson_core::Secret;
-use keelson_spec::{Bastion, Login, Node};
+use keelson_spec::Login;
 pub(crate) use link::Link;
 pub(crate) use reach::resolve;
 
@@ -61,31 +63,44 @@ impl Environment {
     }
 }
 
+#[derive(Debug, Clone)]
+pub(crate) struct Route {
+    jumps: Vec<Hop>,
+    end: Hop,
+}
+
+impl Route {
+    pub(crate) fn has_jumps(&self) -> bool {
+        !self.jumps.is_empty()
+    }
+
+    pub(crate) fn port(&self) -> u16 {
+        self.end.login.port
+    }
+}
+
 /// One SSH server on the way to a host.
 #[derive(Debug, Clone)]
 pub(crate) struct Hop {
-    /// `None` for the bastion.
+    /// `None` for a bastion.
     node: Option<String>,
+    /// `address:port` as the cluster file has them. The state records its host key under this.
+    endpoint: String,
+    /// What is dialled, and looked up in `known_hosts`.
     address: String,
     login: Login,
-}
-
-impl Hop {
-    pub(crate) fn to_node(node: &Node) -> Self {
-        Self { node: Some(node.name.clone()), address: node.address.clone(), login: node.login.clone() }
-    }
-
-    fn to_bastion(bastion: &Bastion) -> Self {
-        Self { node: None, address: bastion.address.clone(), login: bastion.login.clone() }
-    }
-
-    fn endpoint(&self) -> String {
-        format!("{}:{}", self.address, self.login.port)
-    }
+    /// Tried first, unless the login names a key.
+    key_files: Vec<String>,
 }
 
 impl fmt::Display for Hop {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{}{}", if self.node.is_none() { "the bastion " } else { "" }, self.endpoint())
+        write!(
+            f,
+            "{}{}:{}",
+            if self.node.is_none() { "the bastion " } else { "" },
+            self.address,
+            self.login.port
+        )
     }
 }

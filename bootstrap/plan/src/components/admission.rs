@@ -8,7 +8,7 @@ use super::builder::Builder;
 /// The one flag that the user's value adds to, and does not replace.
 pub const ENABLE: &str = "enable-admission-plugins";
 
-pub fn configure(api: &mut Builder, settings: &ApiServer) {
+pub fn configure(api: &mut Builder, settings: &ApiServer, is_cis: bool) {
     let given = settings.admission.as_ref().and_then(|config| config["plugins"].as_array());
     let mut plugins = given.cloned().unwrap_or_default();
     let mut add = |name: &str, configuration: Value| {
@@ -30,6 +30,7 @@ pub fn configure(api: &mut Builder, settings: &ApiServer) {
         add("EventRateLimit", typed(limits, "eventratelimit.admission.k8s.io/v1alpha1", "Configuration"));
     }
     let mut enabled = vec!["NodeRestriction"];
+    enabled.extend(is_cis.then_some("DenyServiceExternalIPs"));
     enabled.extend(settings.always_pull_images.then_some("AlwaysPullImages"));
     enabled
         .extend(plugins.iter().any(|plugin| plugin["name"] == "EventRateLimit").then_some("EventRateLimit"));

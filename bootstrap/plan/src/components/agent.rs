@@ -35,12 +35,33 @@ pub fn container(setting: &Setting) -> Result<Container, Finding> {
         dns_address: cluster.dns.address,
         dns_domain: cluster.dns.domain.clone(),
         proxy_modules: proxy_modules(&cluster.kube_proxy),
+        metrics: Component::run_on(cluster, node)
+            .into_iter()
+            .filter(|_| cluster.exposes_metrics)
+            .filter_map(|it| Some((it.to_string(), metrics_url(it)?.to_owned())))
+            .collect(),
     };
     let mut agent = Builder::new(setting, Component::Agent)?;
     agent.keelson(&["node", "agent", "--data-dir", &cluster.data_dir()]);
     agent.file(AGENT_FILE, format!("{:#}", json!(config)));
     agent.kubeconfig(Identity::Agent)?;
+    if cluster.exposes_metrics {
+        let leaf = setting.leaf(Identity::KubeletServer)?;
+        agent.file("metrics.pem", format!("{}{}", leaf.pem, leaf.key.expose()));
+    }
     Ok(agent.finish(&Extras::default()))
+}
+
+/// Those that listen on loopback alone, or ask for no credentials. The API server and the kubelet serve their own.
+fn metrics_url(component: Component) -> Option<&'static str> {
+    match component {
+        Component::Etcd => Some("http://127.0.0.1:2381"),
+        Component::ControllerManager => Some("https://127.0.0.1:10257"),
+        Component::Scheduler => Some("https://127.0.0.1:10259"),
+        Component::Proxy => Some("http://127.0.0.1:10249"),
+        Component::Snapshots => Some("http://127.0.0.1:2382"),
+        _ => None,
+    }
 }
 
 /// The kernel loads IPVS's schedulers and all that the other modes need by itself.

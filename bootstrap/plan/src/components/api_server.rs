@@ -73,7 +73,13 @@ pub fn container(setting: &Setting) -> Result<Container, Finding> {
     aggregation(&mut api, setting)?;
     limit_anonymous_callers(&mut api, setting);
     authorization(&mut api, setting);
-    admission::configure(&mut api, &cluster.api_server);
+    admission::configure(&mut api, &cluster.api_server, cluster.is_cis);
+    if let Some(ciphers) = setting.ciphers() {
+        api.flag("tls-cipher-suites", ciphers.join(","));
+    }
+    if cluster.is_cis {
+        api.flag("service-account-extend-token-expiration", false);
+    }
     if let Some(settings) = &cluster.api_server.audit {
         audit(&mut api, settings, &cluster.prefix_path);
     }
@@ -127,7 +133,7 @@ fn limit_anonymous_callers(api: &mut Builder, setting: &Setting) {
     }
     // Only a configuration file can name paths. It is refused beside OIDC flags, and before Kubernetes 1.32.
     let has_oidc_flags = flags().any(|flag| flag.starts_with("oidc-"));
-    if has_oidc_flags || !setting.runs_at_least(32) {
+    if has_oidc_flags || setting.cluster.is_cis || !setting.runs_at_least(32) {
         return api.flag("anonymous-auth", false);
     }
     let paths = ["/healthz", "/livez", "/readyz"].map(|path| json!({"path": path}));
@@ -139,35 +145,41 @@ fn limit_anonymous_callers(api: &mut Builder, setting: &Setting) {
     api.file_flag("authentication-config", "authentication.json", config.to_string());
 }
 
-/// Kubernetes cannot revoke a certificate. So removed nodes' users are sent to an authorizer that
+/// Kubernetes cannot revoke a certificate. So revoked users, and those of removed nodes, are sent to an authorizer that
 /// is never there, and whose failure denies.
 fn authorization(api: &mut Builder, setting: &Setting) {
     let settings = &setting.cluster.api_server;
     let modes: &[&str] = if settings.rbac { &["Node", "RBAC"] } else { &["AlwaysAllow"] };
     // The API server refuses a configuration file together with any of these flags.
-    let set_by_user = settings.extras.args.keys().any(|flag| flag.starts_with("authorization-"));
-    if setting.state.revoked.is_empty() || set_by_user {
+    let refuses_nobody = setting.state.revoked.is_empty() && setting.state.revoked_users.is_empty();
+    if refuses_nobody || access::own_authorization_flag(settings).is_some() {
         if !settings.extras.args.contains_key("authorization-config") {
             api.flag("authorization-mode", modes.join(","));
         }
         return;
     }
-    let nowhere = json!({
-        "apiVersion": "v1",
-        "kind": "Config",
-        "clusters": [{"name": "none", "cluster": {"server": "https://127.0.0.1:0/this-node-was-removed"}}],
-        "contexts": [{"name": "none", "context": {"cluster": "none"}}],
-        "current-context": "none",
-    });
-    let users: Vec<_> = setting.state.revoked.iter().flat_map(|node| access::users_of(node)).collect();
-    let mut authorizers = vec![json!({"type": "Webhook", "name": "removed-nodes", "webhook": {
-        "timeout": "1s",
-        "failurePolicy": "Deny",
-        "subjectAccessReviewVersion": "v1",
-        "matchConditionSubjectAccessReviewVersion": "v1",
-        "matchConditions": [{"expression": format!("request.user in {}", json!(users))}],
-        "connectionInfo": {"type": "KubeConfigFile", "kubeConfigFile": api.file("nowhere.kubeconfig", nowhere.to_string())},
-    }})];
+    let mut refuse = |name: &str, file: &str, reason: &str, users: Vec<String>| {
+        let nowhere = json!({
+            "apiVersion": "v1",
+            "kind": "Config",
+            "clusters": [{"name": "none", "cluster": {"server": format!("https://127.0.0.1:0/{reason}")}}],
+            "contexts": [{"name": "none", "context": {"cluster": "none"}}],
+            "current-context": "none",
+        });
+        (!users.is_empty()).then(|| json!({"type": "Webhook", "name": name, "webhook": {
+            "timeout": "1s",
+            "failurePolicy": "Deny",
+            "subjectAccessReviewVersion": "v1",
+            "matchConditionSubjectAccessReviewVersion": "v1",
+            "matchConditions": [{"expression": format!("request.user in {}", json!(users))}],
+            "connectionInfo": {"type": "KubeConfigFile", "kubeConfigFile": api.file(file, nowhere.to_string())},
+        }}))
+    };
+    let of_nodes = setting.state.revoked.iter().flat_map(|node| access::users_of(node)).collect();
+    let people = setting.state.revoked_users.iter().cloned().collect();
+    let mut authorizers =
+        Vec::from_iter(refuse("removed-nodes", "nowhere.kubeconfig", "this-node-was-removed", of_nodes));
+    authorizers.extend(refuse("revoked-users", "revoked.kubeconfig", "this-user-was-revoked", people));
     authorizers.extend(modes.iter().map(|mode| json!({"type": mode, "name": mode.to_lowercase()})));
     let config = json!({"apiVersion": config_version(setting.runs_at_least(32)), "kind": "AuthorizationConfiguration", "authorizers": authorizers});
     api.file_flag("authorization-config", "authorization.json", config.to_string());

@@ -3,6 +3,7 @@
 
 use keelson_core::{Code, Finding};
 use keelson_images::PartVersion;
+use keelson_spec::Account;
 
 use super::Setting;
 use super::builder::Builder;
@@ -21,6 +22,7 @@ pub fn container(setting: &Setting) -> Result<Container, Finding> {
     // Started at boot without its disk, it would use them again.
     etcd.container.required_directory = Some(format!("{}/{ETCD_LOG}", cluster.data_dir()));
     etcd.container.env.push("ETCD_INITIAL_CLUSTER_STATE=existing".to_owned());
+    etcd.container.docker.account = cluster.etcd_account.unwrap_or(Account::ROOT);
     check_flags(setting, version)?;
     etcd.flag("name", &setting.node.name);
     etcd.flag("data-dir", "/var/lib/etcd");

@@ -36,6 +36,14 @@ pub fn container(setting: &Setting) -> Result<Container, Finding> {
         "authorization": {"mode": "Webhook"},
         "volumePluginDir": format!("{KUBELET_DIR}/volumeplugins"),
     });
+    if let Some(ciphers) = setting.ciphers() {
+        config["tlsCipherSuites"] = json!(ciphers);
+    }
+    if cluster.is_cis {
+        // Far above what an application needs, and far below what a host has.
+        config["podPidsLimit"] = json!(16_384);
+        config["seccompDefault"] = json!(true);
+    }
     if !traits.can_lower_oom_score {
         config["oomScoreAdj"] = json!(0);
     }

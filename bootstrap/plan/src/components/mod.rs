@@ -95,6 +95,15 @@ impl Setting<'_> {
         self.state.images.kubernetes >= KubernetesVersion::new(1, minor, 0)
     }
 
+    /// For TLS 1.2; those of 1.3 cannot be chosen. `None` leaves Go's own.
+    fn ciphers(&self) -> Option<Vec<String>> {
+        let ciphers = ["AES_128_GCM_SHA256", "AES_256_GCM_SHA384", "CHACHA20_POLY1305_SHA256"];
+        let suites = ciphers
+            .iter()
+            .flat_map(|cipher| ["ECDSA", "RSA"].map(|key| format!("TLS_ECDHE_{key}_WITH_{cipher}")));
+        (self.cluster.is_cis || self.state.has_strong_ciphers).then(|| suites.collect())
+    }
+
     fn leaf(&self, identity: Identity) -> Result<&Certificate, Finding> {
         self.state.leaf(&self.node.name, identity).ok_or_else(|| {
             Finding::error(Code::Internal, format!("the state has no {} certificate", identity.name()))

@@ -32,6 +32,9 @@ pub fn container(setting: &Setting, backup: &Backup) -> Result<Container, Findin
     let Setting { cluster, state, address, .. } = setting;
     let (directory, state_directory) = (snapshot_directory(cluster), format!("{}/state", cluster.data_dir()));
     let leaf = setting.leaf(Identity::Snapshots)?;
+    let mut listen = vec![format!("127.0.0.1:{PORT}")];
+    // It asks for no credentials, and the agent's relay does.
+    listen.extend((!cluster.exposes_metrics && !cluster.is_cis).then(|| format!("{address}:{PORT}")));
     let settings = json!({
         "cluster_id": state.cluster_id,
         "cluster_name": state.cluster_name,
@@ -49,7 +52,7 @@ pub fn container(setting: &Setting, backup: &Backup) -> Result<Container, Findin
         "retention": retention(&backup.retention),
         "bucket": backup.s3.as_ref().map(|s3| bucket(s3, snapshot_recipients(cluster, state))),
         "record_changes": backup.record_changes,
-        "listen": [format!("127.0.0.1:{PORT}"), format!("{address}:{PORT}")],
+        "listen": listen,
     });
     let mut sidecar = Builder::new(setting, Component::Snapshots)?;
     sidecar.keelson(&["snapshot", "schedule"]);

@@ -4,6 +4,7 @@
 
 mod adopt;
 mod converge;
+mod maintain;
 mod past;
 mod phases;
 mod rebuild;
@@ -19,6 +20,7 @@ use keelson_spec::Cluster;
 
 pub use self::adopt::{Adopt, Aim, Move, rke_stopped};
 pub use self::converge::{AddonScope, Target};
+pub use self::maintain::{Maintenance, Work};
 pub use self::past::{DoneStep, FailedStep, Past};
 pub use self::swap::Swap;
 use crate::restores::{Journal, SwapRecord};
@@ -45,6 +47,8 @@ pub enum Goal {
     },
     /// keelson runs an RKE cluster's components, or RKE does again.
     Adopt(Box<Adopt>),
+    /// Nodes are drained, uncordoned or rebooted.
+    Maintain(Maintenance),
     Remove,
 }
 
@@ -97,6 +101,8 @@ pub enum Awaited {
     Election(Duration),
     /// Pods have had this long to read their new tokens.
     TokenOverlap(Duration),
+    /// The host that was just rebooted answers again.
+    Return,
     /// Every component stays up, the nodes are Ready, and the pod network works.
     Health,
 }
@@ -117,6 +123,7 @@ pub fn decide(goal: &Goal, situation: &Situation) -> Decision {
         Goal::TakeBack { is_undo } => take_back::decide(*is_undo, situation),
         Goal::QuorumOrStandstill => rebuild::stand_still(situation),
         Goal::Reopen { kept } => Ok(rebuild::reopen(kept, situation)),
+        Goal::Maintain(maintenance) => maintain::decide(maintenance, situation),
         Goal::Remove => remove::decide(situation),
     };
     decided.unwrap_or_else(Decision::Blocked)
@@ -137,6 +144,8 @@ impl Goal {
                 images: is_first && adopt.aim != Aim::GiveBack,
                 ..nothing
             },
+            Self::Maintain(_) if past.just_rebooted().is_some() => nothing,
+            Self::Maintain(_) => Looks { containers: true, etcd: true, ..restores },
             Self::Match(_) if past.is_proved => restores,
             Self::Match(target) => {
                 Looks { containers: true, images: true, etcd: true, cluster: Some(target.addons), ..restores }

@@ -13,7 +13,7 @@ use crate::{Component, State, access};
 /// Long, because expiry is what takes down clusters that nobody has touched; `cert rotate` is cheap.
 const LEAF_LIFETIME: i64 = 5 * 365 * 86_400;
 /// An administrator's certificate leaves the hosts, so it is shorter.
-const ADMIN_LIFETIME: i64 = 365 * 86_400;
+pub const ADMIN_LIFETIME: i64 = 365 * 86_400;
 /// A name that only the API servers' certificates have.
 pub const API_SERVICE: &str = "kubernetes.default.svc";
 
@@ -210,10 +210,14 @@ impl State {
         }
     }
 
-    /// A fresh certificate for a kubeconfig. Its rights come from a binding, and so can be taken away.
-    pub fn kubeconfig_user(&self, keys: &dyn Keys, now: i64) -> Result<Certificate, PkiError> {
-        let request = Request::client("kube-admin", Some(access::ADMINS));
-        keys.issue(&self.kubernetes_ca.signer, &request, now, ADMIN_LIFETIME)
+    /// The user of the administrator's kubeconfig. Once that is revoked, a numbered one takes its place.
+    pub fn administrator(&self) -> String {
+        let numbered = (2..=self.revoked_users.len() + 1).map(|number| format!("kube-admin-{number}"));
+        ["kube-admin".to_owned()]
+            .into_iter()
+            .chain(numbered)
+            .find(|name| !self.revoked_users.contains(name))
+            .unwrap_or_default()
     }
 
     /// A fresh client certificate with every right, for keelson's own calls to the API or etcd. It is not kept.

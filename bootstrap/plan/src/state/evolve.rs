@@ -90,6 +90,8 @@ impl State {
             key_rotation: None,
             rke_keys: BTreeSet::new(),
             adoption: None,
+            revoked_users: BTreeSet::new(),
+            has_strong_ciphers: true,
         })
     }
 
@@ -98,6 +100,9 @@ impl State {
         let cluster = inputs.cluster;
         self.check_fixed_settings(cluster)?;
         self.check_no_rename(inputs)?;
+        if !self.revoked_users.is_empty() {
+            super::rotation::check_can_revoke(cluster)?;
+        }
         self.check_new_addresses(inputs)?;
         self.changed(|next| {
             next.note_former_holders(cluster);
@@ -137,6 +142,11 @@ impl State {
             .into_iter()
             .chain(version::containerd_consent(&self.images, &next.images))
             .chain(domain)
+            .chain(
+                next.revoked_users
+                    .difference(&self.revoked_users)
+                    .map(|user| Consent::RevokeUser { user: user.clone() }),
+            )
             .chain(stores.map(|store| Consent::StopSnapshots { store }))
             .collect()
     }

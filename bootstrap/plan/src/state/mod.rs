@@ -19,7 +19,7 @@ use std::net::Ipv4Addr;
 
 pub use adoption::{Adoption, NodePart, OpenAdoption, Owner, rke_container};
 pub use belief::{StateCopy, believe};
-pub use certificates::{API_SERVICE, Identity, Issuer, Leaf, Trust, api_names};
+pub use certificates::{ADMIN_LIFETIME, API_SERVICE, Identity, Issuer, Leaf, Trust, api_names};
 pub(crate) use evolve::backup_stores;
 pub use evolve::{Inputs, Recovery};
 pub use exposure::{FormerHolder, KeyKind};
@@ -98,6 +98,12 @@ pub struct State {
     pub rke_keys: BTreeSet<String>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub adoption: Option<Adoption>,
+    /// People whose certificates are still valid, and who are refused by name.
+    #[serde(default, skip_serializing_if = "BTreeSet::is_empty")]
+    pub revoked_users: BTreeSet<String>,
+    /// The API servers and kubelets offer only ciphers with forward secrecy. So in all new clusters.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub has_strong_ciphers: bool,
 }
 
 /// Enough of a node to reach it once it has left the file.
@@ -144,6 +150,7 @@ impl RecordedNode {
             login: Login {
                 user: self.user.clone(),
                 port: self.port,
+                is_port_given: self.port != 22,
                 key: self.key_path.clone().map(Credential::Path),
                 certificate: self.certificate_path.clone().map(Credential::Path),
                 agent: false,

@@ -21,6 +21,10 @@ pub enum Rotation {
     Ca,
     ServiceAccountKey,
     EncryptionKey,
+    /// Nothing takes the place of this user's certificates.
+    Revoke {
+        user: String,
+    },
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
@@ -74,6 +78,7 @@ impl Rotation {
     pub fn check(&self, cluster: &Cluster) -> Result<(), Finding> {
         let api = &cluster.api_server;
         let setting = match self {
+            Self::Revoke { .. } => return check_can_revoke(cluster),
             Self::EncryptionKey if api.extras.args.contains_key("encryption-provider-config") => {
                 "services.kube-api.extra_args.encryption-provider-config"
             }
@@ -87,6 +92,14 @@ impl Rotation {
             .evidence(format!("the file sets {setting}"))
             .remedy("Add a key to that configuration, run `keelson up`, and store the Secrets again with kubectl."))
     }
+}
+
+pub(super) fn check_can_revoke(cluster: &Cluster) -> Result<(), Finding> {
+    let Some(flag) = crate::access::own_authorization_flag(&cluster.api_server) else { return Ok(()) };
+    Err(Finding::error(Code::UserRefused, "the API servers cannot refuse a revoked user")
+        .line(cluster.lines.of(&format!("services.kube-api.extra_args.{flag}")))
+        .evidence(format!("the file sets their flag `{flag}`"))
+        .remedy("Remove that flag. `keelson cert rotate --ca` ends every certificate without it."))
 }
 
 impl State {
@@ -120,6 +133,7 @@ impl State {
             Rotation::ServiceAccountKey if self.token_key_rotation.is_none() => {
                 self.token_key_rotation = Some(TokenKeyRotation::Trusting { successor: keys.signing_key()? });
             }
+            Rotation::Revoke { user } => drop(self.revoked_users.insert(user.clone())),
             Rotation::Ca | Rotation::EncryptionKey | Rotation::ServiceAccountKey => {}
         }
         Ok(())
@@ -186,6 +200,10 @@ impl State {
             self.token_key_rotation = Some(TokenKeyRotation::Signing { predecessor });
         }
         let phase = self.ca_rotation.take();
+        if matches!(phase, Some(CaRotation::Signing | CaRotation::Replacing)) {
+            // Their certificates end with the old CA.
+            self.revoked_users.clear();
+        }
         for issuer in Issuer::ALL {
             let trust = self.trust_mut(issuer);
             if let (Some(CaRotation::Trusting), Some(successor)) = (phase, trust.also_trusted.take()) {

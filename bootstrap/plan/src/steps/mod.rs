@@ -2,6 +2,7 @@
 
 mod adoption_step;
 mod etcd_version;
+mod maintenance_step;
 mod membership;
 mod roll;
 mod startup;
@@ -13,6 +14,7 @@ use std::collections::BTreeMap;
 pub use adoption_step::AdoptionStep;
 use keelson_core::{Code, Consent, Finding};
 use keelson_spec::Role;
+pub use maintenance_step::MaintenanceStep;
 pub use step::Step;
 pub use swap_step::SwapStep;
 

@@ -2,7 +2,7 @@ use std::fmt;
 
 use serde::Serialize;
 
-use super::{AdoptionStep, SwapStep};
+use super::{AdoptionStep, MaintenanceStep, SwapStep};
 use crate::Component;
 
 /// One change. Each can run twice, and ends only once what it did is seen to work.
@@ -98,6 +98,8 @@ pub enum Step {
     Swap(SwapStep),
     #[serde(untagged)]
     Adoption(AdoptionStep),
+    #[serde(untagged)]
+    Maintenance(MaintenanceStep),
 }
 
 impl Step {
@@ -130,6 +132,7 @@ impl Step {
             | Self::HaltWherePossible { .. }
             | Self::Swap(_) => None,
             Self::Adoption(step) => step.node(),
+            Self::Maintenance(step) => Some(step.node()),
         }
     }
 }
@@ -172,6 +175,7 @@ impl fmt::Display for Step {
             }
             Self::Swap(step) => step.fmt(f),
             Self::Adoption(step) => step.fmt(f),
+            Self::Maintenance(step) => step.fmt(f),
             Self::ApplyAddons { changes } if changes.is_empty() => write!(f, "apply the addons"),
             Self::ApplyAddons { changes } => write!(f, "apply the addons: {}", changes.join("; ")),
         }

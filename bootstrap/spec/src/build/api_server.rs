@@ -21,7 +21,8 @@ pub(super) fn api_server(root: &At, extras: Extras, report: &mut Report) -> ApiS
         report.fix(&policy, Edit::Remove, "Removed. Kubernetes has not had PodSecurityPolicy since 1.25.");
         restrict_pods_instead(root, policy.line, report);
     }
-    check_pods_stay_restricted(&at, &extras, report);
+    check_pods_stay_restricted(root, &extras, report);
+    let is_cis = super::is_cis(root);
     ApiServer {
         extras,
         sans: root
@@ -31,24 +32,28 @@ pub(super) fn api_server(root: &At, extras: Extras, report: &mut Report) -> ApiS
             .filter_map(|san| self::san(san, report))
             .collect(),
         rbac: root.get("authorization.mode").text() != Some("none"),
-        always_pull_images: at.get("always_pull_images").is_true(),
+        always_pull_images: at.get("always_pull_images").flag().unwrap_or(is_cis),
         audit: audit(&at.get("audit_log"), report),
-        restricted_pods: at.get("pod_security_configuration").text() == Some("restricted"),
+        restricted_pods: at
+            .get("pod_security_configuration")
+            .text()
+            .map_or(is_cis, |level| level == "restricted"),
         admission: object(
             &at.get("admission_configuration"),
             "apiserver.config.k8s.io/v1",
             "AdmissionConfiguration",
         ),
-        event_rate_limit: event_rate_limit(&at.get("event_rate_limit"), report),
+        event_rate_limit: event_rate_limit(&at.get("event_rate_limit"), is_cis, report),
         custom_encryption: custom_encryption(&at.get("secrets_encryption_config"), report),
         webhook: webhook(&root.get("authentication"), report),
     }
 }
 
 /// The file's other ways to set up admission win over `pod_security_configuration`.
-fn check_pods_stay_restricted(at: &At, extras: &Extras, report: &mut Report) {
-    let level = at.get("pod_security_configuration");
-    if level.text() != Some("restricted") {
+fn check_pods_stay_restricted(root: &At, extras: &Extras, report: &mut Report) {
+    let at = root.get("services.kube-api");
+    let level = at.get("pod_security_configuration").or(root.get("profile"));
+    if !matches!(level.text(), Some("restricted" | "cis")) {
         return;
     }
     let flag = |wanted: &str| {
@@ -121,10 +126,10 @@ fn audit(at: &At, report: &mut Report) -> Option<Audit> {
     })
 }
 
-fn event_rate_limit(at: &At, report: &mut Report) -> Option<serde_json::Value> {
+fn event_rate_limit(at: &At, is_cis: bool, report: &mut Report) -> Option<serde_json::Value> {
     const VERSION: &str = "eventratelimit.admission.k8s.io/v1alpha1";
     let configuration = at.get("configuration");
-    if !at.get("enabled").is_set() && configuration.is_set() {
+    if !at.get("enabled").is_set() && configuration.is_set() && !is_cis {
         let why = "As in RKE, events are limited only with `enabled: true` beside it.";
         report.not_given(
             &configuration,
@@ -135,7 +140,7 @@ fn event_rate_limit(at: &At, report: &mut Report) -> Option<serde_json::Value> {
         let enabled = Edit::Set(Value::typed(true).at(configuration.line));
         report.fix(&at.get("enabled"), enabled, "Set to `true`, so the limits beside it take effect.");
     }
-    at.get("enabled").is_true().then(|| {
+    at.get("enabled").flag().unwrap_or(is_cis).then(|| {
         object(&configuration, VERSION, "Configuration").unwrap_or_else(|| {
             json!({"apiVersion": VERSION, "kind": "Configuration", "limits": [{"type": "Server", "qps": 5000, "burst": 20000}]})
         })

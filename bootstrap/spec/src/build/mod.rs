@@ -55,6 +55,9 @@ pub(crate) fn cluster(tree: &Item, versions_at_hand: &[KubernetesVersion], repor
         dns: network::dns(&root, network.service_range, report),
         network,
         etcd: service("etcd", report),
+        etcd_account: etcd_account(&root),
+        is_cis: is_cis(&root),
+        exposes_metrics: root.get("expose_metrics").is_true(),
         api_server: api_server::api_server(&root, service("kube-api", report), report),
         controller_manager: service("kube-controller", report),
         scheduler: service("scheduler", report),
@@ -89,6 +92,18 @@ fn name(at: &At, report: &mut Report) -> String {
         report.invalid(at, "a name of up to 128 bytes, with no slash and no leading dot");
     }
     name.to_owned()
+}
+
+fn is_cis(root: &At) -> bool {
+    root.get("profile").text() == Some("cis")
+}
+
+fn etcd_account(root: &At) -> Option<Account> {
+    // The one that RKE's hardening guide uses.
+    const HARDENED: u32 = 52034;
+    let id = |key: &str| root.get(key).number::<u32>().filter(|id| *id != 0);
+    let (uid, gid) = (id("services.etcd.uid").or(is_cis(root).then_some(HARDENED)), id("services.etcd.gid"));
+    Some(Account { uid: uid.unwrap_or(0), gid: gid.or(uid)? })
 }
 
 fn api_address(at: &At, report: &mut Report) -> Option<String> {

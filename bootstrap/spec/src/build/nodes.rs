@@ -138,6 +138,7 @@ fn login(at: &At, root: &At, report: &mut Report) -> Login {
     Login {
         user: user.string(),
         port: at.get("port").number().unwrap_or(22),
+        is_port_given: at.get("port").is_set(),
         key,
         certificate: inline("ssh_cert").or_else(|| path(certificate, report)),
         agent,
@@ -211,7 +212,7 @@ pub(super) fn check_together(root: &At, nodes: &[Node], report: &mut Report) {
     let (mut addresses, mut names) = (HashMap::new(), HashMap::new());
     for (at, node) in places.iter().zip(nodes).filter(|(_, node)| !node.address.is_empty()) {
         if nodes.len() > 1 && !names::is_loopback(&node.address) {
-            report.require(&at.get("user"), "Name the SSH user, who needs access to the Docker socket.");
+            report.require_user(&at.get("user"), &node.address);
         }
         let traffic = node.internal_address.as_ref().unwrap_or(&node.address);
         if nodes.len() > 1 && names::is_loopback(traffic) {

@@ -10,17 +10,12 @@ struct Unmet {
     why: &'static str,
 }
 
-const ETCD_ACCOUNT: &str = "an etcd without root's rights";
-const ETCD_IS_ROOT: &str = "etcd runs as root in its container, and only root can read its data.";
-
-const UNMET: [Unmet; 6] = [
+const UNMET: [Unmet; 4] = [
     Unmet {
         path: "network.weave_network_provider.password",
         what: ENCRYPTED_TRAFFIC,
         why: "The built-in network does not encrypt. For that, set `plugin: none` and bring a network addon.",
     },
-    Unmet { path: "services.etcd.uid", what: ETCD_ACCOUNT, why: ETCD_IS_ROOT },
-    Unmet { path: "services.etcd.gid", what: ETCD_ACCOUNT, why: ETCD_IS_ROOT },
     Unmet {
         path: "rotate_encryption_key",
         what: "a new key for Secrets",

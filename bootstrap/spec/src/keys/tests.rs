@@ -6,7 +6,7 @@ use super::*;
 use crate::yaml::{Item, Value, emit, parse};
 use crate::{Reading, Report};
 
-const PAGE: &str = "../../docs/cluster-file-keys.md";
+const PAGE: &str = "../../docs/reference/cluster-file-keys.md";
 
 fn treatment(key: &Key) -> &'static str {
     match key.treatment {

@@ -249,7 +249,7 @@ fn the_schema_has_the_keys_and_their_texts() {
 
 #[test]
 fn the_manuals_examples_draw_no_finding() {
-    let page = include_str!("../../../../docs/cluster-file.md");
+    let page = include_str!("../../../../docs/reference/cluster-file.md");
     let examples: Vec<_> =
         page.split("```yaml\n").skip(1).filter_map(|rest| rest.split("```").next()).collect();
     assert!(!examples.is_empty());

@@ -16,10 +16,12 @@ fn the_wizards_file_shrinks_to_what_it_says() {
     let expected = "\
 nodes:
   - address: 192.0.2.11
+    port: 22
     role: [controlplane, etcd]
     hostname_override: First-Node
     user: admin
   - address: 192.0.2.12
+    port: 22
     role: [worker]
     user: admin
 services:

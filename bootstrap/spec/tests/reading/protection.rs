@@ -117,7 +117,6 @@ fn what_cannot_be_given_or_understood_is_refused_and_given_up() {
         "rotate_encryption_key: true",
         "rotate_certificates: {cacertificates: true}",
         "restore: {restore: true, snapshot_name: a}",
-        &*etcd("uid: 52034, gid: 52034"),
         &*etcd("extra_args_array: {wal-dir: [/fast]}"),
         &*etcd("extra_env: [ETCD_WAL_DIR=/fast]"),
         &*etcd("backup_config: {offsite: true}"),

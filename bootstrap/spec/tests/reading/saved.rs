@@ -33,8 +33,8 @@ fn encodings_and_line_ends_do_not_matter() {
 fn the_wizards_empty_values_are_unset() {
     let clean = "
 nodes:
-  - {address: 192.0.2.11, hostname_override: first-node, user: admin, role: [etcd, controlplane]}
-  - {address: 192.0.2.12, user: admin, role: [worker]}
+  - {address: 192.0.2.11, port: 22, hostname_override: first-node, user: admin, role: [etcd, controlplane]}
+  - {address: 192.0.2.12, port: 22, user: admin, role: [worker]}
 services:
   kube-api: {service_cluster_ip_range: 10.100.0.0/16}
   kube-controller: {cluster_cidr: 10.200.0.0/16}

@@ -116,7 +116,7 @@ async fn capture(
                 if sender.send(std::mem::replace(&mut piece, Vec::with_capacity(PIECE))).await.is_err() {
                     return Ok(());
                 }
-                events.status(format!("saving: {}", so_far(received)));
+                events.transfer("saving the snapshot", received, size);
             }
             if next.is_none() {
                 return if received < size {

@@ -214,7 +214,10 @@ mod tests {
         ] {
             assert!(text.lines().any(|found| found == line), "{line} in {text}");
         }
-        let docs = include_str!("../../../../docs/snapshots.md");
+        let docs = concat!(
+            include_str!("../../../../docs/reference/snapshots.md"),
+            include_str!("../../../../monitoring/alerts.yml")
+        );
         let words = docs.split(|c: char| !c.is_ascii_lowercase() && c != '_');
         for name in words.filter(|word| word.starts_with("keelson_")) {
             assert!(text.lines().any(|line| line.split(['{', ' ']).next() == Some(name)), "{name}");

@@ -123,7 +123,11 @@ impl Host for SimulatedHost {
 
     async fn facts(&self) -> Result<Facts, Finding> {
         let interface = Interface { addresses: vec![self.id().address().into()], ..Interface::default() };
-        self.look(|_| Facts { interfaces: vec![interface], ..Facts::default() })
+        self.look(|world| Facts {
+            interfaces: vec![interface],
+            boot: world.computer(self.id()).boots.to_string(),
+            ..Facts::default()
+        })
     }
 
     async fn lock(&self, holder: &str) -> Result<Lock, Finding> {
@@ -197,6 +201,19 @@ impl Host for SimulatedHost {
             Ok(())
         };
         self.change(|| format!("rename {from} to {to}"), |world| self.keeping_data(world, rename)).await
+    }
+
+    /// The model has no owners.
+    async fn give_dir(&self, _: &str, _: keelson_spec::Account) -> Result<(), Finding> {
+        self.look(|_| ())
+    }
+
+    async fn reboot(&self, _: Duration) -> Result<(), Finding> {
+        let reboot = |world: &mut World| {
+            world.reboot_on_request(self.id());
+            Ok(())
+        };
+        self.change(|| "reboot".to_owned(), reboot).await
     }
 
     async fn take_dir(&self, from: &str, to: &str) -> Result<(), Finding> {
@@ -276,6 +293,7 @@ impl Host for SimulatedHost {
             let container = computer.containers.get(name)?;
             let restarting = matches!(container.process, Process::Restarting { .. });
             Some(ContainerStatus {
+                account: None,
                 labels: container.spec.labels.clone(),
                 image: container.spec.image.clone(),
                 arguments: container.spec.command[1..].to_vec(),

@@ -228,7 +228,7 @@ impl World {
     /// With the policy `always`, Docker starts at boot even what was stopped by hand.
     pub(super) fn boot(&mut self, host: HostId) {
         let computer = self.computer_mut(host);
-        computer.is_down = false;
+        (computer.is_down, computer.boots) = (false, computer.boots + 1);
         let due = computer.containers.iter().filter(|(_, it)| it.restarts_always && it.was_started);
         let due = due.map(|(name, _)| name.clone()).collect();
         self.launch_all(host, due);

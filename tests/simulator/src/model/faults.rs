@@ -240,6 +240,21 @@ impl World {
         computer.lock = None;
     }
 
+    /// A real host is away for minutes, so the cluster has to work without it, however small it is.
+    pub fn reboot_on_request(&mut self, host: HostId) {
+        let name = host.to_string();
+        self.check_named(
+            &name,
+            "keelson rebooted",
+            |it| matches!(it, keelson_core::Consent::Reboot { nodes } if nodes.contains(&name)),
+        );
+        let before = self.vitals();
+        self.power_off(host);
+        self.settle();
+        self.check_absence(&before, host);
+        self.boot(host);
+    }
+
     fn power_off(&mut self, host: HostId) {
         self.break_connections(host);
         let computer = self.computer_mut(host);

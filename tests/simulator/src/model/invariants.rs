@@ -191,12 +191,27 @@ impl World {
         }
     }
 
+    fn is_fault_fresh(&self) -> bool {
+        self.ledger
+            .last_fault
+            .is_some_and(|at| at > self.ledger.command_began && self.elapsed < at + CHECK_TO_STEP)
+    }
+
+    pub(super) fn check_absence(&mut self, before: &Vitals, host: HostId) {
+        let has_lost_service = (before.has_quorum && self.quorums.is_empty())
+            || (before.has_lasting_api && self.serving().next().is_none());
+        if has_lost_service && !self.is_fault_fresh() {
+            self.violate(
+                Invariant::QuorumAndApiStay,
+                format!("the cluster does not work while {host} reboots"),
+            );
+        }
+    }
+
     /// After a call of the engine's. One or two members cannot restart without a pause, and nor can a lone API server.
     pub fn check_call(&mut self, before: &Vitals, call: impl Fn() -> String) {
         let after = self.vitals();
-        let is_fault_fresh = (self.ledger.last_fault)
-            .is_some_and(|at| at > self.ledger.command_began && self.elapsed < at + CHECK_TO_STEP);
-        if !self.ledger.is_established() || is_fault_fresh {
+        if !self.ledger.is_established() || self.is_fault_fresh() {
             return;
         }
         if after.is_skewed && !before.is_skewed {

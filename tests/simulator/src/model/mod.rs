@@ -72,6 +72,7 @@ pub struct Computer {
     pub is_partitioned: bool,
     /// Goes up whenever its connections break.
     pub connection_epoch: u32,
+    pub boots: u32,
     pub clock_skew: SignedDuration,
     pub disk: Disk,
     /// What is on etcd's own disk, while that is not mounted.

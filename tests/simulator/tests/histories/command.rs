@@ -5,10 +5,10 @@ use std::rc::Rc;
 use std::sync::{Arc, Mutex};
 
 use keelson_cluster::restore::{self, Allow, Terms};
-use keelson_cluster::{Access, Fleet, Preview, adopt, certs, remove, status, up};
+use keelson_cluster::{Access, Fleet, Preview, adopt, certs, maintenance, remove, status, up};
 use keelson_core::{Agreement, Event, Events, Failure};
 use keelson_plan::Component;
-use keelson_plan::goals::Aim;
+use keelson_plan::goals::{Aim, Work};
 use keelson_plan::state::Rotation;
 use keelson_simulator::{HostId, Simulated, Simulation, Source};
 
@@ -30,12 +30,18 @@ pub enum Command {
     Adopt(Option<HostId>),
     UndoAdoption,
     CommitAdoption,
+    /// With no host, all of the file.
+    Maintain(Work, Option<HostId>),
 }
 
 impl fmt::Display for Command {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str(match self {
             Self::Adopt(Some(host)) => return write!(f, "keelson adopt --node {host}"),
+            Self::Maintain(work, host) => {
+                let nodes = host.map_or("(every node)".to_owned(), |host| host.to_string());
+                return write!(f, "keelson node {} {nodes}", format!("{work:?}").to_lowercase());
+            }
             Self::Adopt(None) => "keelson adopt",
             Self::UndoAdoption => "keelson adopt --undo",
             Self::CommitAdoption => "keelson adopt --commit",
@@ -86,7 +92,7 @@ impl Command {
                 Some(vec![Rotation::Ca, Rotation::ServiceAccountKey, Rotation::EncryptionKey])
             }
             Self::Restore(_) | Self::Undo | Self::Recover | Self::Status | Self::Remove => None,
-            Self::Adopt(_) | Self::UndoAdoption | Self::CommitAdoption => None,
+            Self::Adopt(_) | Self::UndoAdoption | Self::CommitAdoption | Self::Maintain(..) => None,
         }
     }
 
@@ -142,6 +148,11 @@ impl Invocation<'_> {
             }
             Command::Undo => Box::pin(restore::undo(fleet, terms)).await.map(drop),
             Command::Recover => Box::pin(restore::recover_quorum(fleet, terms)).await.map(drop),
+            Command::Maintain(work, host) => {
+                let hosts = host.map_or_else(|| self.file.nodes.keys().copied().collect(), |host| vec![host]);
+                let nodes: Vec<_> = hosts.iter().map(ToString::to_string).collect();
+                Box::pin(maintenance::maintain(fleet, work, &nodes, &agreement)).await.map(drop)
+            }
             Command::Remove => Box::pin(remove::remove(fleet, &agreement)).await,
             Command::Status => match Box::pin(status::status(fleet)).await? {
                 status if status.healthy => Ok(()),

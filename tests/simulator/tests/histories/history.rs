@@ -2,6 +2,7 @@
 
 use fastrand::Rng;
 use keelson_plan::Component;
+use keelson_plan::goals::Work;
 use keelson_simulator::{Fault, HOSTS, HostId, Source, Strike, Timed};
 use keelson_spec::Role;
 
@@ -102,6 +103,22 @@ impl History {
             events.push(Event::Run { command, strikes });
         }
         Self { seed, layout, start, events }
+    }
+
+    pub fn of_maintenance(seed: u64) -> Self {
+        let mut rng = Rng::with_seed(seed);
+        let layout = rng.usize(..LAYOUTS.len());
+        let mut draw = Draw { rng, size: LAYOUTS[layout].len() };
+        let mut events = Vec::new();
+        for _ in 0..draw.rng.u8(1..=3) {
+            events.extend(draw.one_in(2).then(|| Event::Fault(draw.adoption_fault(layout))));
+            let work = draw.among(&[Work::Drain, Work::Uncordon, Work::Reboot, Work::Reboot]);
+            let host = draw.one_in(2).then(|| HostId(draw.rng.usize(..draw.size)));
+            let strike = |_| Timed { after_changes: draw.rng.u32(..12), ..draw.adoption_strike(layout) };
+            let strikes = (0..seed % 3).map(strike).collect();
+            events.push(Event::Run { command: Command::Maintain(work, host), strikes });
+        }
+        Self { seed, layout, start: Start::Standing, events }
     }
 
     /// Each with one event or strike less.

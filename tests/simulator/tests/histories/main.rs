@@ -224,3 +224,36 @@ fn five_hundred_adoptions_keep_the_invariants_and_the_way_back() {
 fn ten_thousand_adoptions_keep_the_invariants_and_the_way_back() {
     hold_for(History::of_adoption, 0..10_000);
 }
+
+#[test]
+fn five_hundred_drains_and_reboots_keep_the_invariants() {
+    hold_for(History::of_maintenance, 0..500);
+}
+
+#[test]
+fn reboots_are_refused_where_they_would_cost_quorum_and_up_leaves_a_drained_node_drained() {
+    use keelson_plan::goals::Work;
+    use keelson_simulator::HostId;
+    let operator =
+        |layout: usize| Operator::new(Simulation::new(standing(layout), false), File::new(LAYOUTS[layout]));
+    let (mut two, mut three) = (operator(2), operator(3));
+    let boots = |operator: &Operator| {
+        Vec::from_iter(operator.simulation.world().computers.iter().take(3).map(|it| it.boots))
+    };
+    let is_cordoned = |operator: &Operator| {
+        let world = operator.simulation.world();
+        world.quorums[0].log.data.nodes["n2"].spec.as_ref().and_then(|spec| spec.unschedulable) == Some(true)
+    };
+    let reboot = Command::Maintain(Work::Reboot, None);
+    on_paused_time(async {
+        let Ending::Failed(refusal) = two.run(reboot, &[]).await else { panic!("two members were rebooted") };
+        assert_eq!((refusal.findings[0].code, boots(&two)), (Code::QuorumAtRisk, vec![0, 0, 0]));
+        for command in [Command::Maintain(Work::Drain, Some(HostId(1))), Command::Up, reboot] {
+            assert!(matches!(three.run(command, &[]).await, Ending::Succeeded), "{command}");
+            assert!(is_cordoned(&three), "{command}");
+        }
+        assert_eq!(boots(&three), [1, 1, 1]);
+        three.run(Command::Maintain(Work::Uncordon, None), &[]).await;
+        assert!(!is_cordoned(&three) && !three.has_seen_violation());
+    });
+}

@@ -21,7 +21,7 @@ fn a_host_with_selinux_and_firewalld_confines_pods_and_is_left_unharmed() {
 
     lab.step("up refuses, and prints the commands");
     machine.sh("systemctl enable --now firewalld");
-    let manual = include_str!("../../../../docs/hosts.md").lines();
+    let manual = include_str!("../../../../docs/reference/hosts.md").lines();
     manual
         .filter(|line| line.contains("/root/docker_home.cil"))
         .for_each(|command| drop(machine.sh(command)));

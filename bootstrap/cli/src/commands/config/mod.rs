@@ -1,6 +1,7 @@
 //! `config`: work on the cluster file that changes no host.
 
 mod export;
+mod init;
 mod migrate;
 mod validate;
 
@@ -15,6 +16,8 @@ use crate::session::Session;
 
 #[derive(clap::Subcommand)]
 pub enum Command {
+    /// Write a first cluster file, with comments
+    Init(init::Args),
     /// Check the cluster file offline, and list its nodes
     Validate(Bundles),
     /// Print the shortest file that means the same and runs here, and say what changed
@@ -47,6 +50,7 @@ impl Bundles {
 
 pub async fn run(command: Command, session: &Session) -> Result<(), Failure> {
     match command {
+        Command::Init(args) => init::run(&args, session),
         Command::Validate(bundles) => validate::run(&bundles.versions()?, session).await,
         Command::Migrate(bundles) => migrate::run(&bundles.versions()?, session).await,
         Command::Export(args) => export::run(&args, session).await,

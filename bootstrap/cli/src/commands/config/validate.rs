@@ -6,14 +6,16 @@ use keelson_images::KubernetesVersion;
 use keelson_spec::{Cluster, Reading};
 use serde_json::json;
 
+use crate::commands::fleet::with_ssh_users;
 use crate::session::Session;
 use crate::table::table;
 
 pub async fn run(versions: &[KubernetesVersion], session: &Session) -> Result<(), Failure> {
-    let Reading { cluster, nodes, mut findings } = match session.read_config() {
-        Ok(bytes) => keelson_spec::read(&bytes, versions),
-        Err(failure) => Reading { cluster: None, nodes: Vec::new(), findings: failure.findings },
+    let (Reading { cluster, nodes, mut findings, .. }, unreadable) = match session.read_config() {
+        Ok(bytes) => (with_ssh_users(keelson_spec::read(&bytes, versions)), Vec::new()),
+        Err(failure) => (Reading::default(), failure.findings),
     };
+    findings.extend(unreadable);
     let valid = cluster.is_some();
     if let Some(cluster) = cluster {
         findings.extend(inline_addon_faults(cluster).await);

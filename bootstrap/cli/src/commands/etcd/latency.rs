@@ -6,7 +6,7 @@ use keelson_core::{Failure, Finding, units};
 use keelson_etcd::{Connection, Member, Meter, Reading, Timing};
 use serde_json::{Value, json};
 
-use super::Members;
+use super::{Members, Names};
 use crate::session::Session;
 use crate::table::table;
 
@@ -29,6 +29,7 @@ pub async fn run(
     args: &Args,
     connection: &Connection,
     mut errors: Vec<Finding>,
+    names: &Names,
     session: &Session,
 ) -> Result<(), Failure> {
     let mut members = Vec::new();
@@ -51,14 +52,17 @@ pub async fn run(
     let result = json!({
         "commit_ms": slowest.map(|latency| millis(latency.commit)),
         "commit_p99_ms": slowest.map(|latency| millis(latency.commit_p99)),
-        "members": readings.iter().map(member).collect::<Vec<_>>(),
+        "members": readings.iter().map(|it| member(it, names)).collect::<Vec<_>>(),
     });
     session.show(&result, || {
-        let header = ["ENDPOINT", "COMMIT", "COMMIT P99", "WAL FSYNC P99", "BACKEND COMMIT P99", "DISK"];
-        table(header, readings.iter().map(row))
+        let header = ["MEMBER", "COMMIT", "COMMIT P99", "WAL FSYNC P99", "BACKEND COMMIT P99", "DISK"];
+        table(header, readings.iter().map(|it| row(it, names)))
             + "\netcd's guidance: WAL fsync under 10 ms and backend commit under 25 ms, at p99."
     });
-    readings.iter().filter_map(Reading::finding).for_each(|warning| session.events().warn(warning));
+    readings
+        .iter()
+        .filter_map(Reading::finding)
+        .for_each(|warning| session.events().warn(names.in_finding(warning)));
     errors.extend(readings.into_iter().filter_map(|reading| reading.error.map(Finding::from)));
     if errors.is_empty() { Ok(()) } else { Err(errors.into()) }
 }
@@ -67,12 +71,14 @@ fn millis(span: Duration) -> f64 {
     span.as_micros() as f64 / 1e3
 }
 
-fn member(reading: &Reading) -> Value {
+fn member(reading: &Reading, names: &Names) -> Value {
     let part = |timing: Option<Timing>| {
         timing
             .map(|it| json!({ "samples": it.samples, "mean_ms": millis(it.mean), "p99_ms": millis(it.p99) }))
     };
     json!({
+        "name": names.of(&reading.endpoint),
+
         "endpoint": reading.endpoint,
         "commit": part(reading.commit),
         "wal_fsync": part(reading.wal_fsync),
@@ -81,11 +87,11 @@ fn member(reading: &Reading) -> Value {
     })
 }
 
-fn row(reading: &Reading) -> [String; 6] {
+fn row(reading: &Reading, names: &Names) -> [String; 6] {
     let cell = |span: Option<Duration>| span.map_or_else(|| "-".to_owned(), units::duration);
     let p99 = |timing: Option<Timing>| cell(timing.map(|timing| timing.p99));
     [
-        reading.endpoint.clone(),
+        names.of(&reading.endpoint).to_owned(),
         cell(reading.commit.map(|timing| timing.mean)),
         p99(reading.commit),
         p99(reading.wal_fsync),

@@ -5,6 +5,8 @@ mod latency;
 mod recover;
 mod status;
 
+use std::collections::BTreeMap;
+
 pub use flags::EtcdFlags;
 use keelson_cluster::{Access, Fleet, snapshots};
 use keelson_core::{Failure, Finding, units};
@@ -56,16 +58,43 @@ impl Members {
     }
 }
 
+/// The nodes' names, by the end of this run's tunnel to each. That port would tell an operator nothing.
+pub struct Names(BTreeMap<String, String>);
+
+impl Names {
+    fn of<'a>(&'a self, endpoint: &'a str) -> &'a str {
+        self.0.get(endpoint).map_or(endpoint, String::as_str)
+    }
+
+    fn in_finding(&self, mut finding: Finding) -> Finding {
+        finding.host = finding.host.map(|host| self.of(&host).to_owned());
+        for (endpoint, node) in &self.0 {
+            finding.message = finding.message.replace(endpoint, node);
+            finding.evidence = finding.evidence.replace(endpoint, node);
+        }
+        finding
+    }
+}
+
 /// Runs one of the commands that take [`Members`]. `work` is given the etcd hosts that did not answer.
 async fn on(
     members: &Members,
     session: &Session,
-    work: impl AsyncFnOnce(&Connection, Vec<Finding>) -> Result<(), Failure>,
+    work: impl AsyncFnOnce(&Connection, Vec<Finding>, &Names) -> Result<(), Failure>,
 ) -> Result<(), Failure> {
     let (connection, fleet) = members.reach(session).await?;
+    let tunnels = fleet.iter().flat_map(Fleet::etcd_members);
+    let names =
+        Names(tunnels.map(|(node, member)| (member.endpoint().to_owned(), node.to_owned())).collect());
     let missing = fleet.as_ref().map(snapshots::stores_out_of_reach).unwrap_or_default();
-    let outcome =
-        if connection.endpoints.is_empty() { Err(missing.into()) } else { work(&connection, missing).await };
+    let outcome = if connection.endpoints.is_empty() {
+        Err(missing.into())
+    } else {
+        work(&connection, missing, &names).await.map_err(|failure| Failure {
+            findings: failure.findings.into_iter().map(|it| names.in_finding(it)).collect(),
+            ..failure
+        })
+    };
     if let Some(fleet) = fleet {
         fleet.close().await;
     }
@@ -75,16 +104,19 @@ async fn on(
 pub async fn run(command: Command, session: &Session) -> Result<(), Failure> {
     match command {
         Command::Status(members) => {
-            on(&members, session, async |etcd, missing| status::run(etcd, missing, session).await).await
+            on(&members, session, async |etcd, missing, names| {
+                status::run(etcd, missing, names, session).await
+            })
+            .await
         }
         Command::Latency(args) => {
-            on(&args.members, session, async |etcd, missing| {
-                latency::run(&args, etcd, missing, session).await
+            on(&args.members, session, async |etcd, missing, names| {
+                latency::run(&args, etcd, missing, names, session).await
             })
             .await
         }
         Command::Defrag(members) => {
-            on(&members, session, async |etcd, missing| defrag(etcd, missing, session).await).await
+            on(&members, session, async |etcd, missing, _| defrag(etcd, missing, session).await).await
         }
         Command::Recover(args) => recover::run(&args, session).await,
         Command::SnapshotSave(args) => save::run(&args, session).await,

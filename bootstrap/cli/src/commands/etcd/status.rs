@@ -4,10 +4,16 @@ use keelson_core::{Failure, Finding, units};
 use keelson_etcd::{Connection, MemberReport, Status, Survey, survey};
 use serde_json::{Value, json};
 
+use super::Names;
 use crate::session::Session;
 use crate::table::table;
 
-pub async fn run(connection: &Connection, missing: Vec<Finding>, session: &Session) -> Result<(), Failure> {
+pub async fn run(
+    connection: &Connection,
+    missing: Vec<Finding>,
+    names: &Names,
+    session: &Session,
+) -> Result<(), Failure> {
     let seen = survey(connection).await;
     let (errors, warnings): (Vec<_>, Vec<_>) =
         missing.into_iter().chain(seen.findings()).partition(Finding::is_error);
@@ -26,13 +32,13 @@ pub async fn run(connection: &Connection, missing: Vec<Finding>, session: &Sessi
     session.show(&result, || {
         let header =
             ["MEMBER", "ENDPOINT", "STATE", "VERSION", "REVISION", "SIZE", "IN USE", "QUOTA", "HASH"];
-        let mut text = table(header, seen.members.iter().map(|report| row(&seen, report)));
+        let mut text = table(header, seen.members.iter().map(|report| row(&seen, report, names)));
         if !unasked.is_empty() && errors.is_empty() {
             text += &format!("\nNot asked: {}. Add --cluster to include them.", unasked.join(", "));
         }
         text
     });
-    warnings.into_iter().for_each(|warning| session.events().warn(warning));
+    warnings.into_iter().for_each(|warning| session.events().warn(names.in_finding(warning)));
     if errors.is_empty() { Ok(()) } else { Err(errors.into()) }
 }
 
@@ -54,7 +60,7 @@ fn member(seen: &Survey, report: &MemberReport) -> Value {
     })
 }
 
-fn row(seen: &Survey, report: &MemberReport) -> [String; 9] {
+fn row(seen: &Survey, report: &MemberReport, names: &Names) -> [String; 9] {
     let state = match &report.status {
         None if report.locked_learner.is_some() => "learner",
         None => "down",
@@ -66,7 +72,7 @@ fn row(seen: &Survey, report: &MemberReport) -> [String; 9] {
     let status = report.status.as_ref();
     [
         report.member_id().map(|id| seen.name_of(id)),
-        Some(report.endpoint.clone()),
+        Some(names.of(&report.endpoint).to_owned()),
         Some(state.to_owned()),
         status.map(|status| status.version.clone()),
         status.map(|status| status.revision.to_string()),

@@ -91,7 +91,7 @@ pub async fn run(args: &Args, session: &Session) -> Result<(), Failure> {
     let events = Events::new(|event| match event {
         Event::Step { text, .. } => tracing::info!(target: "keelson", "{text}"),
         Event::Warning(finding) => tracing::warn!(target: "keelson", "{finding}"),
-        Event::Status { .. } => {}
+        Event::Status { .. } | Event::Transfer { .. } => {}
     });
     while !stop.is_cancelled() {
         let this_run = stop.child_token();

@@ -42,7 +42,9 @@ impl S3Flags {
     /// For one address: the flags, then the cluster file if it names the same bucket, then the variables.
     pub fn settings(&self, address: &Address, session: &Session) -> Result<S3Settings, Failure> {
         let Address::S3 { bucket, .. } = address else { return Ok(S3Settings::default()) };
-        let cluster = session.read_config().ok().and_then(|file| keelson_spec::read_leniently(&file).cluster);
+        let cluster = session.read_config().ok().and_then(|file| {
+            crate::commands::fleet::with_ssh_users(keelson_spec::read_leniently(&file)).cluster
+        });
         let s3 = cluster.and_then(|cluster| cluster.backup?.s3);
         let file = s3.filter(|s3| s3.bucket == *bucket).map(|s3| snapshots::s3_settings(&s3));
         let read = |path: &PathBuf| {

@@ -111,7 +111,7 @@ impl History {
         let events = Events::new(move |event| match event {
             Event::Step { text, .. } => world.tell(format_args!("host {host}: {text}")),
             Event::Warning(it) => world.tell(format_args!("host {host}: {}: {}", it.code, it.message)),
-            Event::Status { .. } => {}
+            Event::Status { .. } | Event::Transfer { .. } => {}
         });
         let surroundings = Host { world: self.world.clone(), index: host }.surroundings();
         let (shared, contenders) = sidecar.prepare(surroundings, events, CancellationToken::new());
