@@ -26,7 +26,7 @@ pub fn overlay(cluster: &Cluster) -> Option<u16> {
 fn needed(cluster: &Cluster, survey: &Survey) -> Vec<(Port, Component)> {
     let mut tcp = Vec::from([AGENT_PORT, MIRROR_PORT].map(|port| (port, Component::Agent)));
     tcp.extend(cluster.exposes_metrics.then_some((METRICS_PORT, Component::Agent)));
-tcp.extend([10248, KUBELET].map(|port| (port, Component::Kubelet)));
+    tcp.extend([10248, KUBELET].map(|port| (port, Component::Kubelet)));
     tcp.extend([10249, 10256].map(|port| (port, Component::Proxy)));
     if survey.node.has(Role::Etcd) {
         tcp.extend([ETCD_CLIENTS, ETCD_PEERS, 2381].map(|port| (port, Component::Etcd)));

@@ -144,7 +144,7 @@ impl Api for SimulatedApi {
     }
 
     async fn lease_renewal(&self, node: &str) -> Result<Option<String>, ApiError> {
-        self.read(|world, _| world.leases.get(&HostId::named(node)?).map(|at| format!("{at:?}")))
+        self.read(|world, _| world.lease_renewal(HostId::named(node)?).map(|at| format!("{at:?}")))
     }
 
     async fn pods(&self, which: Pods<'_>) -> Result<Vec<Pod>, ApiError> {

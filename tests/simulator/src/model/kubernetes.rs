@@ -38,6 +38,15 @@ pub struct Serving<'a> {
 }
 
 impl World {
+    /// A kubelet that reaches the API renews it every ten seconds.
+    pub fn lease_renewal(&self, host: HostId) -> Option<std::time::Duration> {
+        let first = *self.leases.get(&host)?;
+        let is_renewing =
+            self.computer(host).running(Component::Kubelet).is_some() && self.api_of_kubelet(host).is_some();
+        let since = if is_renewing { (self.elapsed - first).as_secs() / 10 * 10 } else { 0 };
+        Some(first + std::time::Duration::from_secs(since))
+    }
+
     pub fn serving_on(&self, host: HostId) -> Option<Serving<'_>> {
         let container = self.up(host, Component::ApiServer)?;
         let through = |member: &HostId| {
