@@ -38,16 +38,18 @@ tools() {
     rm -rf "$new"
     quietly "fetching Kubernetes, MinIO and the checkers" "$cache/micromamba/bin/micromamba" create -qy -p "$new/conda" \
       -c conda-forge --override-channels --no-deps --always-copy kubernetes-{server,node,client}=="$CONDA_KUBERNETES" \
-      kubernetes-helm=="$HELM" cni-plugins==1.3.0 minio-server==$minio_version actionlint==1.7.12 cargo-deny==0.19.0 syft==1.44.0
+      kubernetes-helm=="$HELM" cni-plugins==1.3.0 minio-server==$minio_version actionlint==1.7.12 cargo-deny==0.19.0 syft==1.44.0 \
+      prometheus==2.34.0
     architecture=$(docker version -f '{{.Server.Arch}}')
     quietly "fetching etcd" unpack_debian "$NEWER_SUITE" "$architecture" "$new/new" etcd-server etcd-client
-    quietly "fetching the older etcd, a registry and Prometheus" unpack_debian $old_suite "$architecture" "$new/old" \
+    # Debian's Prometheus cannot discover a cluster's nodes, and conda-forge's comes without promtool.
+    quietly "fetching the older etcd, a registry and promtool" unpack_debian $old_suite "$architecture" "$new/old" \
       etcd-server etcd-client docker-registry prometheus
     quietly "fetching busybox" unpack_debian "$DEBIAN_SUITE" "$architecture" "$new/new" busybox-static
     mkdir -p "$bin/cni"
     mv -f "$new"/conda/lib/cni/{bridge,host-local,loopback} "$bin/cni/"
-    mv -f "$new"/conda/bin/{helm,kubectl,kubeadm,kubelet,kube-apiserver,kube-controller-manager,minio,actionlint,cargo-deny,syft} "$new"/new/root/usr/bin/{etcd,etcdctl,etcdutl,busybox} \
-      "$new"/old/root/usr/bin/{docker-registry,prometheus,promtool} "$bin/"
+    mv -f "$new"/conda/bin/{helm,kubectl,kubeadm,kubelet,kube-apiserver,kube-controller-manager,minio,actionlint,cargo-deny,syft,prometheus} "$new"/new/root/usr/bin/{etcd,etcdctl,etcdutl,busybox} \
+      "$new"/old/root/usr/bin/{docker-registry,promtool} "$bin/"
     for name in etcd etcdctl; do mv -f "$new/old/root/usr/bin/$name" "$bin/$name-3.4"; done
     rm -rf "$new" "$bin"/.[0-9a-f]*
     touch "$bin/.$recipe"

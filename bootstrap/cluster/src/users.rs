@@ -71,7 +71,7 @@ pub fn check_groups(groups: &[String]) -> Result<(), Failure> {
 
 /// It lasts for `lifetime` seconds.
 pub async fn admit(fleet: &Fleet, user: &User<'_>, lifetime: i64) -> Result<Secret, Failure> {
-    if fleet.standing()?.revoked_users.contains(user.name) {
+    if fleet.standing()?.revoked_users.contains_key(user.name) {
         return Err(refusal(
             format!("the user {} is revoked", user.name),
             "a new kubeconfig would be refused like the old ones",
@@ -98,10 +98,35 @@ pub async fn break_glass(fleet: &Fleet, lifetime: i64) -> Result<Secret, Failure
 
 /// The roll that follows is `up`'s, and leaves a new kubeconfig if the administrator's was revoked.
 pub async fn revoke(fleet: &mut Fleet, user: &str, agreement: &Agreement<'_>) -> Result<(), Failure> {
-    Box::pin(up::up(fleet, &[Rotation::Revoke { user: user.to_owned() }], agreement)).await?;
-    let unbound =
-        fleet.await_api().await?.delete_object(Kind::CLUSTER_ROLE_BINDINGS.named(&binding_name(user))).await;
-    Ok(unbound.map_err(|error| error.finding("delete the user's binding"))?)
+    let state = fleet.standing()?;
+    if user == "break-glass" {
+        let evidence = "the API server asks no authorizer about its group";
+        return Err(refusal(
+            "a break-glass kubeconfig cannot be revoked".to_owned(),
+            evidence,
+            "Run `keelson cert rotate --ca`.",
+        ));
+    } else if state.revoked_users.contains_key(user) {
+        let evidence = format!("the administrator is now {}", state.administrator());
+        return Err(refusal(
+            format!("the user {user} is revoked already"),
+            &evidence,
+            "If that command was cut off, `keelson up` finishes it.",
+        ));
+    }
+    let rolled = Box::pin(up::up(fleet, &[Rotation::Revoke { user: user.to_owned() }], agreement)).await;
+    if !fleet.standing()?.revoked_users.contains_key(user) {
+        return rolled;
+    }
+    let unbind = async {
+        let deleted = fleet
+            .await_api()
+            .await?
+            .delete_object(Kind::CLUSTER_ROLE_BINDINGS.named(&binding_name(user)))
+            .await;
+        Ok(deleted.map_err(|error| error.finding("delete the user's binding"))?)
+    };
+    rolled.and(unbind.await)
 }
 
 fn binding_name(user: &str) -> String {

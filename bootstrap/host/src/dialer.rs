@@ -87,14 +87,15 @@ impl Dialer {
     }
 
     async fn is_this_host(&self, node: &Node) -> bool {
-        // A port or a jump that the configuration gives to every host does not make this one another.
-        let (name, port, is_behind_bastion) = match self.host_name(node) {
-            Some(name) => {
-                let route = self.0.route(node);
-                (name, route.port(), route.has_jumps())
-            }
-            None => (node.address.clone(), node.login.port, self.0.has_bastion()),
-        };
+        let (config, is_behind_bastion) = (&self.0.config, self.0.has_bastion());
+        if config.leads_elsewhere(&node.address) {
+            return false;
+        }
+        let alias = self.host_name(node);
+        // A port that the configuration gives to every host does not make this one another.
+        let is_port_meant = alias.is_some() || config.has_own_port(&node.address);
+        let port = if is_port_meant { self.0.route(node).port() } else { node.login.port };
+        let name = alias.unwrap_or_else(|| node.address.clone());
         let addresses = match name.parse() {
             Ok(address) => vec![address],
             Err(_) if is_behind_bastion && name != "localhost" => return false,

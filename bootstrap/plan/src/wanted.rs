@@ -25,6 +25,8 @@ pub struct Wanted {
     pub kubernetes: KubernetesVersion,
     /// Until every host runs `kubernetes`.
     pub version_change: Option<VersionChange>,
+    /// No client may be newer than an API server, so on the way back the clients go first.
+    pub clients_go_first: bool,
     pub upgrade: UpgradeStrategy,
 }
 
@@ -86,6 +88,10 @@ impl Wanted {
                     false => VersionChange::Upgrade,
                 }
             }),
+            clients_go_first: state
+                .upgrading_from
+                .as_ref()
+                .map_or(state.may_have_newer_clients, |before| state.images.kubernetes < before.kubernetes),
             upgrade: cluster.upgrade.clone(),
         })
     }

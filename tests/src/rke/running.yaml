@@ -86,6 +86,8 @@ spec:
     spec:
       serviceAccountName: coredns
       dnsPolicy: Default
+      # As RKE's does, so a cordon does not keep it off.
+      tolerations: [{operator: Exists, effect: NoSchedule}]
       nodeSelector: {node-role.kubernetes.io/worker: 'true'}
       volumes: [{name: config-volume, configMap: {name: coredns}}]
       containers:

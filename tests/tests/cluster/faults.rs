@@ -339,6 +339,9 @@ fn up_names_the_setting_or_the_worker_at_fault() {
 
     lab.step("a worker that registers with no address");
     plane.kubectl("delete validatingadmissionpolicybinding closed");
+    eventually("the policy is gone", 30, || {
+        plane.try_kubectl(&format!("create --dry-run=server -f <({new_node})")).result()
+    });
     plane.up(&format!("{both}services: {{kubelet: {{extra_args: {{node-ip: {}}}}}}}\n", plane.address));
     // keelson makes a Node with its address, so this needs one that the kubelet makes.
     plane.kubectl("delete node node2");

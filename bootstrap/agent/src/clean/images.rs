@@ -50,7 +50,7 @@ fn check_room(data_dir: &Path, size: u64) -> Result<()> {
     let needed = size.saturating_mul(2).saturating_add(total / 100 * LEAST_FREE_PERCENT);
     ensure!(
         free >= needed,
-        "{} has {} free, and needs {}",
+        "{} has {} free, and needs {}; `docker image prune -a` frees space, and `docker system prune` would end the way back",
         data_dir.display(),
         units::bytes(free),
         units::bytes(needed)

@@ -2,7 +2,7 @@
 
 use keelson_airgap::Bundle;
 use keelson_cluster::{Access, Fleet, Live};
-use keelson_core::{Events, Failure};
+use keelson_core::Failure;
 use keelson_host::{Environment, SshConfig};
 use keelson_spec::{Cluster, Reading};
 
@@ -22,13 +22,13 @@ pub fn read_strictly(file: &[u8], session: &Session) -> Result<Cluster, Failure>
     accept(keelson_spec::read_for_hosts(file), session)
 }
 
-pub fn with_ssh_users(reading: Reading) -> Reading {
-    let config = SshConfig::read(&Environment::of_process(), &Events::discard());
+pub fn with_ssh_users(reading: Reading, session: &Session) -> Reading {
+    let config = SshConfig::read(&Environment::of_process(), &session.events());
     reading.with_ssh_users(|address| config.has_user_for(address))
 }
 
 fn accept(reading: Reading, session: &Session) -> Result<Cluster, Failure> {
-    let Reading { cluster, mut findings, .. } = with_ssh_users(reading);
+    let Reading { cluster, mut findings, .. } = with_ssh_users(reading, session);
     let Some(cluster) = cluster else {
         findings.sort_by_key(|finding| finding.severity);
         return Err(Failure::bad_input(findings));

@@ -34,7 +34,7 @@ pub struct Args {
     /// How long it lasts [default: 365d for the administrator, 30d for a user, 1d to break glass]
     #[arg(long, value_name = "DURATION", value_parser = duration)]
     valid_for: Option<Duration>,
-    /// Have the API servers refuse this user. The administrator is kube-admin
+    /// Have the API servers refuse this user. The first administrator is kube-admin
     #[arg(long, value_name = "NAME", conflicts_with_all = ["print", "user", "break_glass", "valid_for"])]
     revoke: Option<String>,
 }

@@ -15,7 +15,7 @@ use kube::ResourceExt;
 
 use super::flags::{self, differs};
 use super::survey::{RkeApi, RkeHost};
-use super::{control_planes, etcd_directory};
+use super::{control_planes, etcd_directory, volumes};
 use crate::health::nodes::is_ready;
 use crate::pods;
 
@@ -233,6 +233,7 @@ pub fn cluster(cluster: &Cluster, hosts: &[RkeHost], api: &RkeApi) -> Vec<Findin
     }
     findings.extend(network(cluster, hosts, api));
     findings.extend(tied_to_kubelet_root(hosts, api));
+    findings.extend(volumes::obstacles(hosts, api));
     findings
 }
 

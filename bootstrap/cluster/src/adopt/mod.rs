@@ -7,6 +7,7 @@ mod report;
 mod survey;
 #[cfg(test)]
 mod tests;
+mod volumes;
 
 use std::collections::BTreeSet;
 
@@ -56,6 +57,14 @@ pub async fn adopt<H: Platform>(
     if is_commit {
         let target = Box::pin(committed_target(fleet, Purpose::Change)).await?;
         Box::pin(up::bring_up(fleet, target, agreement)).await?;
+        fleet.events.warn(
+            Finding::warning(
+                Code::KeysExposed,
+                "keelson cannot replace the secrets that were in RKE's cluster file",
+            )
+            .evidence("RKE kept that file where any node could read it")
+            .remedy(format!("If it had any, {OWN_SECRETS}")),
+        );
     }
     Ok(())
 }
@@ -89,6 +98,8 @@ pub async fn dry_run<H: Platform>(
     let preview = engine::preview(fleet, &Goal::Adopt(Box::new(goal))).await?;
     Ok((report, Preview { later, obstacles: [fleet.missing_hosts(), obstacles].concat(), ..preview }))
 }
+
+const OWN_SECRETS: &str = "change the SSH keys, S3 keys, registry passwords and `custom_config` keys that stood in the cluster file.";
 
 fn is_committed<H: Hosts>(fleet: &Fleet<H>) -> bool {
     fleet.state().is_some_and(|state| state.open_adoption().is_none() && !state.rke_keys.is_empty())

@@ -11,6 +11,7 @@ use keelson_spec::{Cluster, Role};
 use kube::ResourceExt;
 use serde::Serialize;
 
+use super::OWN_SECRETS;
 use super::judge;
 use super::survey::{RkeApi, RkeHost};
 use crate::pods;
@@ -127,7 +128,8 @@ fn differences(cluster: &Cluster, api: &RkeApi, images: Option<&SystemImages>) -
             let zones = if has_own_zones { " Its Corefile has further zones: put them in `dns.stubdomains`." } else { "" };
             format!("The commit replaces CoreDNS and its Corefile, and deletes its autoscaler.{zones}")
         }),
-        Some("The commit replaces the CAs, the key that signs tokens and the key to Secrets, which ends RKE's kubeconfigs.".to_owned()),
+        Some("The commit replaces the CAs, the key that signs tokens and a generated key to Secrets, which ends RKE's kubeconfigs.".to_owned()),
+Some(format!("Any node could read RKE's state. After the commit, {OWN_SECRETS}")),
         Some("Ingress, metrics-server and your addons stay as they are. The first `up` applies the file's addons.".to_owned()),
     ]
     .into_iter()

@@ -12,6 +12,7 @@ use keelson_plan::{EtcdMember, EtcdSeen};
 use keelson_spec::{Node, Role};
 use serde_json::Value;
 
+use super::volumes::{MOUNT_HELPERS, MountHelper};
 use super::{ENCRYPTION_FILE, key_directory};
 use crate::fleet::RKE_LABEL;
 use crate::health::etcd;
@@ -39,6 +40,8 @@ pub struct RkeHost {
     /// By name. Only a control plane's are read.
     pub files: BTreeMap<&'static str, Secret>,
     pub cni_files: Vec<String>,
+    /// Those of [`MOUNT_HELPERS`] that the host does not have.
+    pub lacking_programs: Vec<&'static str>,
     pub has_keelsons_etcd_data: bool,
 }
 
@@ -61,11 +64,20 @@ impl RkeHost {
                 host.read(&path).await?.map(|bytes| keelson_core::text::decode(&bytes).trim().to_owned());
             files.extend(text.filter(|text| !text.is_empty()).map(|text| (name, Secret::new(text + "\n"))));
         }
+        let mut lacking_programs = Vec::new();
+        for MountHelper { program, .. } in MOUNT_HELPERS {
+            let mut is_there = false;
+            for directory in ["/sbin", "/usr/sbin", "/usr/bin"] {
+                is_there |= host.exists(&format!("{directory}/{program}")).await?;
+            }
+            lacking_programs.extend((!is_there).then_some(program));
+        }
         let listed = host.containers().await?.into_iter().filter(|it| it.labels.contains_key(RKE_LABEL));
         Ok(Self {
             node: machine.node.clone(),
             address: fleet.addresses.get(machine.name()).copied(),
             containers,
+            lacking_programs,
             half_replaced: listed.map(|it| it.name).filter(|name| name.starts_with("old-")).collect(),
             files,
             cni_files: host.list(CNI_CONFIG_DIR).await?.into_iter().map(|file| file.name).collect(),
@@ -85,6 +97,7 @@ pub struct RkeApi {
     pub etcd_faults: Vec<Finding>,
     pub nodes: Vec<v1::Node>,
     pub pods: Vec<Pod>,
+    pub persistent_volumes: Vec<Value>,
     /// As `namespace/name`.
     pub daemon_sets: Vec<String>,
     pub calico_policies: Vec<String>,
@@ -125,6 +138,7 @@ impl RkeApi {
                 ..Self::default()
             };
             (seen.nodes, seen.pods) = tokio::try_join!(api.nodes(), api.pods(Pods::All))?;
+            seen.persistent_volumes = api.objects(Kind::new("", "persistentvolumes")).await?;
             seen.daemon_sets = api.objects(Kind::DAEMON_SETS).await?.iter().map(name).collect();
             for plural in ["globalnetworkpolicies", "networkpolicies"] {
                 seen.calico_policies

@@ -46,6 +46,7 @@ impl Rke {
             half_replaced: Vec::new(),
             files: BTreeMap::new(),
             cni_files: vec!["10-canal.conflist".into()],
+            lacking_programs: vec!["mount.nfs"],
             has_keelsons_etcd_data: false,
         };
         let member = EtcdMember {
@@ -169,4 +170,25 @@ fn a_cluster_whose_hosts_lack_the_cas_key_is_refused() {
         panic!("it was taken")
     };
     assert!(refusal.code == Code::RkeUnsupported && refusal.message.contains("kube-ca"), "{refusal}");
+}
+
+#[test]
+fn volumes_that_need_rkes_kubelet_container_are_refused_until_the_host_has_them() {
+    let with_volume = |rke: &mut Rke, mut source: serde_json::Value| {
+        let pod = json!({"metadata": {"name": "db", "namespace": "shop"}, "spec": {
+            "nodeName": "a",
+            "volumes": [{"name": "data", "persistentVolumeClaim": {"claimName": "data"}}],
+            "containers": [{"name": "db", "volumeMounts": [{"name": "data", "mountPath": "/data", "subPath": "mysql"}]}],
+        }});
+        rke.api.pods.push(serde_json::from_value(pod).unwrap());
+        source["claimRef"] = json!({"name": "data", "namespace": "shop"});
+        rke.api.persistent_volumes.push(json!({ "spec": source }));
+    };
+    let local = json!({"hostPath": {"path": "/opt/volumes/pvc-1"}});
+    refused(|rke| with_volume(rke, local.clone()), Code::RkeUnsupported, "docker cp");
+    refused(|rke| with_volume(rke, json!({"nfs": {"server": "files"}})), Code::RkeUnsupported, "nfs-common");
+    let mut rke = Rke::new("");
+    with_volume(&mut rke, local);
+    rke.hosts[0].containers.get_mut(KUBELET).unwrap().binds.push("/opt/volumes:/opt/volumes".into());
+    assert_eq!(rke.findings(), []);
 }

@@ -1,5 +1,8 @@
 //! Moves a node's pods away by eviction, which keeps to their disruption budgets.
 
+use std::cell::OnceCell;
+use std::collections::BTreeSet;
+
 use k8s_openapi::api::core::v1::Pod;
 use keelson_core::{Code, Finding, Progress, units};
 use keelson_spec::Drain;
@@ -24,10 +27,10 @@ impl<H: Platform> Run<'_, H> {
 
     async fn drain_with(&self, node: &str, options: &Drain, moves: fn(&Pod) -> bool) -> Result<(), Finding> {
         self.cordon(node).await?;
-        let started = Instant::now();
+        let (started, first_seen) = (Instant::now(), OnceCell::new());
         let look = async || {
             let evicted = match self.fleet.ready_api().await {
-                Ok(api) => evict_all(api, node, options, moves).await,
+                Ok(api) => evict_all(api, node, options, moves, &first_seen).await,
                 Err(why) => return Progress::Pending(why.reason),
             };
             match evicted {
@@ -76,9 +79,12 @@ async fn evict_all(
     node: &str,
     options: &Drain,
     moves: fn(&Pod) -> bool,
+    first_seen: &OnceCell<BTreeSet<Option<String>>>,
 ) -> Result<Left, ApiError> {
     let mut pods = api.pods(Pods::OnNode(node)).await?;
-    pods.retain(moves);
+    // A pod that tolerates the cordon may be made here again, and evicting that one too would never end.
+    let uids = first_seen.get_or_init(|| pods.iter().map(Pod::uid).collect());
+    pods.retain(|pod| moves(pod) && uids.contains(&pod.uid()));
     let protected =
         pods.iter().filter_map(|pod| Some(format!("{}: {}", pods::name(pod), protection(pod, options)?)));
     let protected: Vec<_> = protected.collect();

@@ -200,7 +200,10 @@ impl<'a, H: Platform> Run<'a, H> {
                 Box::pin(H::apply_addons(fleet, self.state()?, run)).await?
             }
             Step::RewriteSecrets => Box::pin(self.rewrite_secrets()).await?,
-            Step::ReissueTokens => Box::pin(self.reissue_tokens()).await?,
+            Step::ReissueTokens => {
+                Box::pin(self.reissue_tokens()).await?;
+                Box::pin(self.renew_network_plugins_token()).await?
+            }
             Step::RestartDns => Box::pin(self.restart_dns()).await?,
             Step::Swap(step) => Box::pin(self.swap_step(step)).await?,
             Step::Adoption(step) => Box::pin(self.adoption_step(step)).await?,

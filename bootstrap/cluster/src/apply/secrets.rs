@@ -1,10 +1,12 @@
 //! What a rotation does to Secrets before it drops the old key.
 
 use keelson_core::Failure;
+use keelson_core::Finding;
 use serde_json::{Value, json};
 
 use super::Run;
 use crate::hosts::{Api, Platform, SecretName};
+use crate::hosts::{ApiOf, Kind, Object};
 use crate::on_each;
 
 /// One batch that fails ends the step, and its findings stay few.
@@ -23,6 +25,24 @@ impl<H: Platform> Run<'_, H> {
         let count = self.patch_secrets(true, &json!({"data": {"token": null}})).await?;
         self.fleet.events.step(format!("{count} Secrets get a new service-account token"));
         Ok(())
+    }
+
+    /// Calico copies its token into a file on the host, and renews that only after hours. Without it no pod starts.
+    /// The DaemonSet's controller restarts its pods one at a time.
+    pub(super) async fn renew_network_plugins_token(&self) -> Result<(), Finding> {
+        let now = self.fleet.hosts.now().to_string();
+        let restart = json!({"spec": {"template": {"metadata": {"annotations": {"kubectl.kubernetes.io/restartedAt": now}}}}});
+        let renew = async |api: &ApiOf<H>| {
+            for set in api.objects(Kind::DAEMON_SETS).await? {
+                if let [Some(name @ ("calico-node" | "canal")), namespace] =
+                    ["name", "namespace"].map(|it| set["metadata"][it].as_str())
+                {
+                    api.patch_object(Object { kind: Kind::DAEMON_SETS, namespace, name }, &restart).await?;
+                }
+            }
+            Ok(())
+        };
+        self.through_api(&self.fleet.events, "restart the network plugin", renew).await
     }
 
     /// Gives how many there were.

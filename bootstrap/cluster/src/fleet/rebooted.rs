@@ -43,8 +43,18 @@ impl<H: Hosts> Fleet<H> {
             self.events.on(name).status(format!("waiting for the reboot: {seen}"));
         }
         self.events.on(name).step(format!("back after {}", units::duration(began.elapsed())));
+        self.reconnect_broken().await;
         self.lock(Access::Change("node reboot")).await?;
         self.clients = Default::default();
         Ok(self.trust_as_recorded().await?)
+    }
+
+    /// The host may have been the bastion of others.
+    async fn reconnect_broken(&mut self) {
+        let looks =
+            self.machines.values().map(async |it| it.host.facts().await.is_err().then(|| it.node.clone()));
+        let broken: Vec<_> = crate::each(looks).await.into_iter().flatten().collect();
+        self.machines.retain(|name, _| broken.iter().all(|node| node.name != *name));
+        self.connect(broken).await;
     }
 }

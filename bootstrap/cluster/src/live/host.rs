@@ -299,7 +299,11 @@ impl Host for LiveHost {
 
     async fn resolve(&self, name: &str) -> Result<Vec<Ipv4Addr>, Finding> {
         let addresses = self.probe.resolve(name).await?;
-        match self.alias.as_ref().filter(|alias| alias.name == name && addresses.is_empty()) {
+        match self
+            .alias
+            .as_ref()
+            .filter(|alias| alias.name == name && addresses.iter().all(Ipv4Addr::is_loopback))
+        {
             Some(alias) => self.probe.resolve(&alias.host_name).await,
             None => Ok(addresses),
         }

@@ -1,16 +1,19 @@
 //! What `~/.ssh/config` says of a host. The cluster file wins wherever it speaks.
 
-use std::io::ErrorKind;
-use std::path::PathBuf;
+use std::io::{self, ErrorKind};
+use std::path::{Path, PathBuf};
 
 use keelson_core::{Code, Events, Finding};
-use keelson_spec::{Bastion, Login, Node};
+use keelson_spec::{Bastion, Credential, Login, Node};
 use ssh2_config::{HostParams, ParseRule};
 
 use super::{Environment, Hop, Route};
 
 /// A jump host's own jumps may lead back to it.
 const MOST_JUMPS: usize = 8;
+const DEEPEST_INCLUDE: usize = 8;
+const EVERY_HOST: &str = "Host *\n";
+const NO_HOST: &str = "Host !*\n";
 
 pub struct SshConfig {
     parsed: ssh2_config::SshConfig,
@@ -28,16 +31,14 @@ impl SshConfig {
     /// One that cannot be read is passed over with a warning, since the cluster file may need nothing from it.
     pub fn read(environment: &Environment, events: &Events) -> Self {
         let home = environment.home.clone().unwrap_or_default();
-        let parsed =
-            match environment.home.as_ref().map(|home| keelson_core::text::read(&home.join(".ssh/config"))) {
-                None => Ok(Default::default()),
-                Some(Err(error)) if error.kind() == ErrorKind::NotFound => Ok(Default::default()),
-                Some(Err(error)) => Err(error.to_string()),
-                Some(Ok(text)) => ssh2_config::SshConfig::default()
-                    .home_dir(&home)
-                    .parse(&mut without_match_blocks(&text).as_bytes(), ParseRule::all())
-                    .map_err(|error| error.to_string()),
-            };
+        let text = environment
+            .home
+            .as_ref()
+            .map_or(Ok(String::new()), |home| lines_in_use(&home.join(".ssh/config"), home, 0));
+        let parsed = text.map_err(|error| error.to_string()).and_then(|text| {
+            let parser = ssh2_config::SshConfig::default().home_dir(&home);
+            parser.parse(&mut text.as_bytes(), ParseRule::all()).map_err(|error| error.to_string())
+        });
         let parsed = parsed
             .inspect_err(|why| events.warn(ignored("~/.ssh/config cannot be read".to_owned(), why.clone())));
         Self { parsed: parsed.unwrap_or_default(), home, events: events.clone() }
@@ -48,17 +49,21 @@ impl SshConfig {
     }
 
     fn settings(&self, address: &str) -> HostParams {
-        let has_match = |host: &ssh2_config::Host| {
-            host.params.ignored_fields.keys().any(|it| it.eq_ignore_ascii_case("match"))
+        self.parsed.query(address.to_ascii_lowercase())
+    }
+
+    /// Whether the way to this address leads through another machine. A jump for every host counts only for an alias.
+    pub(crate) fn leads_elsewhere(&self, address: &str) -> bool {
+        let way = |it: HostParams| {
+            let jumps = it.proxy_jump.filter(|jumps| jumps != &["none"]);
+            jumps.or_else(|| it.unsupported_fields.get("proxycommand").cloned())
         };
-        if self.parsed.intersecting_hosts(address).any(has_match) {
-            let why =
-                "a file that it includes has a Match block, whose settings could be taken for this host's"
-                    .to_owned();
-            self.events.warn(ignored(format!("~/.ssh/config is not used for {address}"), why));
-            return ssh2_config::SshConfig::default().query(address);
-        }
-        self.parsed.query(address)
+        let own = way(self.settings(address));
+        own.is_some() && (self.host_name(address).is_some() || own != way(self.settings("")))
+    }
+
+    pub(crate) fn has_own_port(&self, address: &str) -> bool {
+        self.settings(address).port != self.settings("").port
     }
 
     /// The name that `address` stands for, if it is an alias.
@@ -70,14 +75,22 @@ impl SshConfig {
     }
 
     pub(crate) fn route(&self, node: &Node, bastion: Option<&Bastion>) -> Route {
-        let jumps = match bastion {
+        let end = Hop { node: Some(node.name.clone()), ..self.hop(&node.address, &node.login) };
+        let mut jumps = match bastion {
             Some(bastion) => {
                 [self.jumps_to(&bastion.address, 0), vec![self.hop(&bastion.address, &bastion.login)]]
                     .concat()
             }
             None => self.jumps_to(&node.address, 0),
         };
-        Route { jumps, end: Hop { node: Some(node.name.clone()), ..self.hop(&node.address, &node.login) } }
+        for jump in &mut jumps {
+            // OpenSSH would take the local user, who in a container is always root.
+            jump.login.user = jump.login.user.take().or_else(|| end.login.user.clone());
+            if let Some(Credential::Path(key)) = &end.login.key {
+                jump.key_files.push(key.clone());
+            }
+        }
+        Route { jumps, end }
     }
 
     fn hop(&self, address: &str, given: &Login) -> Hop {
@@ -141,15 +154,56 @@ fn parse_jump(jump: &str) -> (&str, Login) {
     )
 }
 
-/// The parser knows no `Match`, and would give such a block's settings to the host above it.
-fn without_match_blocks(text: &str) -> String {
-    let line = |line| {
-        let lower = str::to_ascii_lowercase(line);
-        match Vec::from_iter(lower.split([' ', '\t', '=']).filter(|word| !word.is_empty()))[..] {
-            ["match", "all"] => "Host *",
-            ["match", ..] => "Host !*",
-            _ => line,
-        }
+/// Only the lines that keelson uses, with included files in their places. The parser refuses newer values of other
+/// keywords, and would give a Match block's settings to the host above it.
+fn lines_in_use(file: &Path, home: &Path, depth: usize) -> io::Result<String> {
+    let text = match keelson_core::text::read(file) {
+        Err(error) if error.kind() == ErrorKind::NotFound => return Ok(String::new()),
+        _ if depth > DEEPEST_INCLUDE => return Err(io::Error::other("its files include each other")),
+        text => text?,
     };
-    Vec::from_iter(text.lines().map(line)).join("\n")
+    let (mut kept, mut block) = (String::new(), EVERY_HOST.to_owned());
+    for line in text.lines().map(str::trim) {
+        let (keyword, value) = line.split_once([' ', '\t', '=']).unwrap_or((line, ""));
+        let value = value.trim_start_matches([' ', '\t', '=']);
+        kept += &match keyword.to_ascii_lowercase().as_str() {
+            "host" => {
+                // The cluster file's addresses are in lower case by now.
+                block = format!("Host {}\n", value.to_ascii_lowercase());
+                block.clone()
+            }
+            "match" => {
+                block = if value.eq_ignore_ascii_case("all") { EVERY_HOST } else { NO_HOST }.to_owned();
+                block.clone()
+            }
+            "include" if block != NO_HOST => {
+                let files = included(value, home)?.into_iter();
+                files
+                    .map(|file| Ok(lines_in_use(&file, home, depth + 1)? + &block))
+                    .collect::<io::Result<String>>()?
+            }
+            "hostname" | "user" | "port" | "identityfile" | "proxyjump" => format!("{line}\n"),
+            "proxycommand" if !value.eq_ignore_ascii_case("none") => "ProxyCommand given\n".to_owned(),
+            _ => continue,
+        };
+    }
+    Ok(kept)
+}
+
+fn included(patterns: &str, home: &Path) -> io::Result<Vec<PathBuf>> {
+    let mut files = Vec::new();
+    for pattern in
+        patterns.split_whitespace().take_while(|word| !word.starts_with('#')).map(|it| it.trim_matches('"'))
+    {
+        let pattern = pattern
+            .strip_prefix("~/")
+            .map_or_else(|| home.join(".ssh").join(pattern), |rest| home.join(rest));
+        files.extend(
+            glob::glob(&pattern.to_string_lossy())
+                .map_err(io::Error::other)?
+                .flatten()
+                .filter(|it| it.is_file()),
+        );
+    }
+    Ok(files)
 }

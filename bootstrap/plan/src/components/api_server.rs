@@ -176,7 +176,7 @@ fn authorization(api: &mut Builder, setting: &Setting) {
         }}))
     };
     let of_nodes = setting.state.revoked.iter().flat_map(|node| access::users_of(node)).collect();
-    let people = setting.state.revoked_users.iter().cloned().collect();
+    let people = setting.state.revoked_users.keys().cloned().collect();
     let mut authorizers =
         Vec::from_iter(refuse("removed-nodes", "nowhere.kubeconfig", "this-node-was-removed", of_nodes));
     authorizers.extend(refuse("revoked-users", "revoked.kubeconfig", "this-user-was-revoked", people));

@@ -216,7 +216,7 @@ impl State {
         ["kube-admin".to_owned()]
             .into_iter()
             .chain(numbered)
-            .find(|name| !self.revoked_users.contains(name))
+            .find(|name| !self.revoked_users.contains_key(name))
             .unwrap_or_default()
     }
 

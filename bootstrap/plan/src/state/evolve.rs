@@ -67,6 +67,7 @@ impl State {
             service_range: inputs.cluster.network.service_range,
             images: inputs.images.clone(),
             upgrading_from: None,
+            may_have_newer_clients: false,
             image_digests: BTreeMap::new(),
             application_images: None,
             tuning: inputs.tuning,
@@ -90,7 +91,7 @@ impl State {
             key_rotation: None,
             rke_keys: BTreeSet::new(),
             adoption: None,
-            revoked_users: BTreeSet::new(),
+            revoked_users: BTreeMap::new(),
             has_strong_ciphers: true,
         })
     }
@@ -144,7 +145,8 @@ impl State {
             .chain(domain)
             .chain(
                 next.revoked_users
-                    .difference(&self.revoked_users)
+                    .keys()
+                    .filter(|user| !self.revoked_users.contains_key(*user))
                     .map(|user| Consent::RevokeUser { user: user.clone() }),
             )
             .chain(stores.map(|store| Consent::StopSnapshots { store }))

@@ -53,6 +53,9 @@ pub struct State {
     pub images: SystemImages,
     /// What ran before a change of version that has not reached every host.
     pub upgrading_from: Option<SystemImages>,
+    /// A restore went back to an earlier version, and may not have reached every host's kubelet.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub may_have_newer_clients: bool,
     /// The digest of each image, by name. Hosts take no other content under these names from each other.
     #[serde(default)]
     pub image_digests: BTreeMap<String, String>,
@@ -98,9 +101,10 @@ pub struct State {
     pub rke_keys: BTreeSet<String>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub adoption: Option<Adoption>,
-    /// People whose certificates are still valid, and who are refused by name.
-    #[serde(default, skip_serializing_if = "BTreeSet::is_empty")]
-    pub revoked_users: BTreeSet<String>,
+    /// People whose certificates are still valid, and who are refused by name. Each has the serial number of the last CA
+    /// that may have signed for them.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub revoked_users: BTreeMap<String, String>,
     /// The API servers and kubelets offer only ciphers with forward secrecy. So in all new clusters.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub has_strong_ciphers: bool,

@@ -40,6 +40,7 @@ pub fn merge(
             cluster_name: ours.cluster_name.clone(),
             images: ours.images.clone(),
             upgrading_from: ours.upgrading_from.clone(),
+            may_have_newer_clients: ours.may_have_newer_clients,
             image_digests: ours.image_digests.clone(),
             application_images: ours.application_images.clone(),
             former_holders: ours.former_holders.clone(),
@@ -68,11 +69,9 @@ pub fn merge(
             let recorded =
                 theirs.image_digests.iter().filter(|(name, _)| images.names.values().any(|it| it == *name));
             next.image_digests.extend(recorded.map(|(name, digest)| (name.clone(), digest.clone())));
-            // A host that is away, or that a run which is cut off does not reach, still has the newer clients.
             let ran = ours.into_iter().flat_map(|state| [Some(&state.images), state.upgrading_from.as_ref()]);
-            let newest = ran.flatten().max_by_key(|it| it.kubernetes);
-            next.upgrading_from = newest.filter(|it| it.kubernetes > images.kubernetes).cloned();
-            next.images = images;
+            next.may_have_newer_clients |= ran.flatten().any(|it| it.kubernetes > images.kubernetes);
+            (next.images, next.upgrading_from) = (images, None);
         }
     }
     next.generation += 1;

@@ -133,7 +133,9 @@ impl State {
             Rotation::ServiceAccountKey if self.token_key_rotation.is_none() => {
                 self.token_key_rotation = Some(TokenKeyRotation::Trusting { successor: keys.signing_key()? });
             }
-            Rotation::Revoke { user } => drop(self.revoked_users.insert(user.clone())),
+            Rotation::Revoke { user } => {
+                drop(self.revoked_users.insert(user.clone(), self.kubernetes_ca.signer.0.serial.clone()))
+            }
             Rotation::Ca | Rotation::EncryptionKey | Rotation::ServiceAccountKey => {}
         }
         Ok(())
@@ -183,7 +185,7 @@ impl State {
     /// Moves on to the next phase of whatever is under way. Call it only when every host matches this
     /// state and, in [`KeyRotation::Writing`], the Secrets have been written again.
     pub fn advance(&mut self, cluster: &Cluster, keys: &dyn Keys, now: i64) -> Result<(), PkiError> {
-        self.upgrading_from = None;
+        (self.upgrading_from, self.may_have_newer_clients) = (None, false);
         self.key_rotation = match self.key_rotation {
             Some(KeyRotation::Reading) => {
                 self.encryption_keys.reverse();
@@ -201,8 +203,8 @@ impl State {
         }
         let phase = self.ca_rotation.take();
         if matches!(phase, Some(CaRotation::Signing | CaRotation::Replacing)) {
-            // Their certificates end with the old CA.
-            self.revoked_users.clear();
+            // The others' certificates end with the old CA.
+            self.revoked_users.retain(|_, serial| *serial == self.kubernetes_ca.signer.0.serial);
         }
         for issuer in Issuer::ALL {
             let trust = self.trust_mut(issuer);

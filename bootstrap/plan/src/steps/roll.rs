@@ -8,7 +8,7 @@ use super::membership::Formed;
 use super::startup::Api;
 use super::{Gap, Id, Planner, Step};
 use crate::state::holds_state;
-use crate::{Component, VersionChange, peer_url, quorum};
+use crate::{Component, peer_url, quorum};
 
 /// The nodes' clients, and those that call only their own host's API server.
 const ALL_CLIENTS: [Component; 4] =
@@ -52,8 +52,7 @@ impl<'a> Planner<'a> {
         let at_once = self.wanted.upgrade.control_planes.of(control.len()).min(spare_servers.max(1));
         let workers_at_once = self.wanted.upgrade.workers.of(others.len());
         let mut control_plane = Component::CONTROL_PLANE;
-        // No client may be newer than an API server, so on the way back the clients go first.
-        if self.wanted.version_change == Some(VersionChange::Downgrade) {
+        if self.wanted.clients_go_first {
             last = self.replace(&others, &Component::NODE_CLIENTS, workers_at_once, last);
             last = self.replace(&control, &Component::NODE_CLIENTS, at_once, last);
             control_plane.reverse();
@@ -102,7 +101,7 @@ impl<'a> Planner<'a> {
     /// On the way back to an earlier version, an API server that is down or new would start ahead of the roll. So a plan
     /// of its own takes the clients back first, and stops those that have no server to report to. True if this is one.
     pub(super) fn clear_way_for_older_api_server(&mut self, etcd: &Formed) -> bool {
-        if self.wanted.version_change != Some(VersionChange::Downgrade) {
+        if !self.wanted.clients_go_first {
             return false;
         }
         let starting: Vec<_> = self

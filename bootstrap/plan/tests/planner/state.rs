@@ -258,3 +258,21 @@ fn another_domain_needs_consent_once_the_cluster_is_established() {
         [Consent::ChangeDnsDomain { from: "cluster.local".into(), to: "corp.test".into() }]
     );
 }
+
+#[test]
+fn a_revocation_ends_only_with_the_last_ca_that_may_have_signed_for_the_user() {
+    let file = cluster(&[(1, ALL)], "");
+    let mut state = state_of(&file);
+    let revoke = |user: &str| Rotation::Revoke { user: user.into() };
+    for rotation in [revoke("kube-admin"), Rotation::Ca] {
+        state.begin(&rotation, &file, &SystemKeys, NOW).unwrap();
+    }
+    assert_eq!(state.administrator(), "kube-admin-2");
+    state.advance(&file, &SystemKeys, NOW).unwrap();
+    state.begin(&revoke("alice"), &file, &SystemKeys, NOW).unwrap();
+    state.advance(&file, &SystemKeys, NOW).unwrap();
+    assert_eq!(
+        (state.ca_rotation, Vec::from_iter(state.revoked_users.into_keys())),
+        (None, vec!["alice".to_owned()])
+    );
+}

@@ -14,9 +14,7 @@ pub fn holds(operator: &Host, control_plane: &Host) {
 
     assert_eq!(control_plane.api_status("", "/readyz"), "401");
     let handshake = |cipher: &str| {
-        control_plane
-            .try_sh(&format!("openssl s_client -connect 127.0.0.1:6443 -tls1_2 -cipher {cipher} </dev/null"))
-            .succeeded()
+        control_plane.api_status(&format!("--tls-max 1.2 --ciphers {cipher}"), "/readyz") != "000"
     };
     assert!(handshake("ECDHE-ECDSA-AES128-GCM-SHA256") && !handshake("ECDHE-ECDSA-AES128-SHA"));
     operator.try_kubectl(&format!("run root --image {WORKLOAD_IMAGE}")).exits(1).mentions("restricted");

@@ -29,7 +29,7 @@ pub fn run(args: &Args, session: &Session) -> Result<(), Failure> {
                 .remedy("Edit that file, or name another with --config."),
         ));
     }
-    let text = first_file(args);
+    let text = first_file(args, &session.events());
     let next = if args.addresses.is_empty() {
         "Fill in its hosts, and run `keelson check`."
     } else {
@@ -41,8 +41,8 @@ pub fn run(args: &Args, session: &Session) -> Result<(), Failure> {
     Ok(())
 }
 
-fn first_file(args: &Args) -> String {
-    let ssh = SshConfig::read(&Environment::of_process(), &Events::discard());
+fn first_file(args: &Args, events: &Events) -> String {
+    let ssh = SshConfig::read(&Environment::of_process(), events);
     let placeholder = ["<first-host>".to_owned()];
     let addresses = if args.addresses.is_empty() { &placeholder[..] } else { &args.addresses };
     let control_planes = if addresses.len() >= 3 { 3 } else { 1 };

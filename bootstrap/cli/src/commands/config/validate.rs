@@ -12,7 +12,7 @@ use crate::table::table;
 
 pub async fn run(versions: &[KubernetesVersion], session: &Session) -> Result<(), Failure> {
     let (Reading { cluster, nodes, mut findings, .. }, unreadable) = match session.read_config() {
-        Ok(bytes) => (with_ssh_users(keelson_spec::read(&bytes, versions)), Vec::new()),
+        Ok(bytes) => (with_ssh_users(keelson_spec::read(&bytes, versions), session), Vec::new()),
         Err(failure) => (Reading::default(), failure.findings),
     };
     findings.extend(unreadable);

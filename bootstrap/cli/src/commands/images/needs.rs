@@ -193,8 +193,10 @@ pub fn optional_cluster(session: &Session) -> Result<Option<Cluster>, Failure> {
     if session.config_path() == Path::new("cluster.yml") && !session.config_path().exists() {
         return Ok(None);
     }
-    let reading =
-        crate::commands::fleet::with_ssh_users(keelson_spec::read_leniently(&session.read_config()?));
+    let reading = crate::commands::fleet::with_ssh_users(
+        keelson_spec::read_leniently(&session.read_config()?),
+        session,
+    );
     let errors: Vec<_> = reading.findings.into_iter().filter(Finding::is_error).collect();
     reading.cluster.map(Some).ok_or_else(|| Failure::bad_input(errors))
 }

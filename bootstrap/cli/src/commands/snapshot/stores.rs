@@ -43,7 +43,7 @@ impl S3Flags {
     pub fn settings(&self, address: &Address, session: &Session) -> Result<S3Settings, Failure> {
         let Address::S3 { bucket, .. } = address else { return Ok(S3Settings::default()) };
         let cluster = session.read_config().ok().and_then(|file| {
-            crate::commands::fleet::with_ssh_users(keelson_spec::read_leniently(&file)).cluster
+            crate::commands::fleet::with_ssh_users(keelson_spec::read_leniently(&file), session).cluster
         });
         let s3 = cluster.and_then(|cluster| cluster.backup?.s3);
         let file = s3.filter(|s3| s3.bucket == *bucket).map(|s3| snapshots::s3_settings(&s3));

@@ -44,6 +44,7 @@ pub(super) fn for_apply(mut objects: Vec<Value>, is_namespace: bool) -> Tidied {
         let selecting: Vec<_> = selecting.map(|service| service["metadata"]["name"].clone()).collect();
         // Every namespace is given this one.
         objects.retain(|it| it["kind"] != "ConfigMap" || it["metadata"]["name"] != "kube-root-ca.crt");
+        objects.retain(|it| !is_untouched_default_account(it));
         objects.retain(|object| {
             let Some(maker) = maker_of(object, &present, &selecting) else { return true };
             left_out
@@ -106,6 +107,15 @@ fn remove(object: &mut Value, pointer: &str, fields: &[&str]) {
     if let Some(map) = object.pointer_mut(pointer).and_then(Value::as_object_mut) {
         map.retain(|field, _| !fields.contains(&field.as_str()));
     }
+}
+
+/// A new namespace gets one at once, and `kubectl apply` fails if that happens between its look and its write.
+fn is_untouched_default_account(object: &Value) -> bool {
+    let settings =
+        ["/imagePullSecrets", "/automountServiceAccountToken", "/metadata/labels", "/metadata/annotations"];
+    object["kind"] == "ServiceAccount"
+        && object["metadata"]["name"] == "default"
+        && settings.iter().all(|it| object.pointer(it).is_none())
 }
 
 #[cfg(test)]
