@@ -54,7 +54,7 @@ lint:
 	$(LAB) packages shellcheck
 	cargo fmt --check
 	cargo clippy $(EVERYTHING) --all-targets -- -D warnings
-	git grep -lE '^#!.*[/ ](ba)?sh$$|^# shellcheck shell=' -- .ci images tests/lab | xargs shellcheck -x
+	git grep -lE '^#!.*[/ ](ba)?sh$$|^# shellcheck shell=' -- .ci bootstrap images tests/lab | xargs shellcheck -x
 	"$$($(LAB) tools)/actionlint"
 	"$$($(LAB) tools)/cargo-deny" --locked check licenses sources
 

@@ -56,7 +56,7 @@ pub(crate) fn standing_node<H: Platform>(fleet: &Fleet<H>, given: &str) -> Resul
             Finding::error(Code::Usage, format!("the cluster has no node {}", given.escape_debug()))
                 .evidence(format!(
                     "it has {}",
-                    some_of(&Vec::from_iter(nodes().map(|node| node.name.clone())))
+                    some_of(nodes().map(|node| &node.name))
                 ))
                 .remedy("Name a node as `keelson status` does."),
         )
