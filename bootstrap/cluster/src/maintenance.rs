@@ -54,10 +54,7 @@ pub(crate) fn standing_node<H: Platform>(fleet: &Fleet<H>, given: &str) -> Resul
     found.map(|node| node.name.clone()).ok_or_else(|| {
         Failure::bad_input(
             Finding::error(Code::Usage, format!("the cluster has no node {}", given.escape_debug()))
-                .evidence(format!(
-                    "it has {}",
-                    some_of(nodes().map(|node| &node.name))
-                ))
+                .evidence(format!("it has {}", some_of(nodes().map(|node| &node.name))))
                 .remedy("Name a node as `keelson status` does."),
         )
     })

@@ -210,7 +210,14 @@ impl Api for SimulatedApi {
         let apply = |data: &mut Data| {
             data.objects.get_mut(&key(object)).into_iter().for_each(|it| merge(Rc::make_mut(it), patch))
         };
-        self.write(|| format!("patch {}", key(object)), |world, place| { world.store(place, apply); Ok(()) }).await
+        self.write(
+            || format!("patch {}", key(object)),
+            |world, place| {
+                world.store(place, apply);
+                Ok(())
+            },
+        )
+        .await
     }
 
     async fn delete_object(&self, object: Object<'_>) -> Result<(), ApiError> {
@@ -221,6 +228,13 @@ impl Api for SimulatedApi {
             data.has_access &= object.name != ADMINS;
             data.objects.remove(&key(object));
         };
-        self.write(|| format!("delete {}", key(object)), |world, place| { world.store(place, delete); Ok(()) }).await
+        self.write(
+            || format!("delete {}", key(object)),
+            |world, place| {
+                world.store(place, delete);
+                Ok(())
+            },
+        )
+        .await
     }
 }
