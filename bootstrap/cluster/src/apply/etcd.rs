@@ -74,6 +74,16 @@ impl<H: Platform> Run<'_, H> {
         joined
     }
 
+    /// Before a node's member stops. It only spares the others an election, so a failure does not matter.
+    pub(super) async fn hand_over_leadership(&self, node: &str, members: &[EtcdMember], leader: Option<u64>) {
+        let leads = members.iter().any(|member| member.is_on(node) && Some(member.id) == leader);
+        let successor =
+            members.iter().find(|member| member.healthy && !member.learner && !member.is_on(node));
+        if let Some((own, successor)) = self.fleet.etcd_on(node).zip(successor).filter(|_| leads) {
+            let _ = own.move_leader(successor.id).await;
+        }
+    }
+
     async fn bring_up_learner(&self, machine: &Machine<H>, id: u64, url: &str) -> Result<(), Finding> {
         let node = machine.name();
         let members = self.members(node).await?;

@@ -3,7 +3,6 @@
 use std::time::Duration;
 
 use keelson_core::{Finding, Progress};
-use keelson_etcd::Calls;
 use keelson_plan::{Component, MaintenanceStep, quorum};
 
 use super::Run;
@@ -53,14 +52,7 @@ impl<H: Platform> Run<'_, H> {
         self.check_another_api_server(node).await?;
         let members = self.members(node).await?;
         quorum::may_go_down(&members, node)?;
-        let leader = etcd::view(self.fleet).await.leader;
-        let leads = members.iter().any(|member| member.is_on(node) && Some(member.id) == leader);
-        let successor =
-            members.iter().find(|member| member.healthy && !member.learner && !member.is_on(node));
-        if let Some((own, successor)) = self.fleet.etcd_on(node).zip(successor).filter(|_| leads) {
-            // It only spares the others an election, so a failure does not matter.
-            let _ = own.move_leader(successor.id).await;
-        }
+        self.hand_over_leadership(node, &members, etcd::view(self.fleet).await.leader).await;
         Ok(())
     }
 

@@ -83,13 +83,7 @@ impl<H: Platform> Run<'_, H> {
         let members = self.members(machine.name()).await?;
         let Some(own) = members.iter().find(|member| member.is_on(machine.name())) else { return Ok(false) };
         quorum::may_restart(&members, &own.peer_url).map_err(|risk| risk.host(machine.name()))?;
-        let successor = members.iter().find(|member| member.healthy && member.id != own.id);
-        if let Some((leader, successor)) =
-            self.fleet.etcd_on(machine.name()).zip(successor).filter(|_| view.leader == Some(own.id))
-        {
-            // It only spares the others an election, so a failure does not matter.
-            let _ = leader.move_leader(successor.id).await;
-        }
+        self.hand_over_leadership(machine.name(), &members, view.leader).await;
         Ok(true)
     }
 
