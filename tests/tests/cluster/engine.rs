@@ -87,7 +87,11 @@ fn drift_and_damage_are_named_and_have_a_way_out() {
 
     lab.check("a deleted Node comes back as its kubelet would register it", || {
         let registration = "get node node2 -o jsonpath='{.metadata.labels} {.spec.podCIDR} {.spec.taints}'";
-        let before = a.kubectl(registration);
+        // The node controller lifts its own taint some seconds after a node is Ready.
+        let before = eventually("only the file's taints are left", 30, || {
+            let seen = a.kubectl(registration);
+            if seen.contains("node.kubernetes.io/not-ready") { Err(seen) } else { Ok(seen) }
+        });
         a.kubectl("delete node node2");
         a.keelson("up").exits(0);
         eventually("it is as before", 30, || a.try_kubectl(registration).printed(&before));
