@@ -24,8 +24,8 @@ use keelson_core::{Code, Finding};
 pub use bundle::Bundle;
 pub use create::{Created, Recipe, Sources, create};
 pub use deliver::{
-    Delivered, Digests, KEPT_REPORT, Kept, KeptReport, Library, Stored, Target, Wanted, await_kept, receive,
-    stored,
+    Delivered, Digests, KEPT_REPORT, Kept, KeptReport, Library, Stored, Target, Wanted, await_kept,
+    fetch_blobs, offer_blobs, receive, stored,
 };
 pub use digest::Digest;
 pub use inventory::{ImageRecord, Inventory};

@@ -10,13 +10,14 @@ use keelson_spec::Registry;
 use tokio::sync::Semaphore;
 
 use super::pull::Puller;
+use super::relay::Relay;
 use super::send::{Meter, Origin, Parcel, Unsent, send};
 use super::source::{Need, Source, sources};
 use super::stores::{Listing, Stores};
 use super::{Delivered, Digests, Target, Wanted, lacking, read_index};
 use crate::bundle::{Bundle, damaged};
 use crate::engine::{self, Link, Reads};
-use crate::image::Image;
+use crate::image::{Image, distinct};
 use crate::parse_name;
 
 /// Each holds a few megabytes, and the appliance's memory must not grow with the cluster.
@@ -31,6 +32,7 @@ pub struct Library(Arc<Shelves>);
 struct Shelves {
     bundles: Vec<Bundle>,
     puller: Puller,
+    relay: Relay,
     sending: Semaphore,
     seeding: Semaphore,
 }
@@ -49,7 +51,8 @@ impl Library {
     /// Where several bundles have a name, the first counts.
     pub fn new(bundles: Vec<Bundle>, registries: &[Registry], events: &Events) -> Self {
         let (sending, seeding) = (Semaphore::new(HOSTS_AT_ONCE), Semaphore::new(SEEDS_AT_ONCE));
-        Self(Arc::new(Shelves { bundles, puller: Puller::new(registries, events), sending, seeding }))
+        let (puller, relay) = (Puller::new(registries, events), Relay::default());
+        Self(Arc::new(Shelves { bundles, puller, relay, sending, seeding }))
     }
 
     pub fn bundles(&self) -> &[Bundle] {
@@ -159,7 +162,8 @@ impl Library {
         sent.map(drop).map_err(|unsent| unsent.finding)
     }
 
-    /// Gives the host these images, sending only the blobs that its store lacks or has damaged.
+    /// Gives the host these images, sending only the blobs that its store lacks or has damaged. What no bundle has
+    /// is looked for on `peers`.
     pub async fn deliver(
         &self,
         target: &Target<'_>,
@@ -173,9 +177,8 @@ impl Library {
         }
         let (receiver, events) = (target.host.name(), events.on(target.host.name()));
         let index = read_index(target.host, target.probe, target.data_dir).await?;
-        let needs_peers = !wanted.docker.iter().chain(&wanted.pods).all(|name| self.has(name));
-        let peers: Vec<_> =
-            peers.iter().filter(|peer| needs_peers && peer.host.name() != receiver).copied().collect();
+
+        let peers: Vec<_> = peers.iter().filter(|peer| peer.host.name() != receiver).copied().collect();
         let mut stores = Stores::read(&peers).await;
         stores.listings.push(Listing { host: *target, entries: index.by_name() });
 
@@ -202,6 +205,11 @@ impl Library {
             }
         }
 
+        if parcels.is_empty() {
+            return Ok(Delivered::default());
+        }
+        let blobs = distinct(parcels.iter().flat_map(|parcel| parcel.image.blobs()));
+        let place = Box::pin(self.0.relay.prefetch(target, &blobs, &events)).await;
         let _turn = self.0.sending.acquire().await;
         while !parcels.is_empty() {
             match send(target, &parcels, None, &events).await {
@@ -211,7 +219,12 @@ impl Library {
                         "has {count} image{} ({bytes} sent)",
                         if count == 1 { "" } else { "s" }
                     ));
-                    return Ok(delivered);
+                    let Delivered { blobs, bytes } = place.fetched;
+                    place.confirm();
+                    return Ok(Delivered {
+                        blobs: delivered.blobs + blobs,
+                        bytes: delivered.bytes.saturating_add(bytes),
+                    });
                 }
                 Err(Unsent { finding, parcel: None }) => return Err(finding),
                 Err(Unsent { finding, parcel: Some(position) }) => {

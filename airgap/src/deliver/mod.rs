@@ -6,12 +6,14 @@ mod kept;
 mod library;
 mod pull;
 mod receive;
+mod relay;
 mod send;
 mod source;
 mod stores;
 mod wire;
 
 use std::collections::BTreeMap;
+use std::net::Ipv4Addr;
 
 use keelson_core::{Code, Finding};
 use keelson_host::{Host, Probe};
@@ -21,6 +23,7 @@ use serde::Serialize;
 pub use self::kept::{KEPT_REPORT, Kept, KeptReport, await_kept};
 pub use self::library::Library;
 pub use self::receive::receive;
+pub use self::relay::{fetch_blobs, offer_blobs};
 use crate::oci::{Descriptor, Index};
 use crate::{engine, parse_name, store};
 
@@ -45,6 +48,8 @@ impl Wanted {
 pub struct Target<'a> {
     pub host: &'a Host,
     pub probe: &'a Probe,
+    /// Where the other hosts reach it.
+    pub address: Option<Ipv4Addr>,
     pub data_dir: &'a str,
     /// As the host itself sees it.
     pub docker_socket: &'a str,

@@ -7,7 +7,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow};
-use futures::TryStreamExt;
+use futures::StreamExt;
 use keelson_core::cause_chain;
 use kube::config::{KubeConfigOptions, Kubeconfig};
 use kube::runtime::watcher::{self, Event};
@@ -17,6 +17,9 @@ use tokio::sync::watch;
 use tokio::time::{Instant, sleep};
 
 use crate::trouble::Trouble;
+
+/// A watch that breaks twice within this is not resumed.
+const BETWEEN_BREAKS: Duration = Duration::from_secs(5);
 
 pub(crate) async fn config(kubeconfig: &Path) -> Result<Config> {
     // The parser's own message may quote the file, which holds a key.
@@ -33,6 +36,13 @@ pub(crate) async fn config(kubeconfig: &Path) -> Result<Config> {
 /// How soon to try the API again. `up` waits on the first answer, so there is no backoff for a while.
 pub(crate) fn retry_pause(failing_for: Duration) -> Duration {
     Duration::from_millis(if failing_for < Duration::from_secs(60) { 80 } else { 1000 })
+}
+
+/// The nodes lose the API together, and must not all list a large cluster's objects at the same moment.
+fn spread(objects: usize) -> Duration {
+    const FOR_EACH: Duration = Duration::from_micros(300);
+    const LONGEST: Duration = Duration::from_secs(10);
+    FOR_EACH.mul_f64(objects as f64).min(LONGEST).mul_f64(fastrand::f64())
 }
 
 /// The objects of one kind, each cut down to what the agent uses.
@@ -65,7 +75,7 @@ where
     tokio::spawn(async move {
         let (mut trouble, mut failing_since) = (Trouble::default(), Instant::now());
         loop {
-            // Any error starts over with a list: after a restore, the old position may lie in the future.
+            // This starts over with a list: after a restore, the old position may lie in the future.
             let why = match list_and_watch(api.clone(), &cache, &mut trouble).await {
                 Ok(()) => "the watch ended".to_owned(),
                 Err(
@@ -80,7 +90,8 @@ where
                 failing_since = Instant::now();
             }
             cache.send_if_modified(|cache| std::mem::replace(&mut cache.stale, why.clone()) != why);
-            sleep(retry_pause(failing_since.elapsed())).await;
+            let objects = cache.borrow().objects.len();
+            sleep(retry_pause(failing_since.elapsed()) + spread(objects)).await;
         }
     });
     watched
@@ -101,8 +112,15 @@ where
     };
     let mut events = std::pin::pin!(watcher::watcher(api, watcher::Config::default()));
     let mut listed = BTreeMap::new();
-    while let Some(event) = events.try_next().await? {
-        match event {
+    let mut last_break: Option<Instant> = None;
+    while let Some(event) = events.next().await {
+        // When one API server goes, another takes the watch over where it was. If none does, that is an error too.
+        let is_first_break = last_break.is_none_or(|at| at.elapsed() > BETWEEN_BREAKS);
+        if matches!(event, Err(watcher::Error::WatchFailed(_))) && is_first_break {
+            last_break = Some(Instant::now());
+            continue;
+        }
+        match event? {
             Event::Init => listed.clear(),
             Event::InitApply(object) => {
                 listed.insert(key(&object), Arc::new(T::from(object)));

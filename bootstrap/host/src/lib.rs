@@ -4,6 +4,7 @@ mod attached;
 mod dialer;
 mod engine;
 mod host;
+pub mod open_files;
 mod probe;
 mod ssh;
 mod transport;

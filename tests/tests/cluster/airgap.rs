@@ -1,6 +1,7 @@
 //! A site with no network: a bundle made beside a registry, and a cluster that outlives both.
 
 mod operator;
+mod relay;
 mod tampering;
 
 use std::process::Command;

@@ -1,5 +1,6 @@
 //! Links, addresses, routes and neighbours of the calling thread's network namespace, as plain values.
 
+use std::collections::BTreeSet;
 use std::net::{IpAddr, Ipv4Addr};
 
 use anyhow::{Context, Result};
@@ -34,7 +35,7 @@ pub(crate) struct Link {
     pub addresses: Vec<Ipv4Net>,
 }
 
-#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) struct Route {
     pub to: Ipv4Net,
     pub via: Option<Ipv4Addr>,
@@ -202,11 +203,12 @@ impl Netlink {
         let neighbours = self.0.neighbours();
         let request = neighbours.get().set_address_family(family);
         let found: Vec<_> = request.execute().try_collect().await.context(failure.clone())?;
-        let mut missing = wanted.to_vec();
+        let wanted: BTreeSet<_> = wanted.iter().copied().collect();
+        let mut missing = wanted.clone();
         for entry in found.into_iter().filter(|entry| entry.header.ifindex == link.index) {
             let permanent = u16::from(entry.header.state) & u16::from(NeighbourState::Permanent) != 0;
             match read_neighbour(&entry.attributes).filter(|_| permanent) {
-                Some(neighbour) if wanted.contains(&neighbour) => missing.retain(|other| *other != neighbour),
+                Some(neighbour) if wanted.contains(&neighbour) => drop(missing.remove(&neighbour)),
                 Some(_) => neighbours.del(entry).execute().await.context(failure.clone())?,
                 None => {}
             }

@@ -1,5 +1,6 @@
 //! Makes the host's links and routes match the topology. Every step looks first, so it also repairs.
 
+use std::collections::BTreeSet;
 use std::path::Path;
 use std::sync::Arc;
 
@@ -164,16 +165,15 @@ impl Wiring {
 
     /// Makes `wanted` our only routes, and gives those that the kernel refused.
     async fn set_routes(&self, wanted: &[Route]) -> Result<Vec<(Ipv4Net, String)>> {
-        let is = |found: &Route, wanted: &Route| {
-            *found == Route { ours: true, link: wanted.link.or(found.link), ..*wanted }
-        };
-        let found = self.netlink.routes().await?;
-        for route in found.iter().filter(|route| route.ours && !wanted.iter().any(|wanted| is(route, wanted)))
-        {
+        // A route that names no link is met by one on whichever link the kernel chose.
+        let meets = |found: &Route| [*found, Route { link: None, ..*found }];
+        let wanted: BTreeSet<_> = wanted.iter().map(|route| Route { ours: true, ..*route }).collect();
+        let found: Vec<_> = self.netlink.routes().await?.into_iter().filter(|route| route.ours).collect();
+        for route in found.iter().filter(|route| !meets(route).iter().any(|it| wanted.contains(it))) {
             self.netlink.delete_route(route).await?;
         }
         let mut refused = Vec::new();
-        for route in wanted.iter().filter(|wanted| !found.iter().any(|route| is(route, wanted))) {
+        for route in wanted.difference(&found.iter().flat_map(meets).collect()) {
             if let Err(error) = self.netlink.add_route(route).await {
                 refused.push((route.to, cause_chain(&*error)));
             }

@@ -32,6 +32,10 @@ use crate::trouble::Trouble;
 const LOOK_EVERY: Duration = Duration::from_millis(20);
 /// File times are coarse, and a file is written a moment after its directory changes.
 const FILE_TIME_SLACK: Duration = Duration::from_millis(50);
+/// In a large cluster some pod is always changing. After an update, such changes gather for so many times as long as it
+/// took, but not beyond the longest rest. The node's own new pods, and policies, do not wait.
+const REST_PER_WORK: u32 = 9;
+const LONGEST_REST: Duration = Duration::from_secs(1);
 /// A watch that is merely moving to another server is not worth a finding.
 const STALE_GRACE: Duration = Duration::from_secs(15);
 
@@ -75,10 +79,12 @@ impl Watches {
         }
     }
 
+    fn policies_changed(&self) -> bool {
+        matches!(self.policies.has_changed(), Ok(true)) || matches!(self.namespaces.has_changed(), Ok(true))
+    }
+
     fn changed(&self) -> bool {
-        [self.policies.has_changed(), self.pods.has_changed(), self.namespaces.has_changed()]
-            .iter()
-            .any(|changed| matches!(changed, Ok(true)))
+        self.policies_changed() || matches!(self.pods.has_changed(), Ok(true))
     }
 
     /// All or nothing: a pod must not be judged by older policies than itself.
@@ -132,7 +138,7 @@ impl Enforcer {
             return self.stand_down().await;
         }
         let (mut watches, mut trouble) = (None, Trouble::default());
-        let (mut repaired, mut surveyed) = (Instant::now(), SystemTime::now());
+        let (mut repaired, mut rested, mut surveyed) = (Instant::now(), Instant::now(), SystemTime::now());
         let (mut stale, mut kernel_error) = (None, self.status.borrow().error.clone());
         loop {
             sleep(LOOK_EVERY).await;
@@ -140,12 +146,17 @@ impl Enforcer {
             if watches.is_none() && nodes.borrow().stale.is_none() {
                 watches = Some(Watches::start(&client));
             }
-            let changed = watches.as_mut().filter(|watches| watches.changed()).map(Watches::current);
             let due = flushes.happened() || repaired.elapsed() >= REPAIR_EVERY;
-            let moved = matches!(network.has_changed(), Ok(true));
-            if !(changed.is_some() || due || moved || self.leases.touched_since(surveyed - FILE_TIME_SLACK)) {
+            let moved = matches!(network.has_changed(), Ok(true))
+                || self.leases.touched_since(surveyed - FILE_TIME_SLACK);
+            let has_news = |watches: &Watches| {
+                watches.policies_changed() || (watches.changed() && Instant::now() >= rested)
+            };
+            if !(due || moved || watches.as_ref().is_some_and(has_news)) {
                 continue;
             }
+            let began = Instant::now();
+            let changed = watches.as_mut().filter(|watches| watches.changed()).map(Watches::current);
             let mut waiting = self.status.borrow().waiting.clone();
             match changed {
                 Some(Ok(objects)) => (self.objects, stale, waiting) = (Some(objects), None, None),
@@ -163,6 +174,7 @@ impl Enforcer {
             } else {
                 self.update(topology.as_ref()).await
             };
+            rested = Instant::now() + (began.elapsed() * REST_PER_WORK).min(LONGEST_REST);
             kernel_error = outcome.err().map(|error| cause_chain(&*error));
             let outdated = stale.as_ref().filter(|(since, _)| since.elapsed() > STALE_GRACE);
             let outdated =

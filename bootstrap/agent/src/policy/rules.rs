@@ -41,12 +41,15 @@ pub fn table(objects: &Objects, local: &Local) -> Table {
     let cluster = Cluster::new(objects, local);
     let is_local = |address: &Ipv4Addr| local.range.is_some_and(|range| range.contains(address));
     let own: Vec<_> = cluster.endpoints().filter(|(address, _)| is_local(address)).collect();
+    let inhabited: BTreeSet<_> = own.iter().map(|(_, pod)| &pod.namespace).collect();
+    let policies: Vec<_> =
+        objects.policies.iter().filter(|policy| inhabited.contains(&policy.namespace)).collect();
     let mut table = Table::default();
     for direction in [Direction::Egress, Direction::Ingress] {
         let mut open: BTreeSet<_> = own.iter().map(|(address, _)| *address).collect();
         open.extend(local.canaries.iter().copied().filter(is_local));
         let mut allowed = Vec::new();
-        for policy in &objects.policies {
+        for policy in &policies {
             let Some(rules) = rules_of(policy, direction) else { continue };
             let governs = |pod: &Pod| {
                 pod.namespace == policy.namespace && selects(policy.spec.pod_selector.as_ref(), &pod.labels)
@@ -98,6 +101,7 @@ fn rules_of(policy: &Policy, direction: Direction) -> Option<Vec<Rule<'_>>> {
 }
 
 struct Cluster<'a> {
+    owners: BTreeMap<Ipv4Addr, &'a Pod>,
     pods_by_namespace: BTreeMap<&'a str, Vec<Endpoint<'a>>>,
     namespaces: Vec<(&'a str, &'a Labels)>,
 }
@@ -125,16 +129,21 @@ impl<'a> Cluster<'a> {
             local.attached.iter().filter_map(|(address, uid)| Some((*address, *by_uid.get(uid.as_str())?))),
         );
         let mut pods_by_namespace: BTreeMap<_, Vec<_>> = BTreeMap::new();
-        for (address, pod) in owners {
+        for (&address, &pod) in &owners {
             pods_by_namespace.entry(pod.namespace.as_str()).or_default().push((address, pod));
         }
         let namespaces =
             objects.namespaces.iter().map(|namespace| (namespace.name.as_str(), &namespace.labels));
-        Self { pods_by_namespace, namespaces: namespaces.collect() }
+        Self { owners, pods_by_namespace, namespaces: namespaces.collect() }
     }
 
     fn endpoints(&self) -> impl Iterator<Item = Endpoint<'a>> {
         self.pods_by_namespace.values().flatten().copied()
+    }
+
+    fn within(&self, spans: &Spans) -> impl Iterator<Item = Endpoint<'a>> {
+        let ranges = spans.iter().map(|(first, last)| Ipv4Addr::from_bits(first)..=Ipv4Addr::from_bits(last));
+        ranges.flat_map(|range| self.owners.range(range)).map(|(address, pod)| (*address, *pod))
     }
 
     fn allow(
@@ -147,12 +156,10 @@ impl<'a> Cluster<'a> {
         let peers: Option<Spans> =
             (!peers.is_empty()).then(|| peers.iter().flat_map(|peer| self.addresses(policy, peer)).collect());
         // A port's name means what the receiving pod says it does.
-        let receivers = || match direction {
-            Direction::Ingress => selected.to_vec(),
-            Direction::Egress => self
-                .endpoints()
-                .filter(|(address, _)| peers.as_ref().is_none_or(|peers| peers.contains(*address)))
-                .collect(),
+        let receivers = || match (direction, &peers) {
+            (Direction::Ingress, _) => selected.to_vec(),
+            (Direction::Egress, None) => self.endpoints().collect(),
+            (Direction::Egress, Some(peers)) => self.within(peers).collect(),
         };
         let pods: Spans = selected.iter().map(|(address, _)| *address).collect();
         let why = format!("{}/{}", policy.namespace, policy.name);

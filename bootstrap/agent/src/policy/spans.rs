@@ -45,11 +45,6 @@ impl Spans {
         self.0.iter().copied()
     }
 
-    pub(super) fn contains(&self, address: Ipv4Addr) -> bool {
-        let address = address.to_bits();
-        self.0.get(self.0.partition_point(|span| span.1 < address)).is_some_and(|span| span.0 <= address)
-    }
-
     /// As the elements of a set, with each number shown by `show`.
     pub(super) fn elements<T: std::fmt::Display>(&self, show: fn(u32) -> T) -> Vec<String> {
         let element = |(first, last)| {

@@ -227,6 +227,12 @@ impl Server {
             Request::Filtering { flows } => plain(firewall::judge(&flows)?),
             Request::Label { path } => plain(selinux::label(checked(&path)?)?),
             Request::Denied { accesses } => plain(selinux::denied(accesses)?),
+            Request::OfferBlobs { data_dir, address } => {
+                plain(keelson_airgap::offer_blobs(checked(&data_dir)?, address, body)?)
+            }
+            Request::FetchBlobs { data_dir, from, offer, limit } => {
+                plain(keelson_airgap::fetch_blobs(checked(&data_dir)?, from, &offer, body, limit)?)
+            }
             Request::ReceiveImages { data_dir, docker_socket } => {
                 let data_dir = checked(&data_dir)?.to_owned();
                 plain(inlet::open(move |stream| {

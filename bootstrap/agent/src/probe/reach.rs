@@ -16,6 +16,8 @@ const SMALL: u32 = 576;
 const RESEND: Duration = Duration::from_millis(100);
 /// With small packets answered, this many lost large ones are not chance.
 const LARGE_TRIES: u32 = 6;
+/// Each takes a thread and a socket, and a container may be allowed only 1,024 open files.
+const AT_ONCE: usize = 500;
 
 pub struct Datagram {
     pub tag: u32,
@@ -41,6 +43,10 @@ impl Datagram {
 }
 
 pub fn all(targets: &[Target], limit: Duration) -> Vec<Outcome> {
+    targets.chunks(AT_ONCE).flat_map(|targets| together(targets, limit)).collect()
+}
+
+fn together(targets: &[Target], limit: Duration) -> Vec<Outcome> {
     thread::scope(|scope| {
         let tries: Vec<_> = targets.iter().map(|target| scope.spawn(move || one(*target, limit))).collect();
         tries.into_iter().map(|attempt| attempt.join().unwrap_or(Outcome::Dropped)).collect()

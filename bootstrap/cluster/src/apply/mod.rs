@@ -10,6 +10,7 @@ mod maintenance;
 mod nodes;
 mod replace;
 mod resolved;
+mod schedule;
 mod secrets;
 mod start;
 mod state;
@@ -24,10 +25,11 @@ use keelson_addons::Gate;
 use keelson_core::{Code, Events, Failure, Finding, Progress, Wait};
 use keelson_plan::goals::{AddonScope, DoneStep, FailedStep, Round};
 use keelson_plan::state::{Adoption, Recorded};
-use keelson_plan::{Component, Container, State, Step, Task, VersionChange, Wanted};
+use keelson_plan::{Component, Container, State, Step, VersionChange, Wanted};
 pub(crate) use swap::STAGED;
 use tokio::time::Instant;
 
+use self::schedule::Schedule;
 use crate::health::waiting;
 use crate::hosts::{AddonRun, Api, ApiError, ApiOf, Platform};
 use crate::{Fleet, HOSTS_AT_ONCE};
@@ -56,28 +58,6 @@ pub(crate) struct Outcome {
     pub recorded: Recorded,
 }
 
-#[derive(Debug, Clone, Copy, PartialEq)]
-enum TaskState {
-    Waiting,
-    Running,
-    Done,
-    /// It failed, or something that it waits for did.
-    Lost,
-}
-
-/// What becomes of a waiting task, given the others.
-fn next_state(task: &Task, states: &[TaskState]) -> TaskState {
-    let is = |state: TaskState| move |id: &usize| states[*id] == state;
-    let (all, any) = (&task.after, &task.after_any);
-    if all.iter().any(is(TaskState::Lost)) || (!any.is_empty() && any.iter().all(is(TaskState::Lost))) {
-        TaskState::Lost
-    } else if all.iter().all(is(TaskState::Done)) && (any.is_empty() || any.iter().any(is(TaskState::Done))) {
-        TaskState::Running
-    } else {
-        TaskState::Waiting
-    }
-}
-
 impl<'a, H: Platform> Run<'a, H> {
     pub fn new(
         fleet: &'a Fleet<H>,
@@ -100,26 +80,29 @@ impl<'a, H: Platform> Run<'a, H> {
     }
 
     pub async fn apply(&self) -> Outcome {
-        let (tasks, round_began) = (&self.round.plan.tasks, Instant::now());
-        let mut states = vec![TaskState::Waiting; tasks.len()];
+        let (mut schedule, round_began) = (Schedule::new(&self.round.plan.tasks), Instant::now());
+        let kubelets =
+            schedule.tasks_where(|step| matches!(step, Step::Start { component: Component::Kubelet, .. }));
+        let first_server = schedule.tasks_where(|step| {
+            matches!(step, Step::Start { component: Component::ApiServer, .. })
+                && step.node() == self.first_api_server()
+        });
         let (mut running, mut done, mut failed) = (FuturesUnordered::new(), Vec::new(), Vec::new());
         loop {
-            // Tasks wait only for earlier ones, so one pass settles all that can be.
-            for (id, task) in tasks.iter().enumerate() {
-                if states[id] == TaskState::Waiting && running.len() < HOSTS_AT_ONCE {
-                    states[id] = next_state(task, &states);
-                    match (&task.step, states[id]) {
-                        (Some(step), TaskState::Running) => running.push(async move {
-                            (id, step, round_began.elapsed(), Box::pin(self.step(step)).await)
-                        }),
-                        (None, TaskState::Running) => states[id] = TaskState::Done,
-                        _ => {}
-                    }
-                }
+            while running.len() < HOSTS_AT_ONCE
+                && let Some((id, step)) = schedule.start_next()
+            {
+                running
+                    .push(async move { (id, step, round_began.elapsed(), Box::pin(self.step(step)).await) });
             }
-            self.open_gates(&states);
+            if schedule.have_ended(&kubelets) {
+                self.joined.open();
+            }
+            if schedule.have_ended(&first_server) {
+                self.end_head_start(Ok(()));
+            }
             let Some((id, step, began, outcome)) = running.next().await else { break };
-            states[id] = if outcome.is_ok() { TaskState::Done } else { TaskState::Lost };
+            schedule.end(id, outcome.is_ok());
             match outcome {
                 Ok(()) => {
                     self.fleet.events.step(format!("{step}: done"));
@@ -136,24 +119,6 @@ impl<'a, H: Platform> Run<'a, H> {
         let mut failed = Box::pin(self.without_resolved(failed)).await;
         Box::pin(self.name_lost_quorum(&mut failed)).await;
         Outcome { done, failed, recorded: self.recorded.take() }
-    }
-
-    /// Lets go what waits for starts that have all ended, one way or another.
-    fn open_gates(&self, states: &[TaskState]) {
-        let mut starts =
-            self.round.plan.tasks.iter().zip(states).filter_map(|(task, state)| match (&task.step, state) {
-                (Some(Step::Start { node, component }), TaskState::Waiting | TaskState::Running) => {
-                    Some((node.as_str(), *component))
-                }
-                _ => None,
-            });
-        if !starts.clone().any(|(_, component)| component == Component::Kubelet) {
-            self.joined.open();
-        }
-        let first = self.first_api_server();
-        if !starts.any(|(node, component)| component == Component::ApiServer && Some(node) == first) {
-            self.end_head_start(Ok(()));
-        }
     }
 
     /// Each is boxed, since together they would not fit a thread's stack.

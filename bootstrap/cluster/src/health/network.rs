@@ -1,6 +1,7 @@
 //! Whether pods reach each other, the API and DNS, from what a node's agent has just tried.
 
 use std::cell::OnceCell;
+use std::collections::BTreeSet;
 use std::time::Duration;
 
 use keelson_core::node::{AGENT_PORT, API_PORT, NetworkReport, Reach};
@@ -34,7 +35,7 @@ pub fn name_firewalls(findings: &mut [Finding], instructions: Option<&str>) {
 pub async fn await_working<H: Hosts>(
     fleet: &Fleet<H>,
     machine: &Machine<H>,
-    ready: &[&Machine<H>],
+    ready: &BTreeSet<&str>,
     dns: bool,
 ) -> Result<(), Finding> {
     let failing_since = OnceCell::new();
@@ -43,8 +44,7 @@ pub async fn await_working<H: Hosts>(
             Ok(report) => report,
             Err(reason) => return Progress::Pending(reason),
         };
-        let Some(finding) = judge(fleet, &report, |peer| ready.iter().any(|machine| machine.name() == peer))
-        else {
+        let Some(finding) = judge(fleet, &report, |peer| ready.contains(peer)) else {
             return Progress::Done(report);
         };
         let needs_watches = [Code::ClusterDnsFails, Code::ServiceRulesMissing, Code::ApiServiceUnreachable]

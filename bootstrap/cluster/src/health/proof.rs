@@ -67,9 +67,10 @@ async fn pods<H: Platform>(fleet: &Fleet<H>, addons: AddonScope) -> Result<Vec<F
     let mut findings: Vec<_> = checked.iter().filter_map(|(_, ready)| ready.clone().err()).collect();
     let ready: Vec<_> =
         checked.iter().filter(|(_, ready)| ready.is_ok()).map(|(machine, _)| *machine).collect();
+    let names = ready.iter().map(|machine| machine.name()).collect();
     let tries = ready
         .iter()
-        .map(|machine| network::await_working(fleet, machine, &ready, fleet.cluster.dns.built_in));
+        .map(|machine| network::await_working(fleet, machine, &names, fleet.cluster.dns.built_in));
     findings.extend(each(tries).await.into_iter().filter_map(Result::err));
     if findings.iter().any(network::may_be_firewall) {
         network::name_firewalls(&mut findings, H::firewall_instructions(fleet).await.as_deref());

@@ -87,14 +87,14 @@ async fn give(fleet: &Fleet, machine: &Machine, system: Option<&SystemImages>) -
     // What only a registry has is left to `up`. What the host has is offered too, so that damage is mended.
     names.docker.retain(|name| library.has(name));
     names.pods.retain(|name| library.has(name));
-    let sent = library.deliver(&target(machine), &names, &Digests::new(), &[], &fleet.events).await?;
+    let sent = library.deliver(&target(fleet, machine), &names, &Digests::new(), &[], &fleet.events).await?;
     Ok(Taken { node: machine.name().to_owned(), names, sent })
 }
 
 async fn finish(fleet: &Fleet, taken: Taken, prune: bool) -> Result<Loaded, Finding> {
     let Taken { node, names, sent } = taken;
     let machine = fleet.machine(&node)?;
-    let (library, own) = (&fleet.hosts.images.library, target(machine));
+    let (library, own) = (&fleet.hosts.images.library, target(fleet, machine));
     let all = [names.docker, names.pods.clone()].concat();
     if prune {
         let running =

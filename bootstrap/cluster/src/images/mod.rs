@@ -83,14 +83,18 @@ pub(crate) async fn missing(fleet: &Fleet, state: &State, machine: &Machine) -> 
 pub(crate) async fn deliver(fleet: &Fleet, state: &State, machine: &Machine) -> Result<(), Finding> {
     let record = Record::of(fleet, Some(state)).await?;
     let missing = lacking(fleet, state, machine, &record).await?;
-    let (own, peers) = (target(machine), targets(fleet));
+    let unbundled =
+        missing.docker.iter().chain(&missing.pods).filter(|name| !fleet.hosts.images.library.has(name));
+    let peers = record.likely_sources(fleet, unbundled).await;
+    let (own, peers) =
+        (target(fleet, machine), Vec::from_iter(peers.into_iter().map(|peer| target(fleet, peer))));
     fleet.hosts.images.library.deliver(&own, &missing, &record.digests, &peers, &fleet.events).await.map(drop)
 }
 
 async fn lacking(fleet: &Fleet, state: &State, machine: &Machine, record: &Record) -> Result<Names, Finding> {
     let mut names = for_node(&fleet.cluster, &machine.node, &state.images);
     names.pods.extend(record.supply(fleet).await?.at_hand);
-    fleet.hosts.images.library.missing(&target(machine), &names, &record.digests).await
+    fleet.hosts.images.library.missing(&target(fleet, machine), &names, &record.digests).await
 }
 
 /// Among a host's images. One of this release speaks this binary's protocol for certain.
@@ -121,13 +125,14 @@ fn for_node(cluster: &Cluster, node: &Node, system: &SystemImages) -> Names {
 }
 
 fn targets(fleet: &Fleet) -> Vec<Target<'_>> {
-    fleet.machines.values().map(target).collect()
+    fleet.machines.values().map(|machine| target(fleet, machine)).collect()
 }
 
-fn target(machine: &Machine) -> Target<'_> {
+fn target<'a>(fleet: &Fleet, machine: &'a Machine) -> Target<'a> {
     Target {
         host: &machine.host.connection,
         probe: &machine.host.probe,
+        address: fleet.addresses.get(machine.name()).copied(),
         data_dir: &machine.data_dir,
         docker_socket: &machine.node.docker_socket,
         holds_state: machine.holds_state(),

@@ -1,5 +1,6 @@
 //! What a run makes sure of when its hosts may be unable to pull anything.
 
+use std::collections::BTreeMap;
 use std::net::Ipv4Addr;
 
 use keelson_addons::{Addon, Certainty, FoundImage};
@@ -7,6 +8,7 @@ use keelson_core::{Code, Failure, Finding};
 use keelson_images::{Reference, same_image};
 use keelson_plan::State;
 use keelson_spec::Role;
+use kube::ResourceExt;
 
 use super::manifests::skipped_images;
 use super::record::Record;
@@ -46,7 +48,7 @@ pub(crate) async fn check(fleet: &Fleet, state: &State, addons: &[Addon]) -> Res
     let system = &state.images;
     let lacking = async |it: &Machine| {
         let names = for_node(&fleet.cluster, &it.node, system);
-        fleet.hosts.images.library.missing(&target(it), &names, &record.digests).await
+        fleet.hosts.images.library.missing(&target(fleet, it), &names, &record.digests).await
     };
     let lacking = all_ok(each(fleet.listed().map(lacking)).await)?;
     let pulled = on_nodes(fleet).await;
@@ -104,10 +106,10 @@ struct Pulled {
 /// One for each node of the file. Without an API nothing counts as pulled, which can only make the check stricter.
 async fn on_nodes(fleet: &Fleet) -> Vec<Pulled> {
     let nodes = async { fleet.ready_api().await.ok()?.nodes().await.ok() };
-    let nodes = nodes.await.unwrap_or_default();
+    let nodes: BTreeMap<_, _> = nodes.await.into_iter().flatten().map(|it| (it.name_any(), it)).collect();
     let mut pulled = Vec::new();
     for node in &fleet.cluster.nodes {
-        let own = nodes.iter().filter(|it| it.metadata.name.as_ref() == Some(&node.name));
+        let own = nodes.get(&node.name).into_iter();
         let images = own.flat_map(|it| it.status.iter().flat_map(|status| status.images.iter().flatten()));
         pulled.push(Pulled {
             holds_state: fleet.machines.get(&node.name).is_some_and(|machine| machine.holds_state()),
@@ -140,8 +142,9 @@ pub(crate) async fn await_applications(
     if names.is_empty() {
         return Vec::new();
     }
-    let imported =
-        async |it: &Machine| keelson_airgap::await_kept(&target(it), &names, &fleet.events).await.err();
+    let imported = async |it: &Machine| {
+        keelson_airgap::await_kept(&target(fleet, it), &names, &fleet.events).await.err()
+    };
     each(fleet.listed().map(imported)).await.into_iter().flatten().collect()
 }
 

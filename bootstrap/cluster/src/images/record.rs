@@ -18,6 +18,7 @@ use crate::{Fleet, Machine, each};
 type Listing = BTreeMap<String, Stored>;
 
 pub(super) struct HostStore {
+    node: String,
     holds_state: bool,
     listing: Result<Listing, Finding>,
 }
@@ -132,6 +133,28 @@ impl Record {
         Ok(supply)
     }
 
+    /// The hosts whose stores are worth reading for these images: all that hold the state, and a few workers for each.
+    pub async fn likely_sources<'a>(
+        &self,
+        fleet: &'a Fleet,
+        names: impl Iterator<Item = &String>,
+    ) -> Vec<&'a Machine> {
+        const WORKERS_FOR_EACH: usize = 3;
+        let mut nodes = BTreeSet::new();
+        for name in canonical(names) {
+            let lists_it = |store: &&HostStore| {
+                let stored = store.listing.as_ref().ok().and_then(|listing| listing.get(&name));
+                stored.is_some_and(|stored| {
+                    self.digests.get(&name).is_none_or(|digest| *digest == stored.digest)
+                })
+            };
+            let workers = stores(fleet).await.iter().filter(|store| !store.holds_state).filter(lists_it);
+            nodes.extend(workers.take(WORKERS_FOR_EACH).map(|store| store.node.as_str()));
+            nodes.extend(fleet.holders().map(Machine::name));
+        }
+        nodes.into_iter().filter_map(|node| fleet.machines.get(node)).collect()
+    }
+
     /// Whether some store may give the image. While a host with the state cannot be read, no is not known.
     fn is_stored(&self, name: &str, stores: &[HostStore]) -> Result<bool, Finding> {
         let may_give = |store: &HostStore| {
@@ -155,8 +178,9 @@ fn canonical<'a>(names: impl Iterator<Item = &'a String>) -> BTreeSet<String> {
 
 async fn stores(fleet: &Fleet) -> &[HostStore] {
     let read = async |machine: &Machine| HostStore {
+        node: machine.name().to_owned(),
         holds_state: machine.holds_state(),
-        listing: keelson_airgap::stored(&target(machine)).await,
+        listing: keelson_airgap::stored(&target(fleet, machine)).await,
     };
     fleet.hosts.images.stores.get_or_init(|| Box::pin(each(fleet.machines.values().map(read)))).await
 }
@@ -200,11 +224,19 @@ mod tests {
             let is_application = name.starts_with("app");
             (name, Stored { digest, is_application })
         };
-        HostStore { holds_state, listing: Ok(map(pairs).into_iter().map(listed).collect()) }
+        HostStore {
+            node: String::new(),
+            holds_state,
+            listing: Ok(map(pairs).into_iter().map(listed).collect()),
+        }
     }
 
     fn unreadable(holds_state: bool) -> HostStore {
-        HostStore { holds_state, listing: Err(Finding::error(Code::ImageStoreUnreadable, "damaged")) }
+        HostStore {
+            node: String::new(),
+            holds_state,
+            listing: Err(Finding::error(Code::ImageStoreUnreadable, "damaged")),
+        }
     }
 
     #[test]

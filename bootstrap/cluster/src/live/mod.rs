@@ -58,6 +58,7 @@ impl Live {
         bundles: Vec<Bundle>,
         events: &Events,
     ) -> Result<Self, Failure> {
+        keelson_host::open_files::make_room_for(cluster.nodes.len())?;
         Ok(Self {
             path,
             images: Images::new(bundles, &cluster.registries, events).map_err(Failure::bad_input)?,

@@ -21,7 +21,7 @@ use std::collections::BTreeSet;
 use std::net::Ipv4Addr;
 
 pub(crate) use firewall::instructions_for_all as firewall_instructions;
-use futures::future::join_all;
+use futures::{StreamExt, stream};
 use keelson_core::{Events, Failure, Finding};
 use keelson_host::{Facts, Host, Probe};
 use keelson_images::KubernetesVersion;
@@ -33,7 +33,7 @@ use survey::Survey;
 
 use crate::fleet::RKE_LABEL;
 use crate::hosts::Host as _;
-use crate::{Fleet, Machine, all_ok, each};
+use crate::{Fleet, HOSTS_AT_ONCE, Machine, all_ok, each};
 
 /// A host that answered.
 #[derive(Debug, Clone)]
@@ -113,8 +113,9 @@ pub(crate) async fn run(cluster: &Cluster, hosts: &[Subject], depth: Depth, even
     let paths = paths::needed(cluster, &surveys, depth);
     let measuring = surveys.iter_mut().zip(hosts);
     let measuring = measuring.map(|(survey, subject)| survey.measure(cluster, subject, hosts, depth));
+    let measuring = stream::iter(measuring).buffered(HOSTS_AT_ONCE).collect::<Vec<_>>();
     let (measured, (tried, lost), of_addresses) = tokio::join!(
-        join_all(measuring),
+        measuring,
         paths::try_all(hosts, paths),
         Box::pin(virtual_addresses::check(cluster, hosts))
     );

@@ -222,6 +222,9 @@ codes! {
         SshConnectionLost = "ssh-connection-lost",
             "The host closed the connection or stopped answering during the run.",
             "Check the host, and run the command again.";
+        OpenFilesLimit = "open-files-limit",
+            "keelson may open too few files to keep a connection to every host.",
+            "Raise the hard limit, with `--ulimit nofile` or `ulimit -Hn`.";
         DockerSocketMissing = "docker-socket-missing",
             "This host's Docker socket is not where keelson runs.",
             "Mount it with `-v`, or start Docker.";

@@ -19,7 +19,9 @@ pub use forward::Forward;
 use futures::StreamExt;
 pub use inlet::Inlet;
 use keelson_core::Finding;
-use protocol::{Disk, Entry, Facts, Filtering, Flow, FsyncLatency, Lock, Outcome, Port, Request, Target};
+use protocol::{
+    Disk, Entry, Facts, Filtering, Flow, FsyncLatency, Lock, Offer, Outcome, Port, Request, Target,
+};
 use selinux::{Access, Labelled};
 use serde::de::DeserializeOwned;
 use tokio::io::{AsyncRead, AsyncWrite};
@@ -214,7 +216,7 @@ impl Probe {
         self.ask("end the port check".into(), Request::StopListening, &[]).await
     }
 
-    /// Tries all targets at once, from the host's network. Silence for `limit` counts as dropped.
+    /// Tries the targets, hundreds at once, from the host's network. Silence for `limit` counts as dropped.
     pub async fn reach(&self, targets: Vec<Target>, limit: Duration) -> Result<Vec<Outcome>, Finding> {
         self.ask("try the other hosts' ports".into(), Request::Reach { targets, limit }, &[]).await
     }
@@ -247,6 +249,30 @@ impl Probe {
     /// Those that the SELinux policy refuses, each with only the permissions that it refuses.
     pub async fn denied(&self, accesses: Vec<Access>) -> Result<Vec<Access>, Finding> {
         self.ask("ask the SELinux policy".into(), Request::Denied { accesses }, &[]).await
+    }
+
+    /// Lets one other host fetch these blobs from the store under `data_dir`. `address` is this host's.
+    pub async fn offer_blobs(
+        &self,
+        data_dir: &str,
+        address: Ipv4Addr,
+        list: &[u8],
+    ) -> Result<Offer, Finding> {
+        self.ask("offer images".into(), Request::OfferBlobs { data_dir: data_dir.into(), address }, list)
+            .await
+    }
+
+    /// Gives the sizes of the blobs that came.
+    pub async fn fetch_blobs(
+        &self,
+        data_dir: &str,
+        from: Ipv4Addr,
+        offer: Offer,
+        list: &[u8],
+        limit: Duration,
+    ) -> Result<Vec<u64>, Finding> {
+        let request = Request::FetchBlobs { data_dir: data_dir.into(), from, offer, limit };
+        self.ask(format!("fetch images from {from}"), request, list).await
     }
 
     /// An address here that leads to this one of the host's.

@@ -183,6 +183,18 @@ pub enum Request {
         data_dir: String,
         docker_socket: String,
     },
+    /// The body lists blobs of this host's store, which one other host may fetch. Answered by [`Offer`].
+    OfferBlobs {
+        data_dir: String,
+        address: Ipv4Addr,
+    },
+    /// The body is the same list. Answered by the sizes of those that the store lacked.
+    FetchBlobs {
+        data_dir: String,
+        from: Ipv4Addr,
+        offer: Offer,
+        limit: Duration,
+    },
 }
 
 pub type Pass = [u8; 32];
@@ -192,6 +204,21 @@ pub type Pass = [u8; 32];
 pub struct Opened {
     pub port: u16,
     pub pass: Pass,
+}
+
+/// A port on the host's cluster address that serves one TLS connection, which begins with `pass`.
+#[derive(Serialize, Deserialize)]
+pub struct Offer {
+    pub port: u16,
+    /// Made for this connection alone. In DER.
+    pub certificate: Vec<u8>,
+    pub pass: Pass,
+}
+
+impl std::fmt::Debug for Offer {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.debug_struct("Offer").field("port", &self.port).finish_non_exhaustive()
+    }
 }
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]

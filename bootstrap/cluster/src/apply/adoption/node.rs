@@ -118,11 +118,10 @@ impl<H: Platform> Run<'_, H> {
     async fn prove_network(&self, machine: &Machine<H>, dns: bool) -> Result<(), Finding> {
         let all =
             self.through_api(&self.fleet.events, "list the Nodes", async |api| api.nodes().await).await?;
-        let ready = all
-            .iter()
-            .filter(|node| nodes::is_ready(node))
-            .filter_map(|node| self.fleet.machines.get(node.metadata.name.as_ref()?));
-        Box::pin(network::await_working(self.fleet, machine, &Vec::from_iter(ready), dns)).await
+        let ready =
+            all.iter().filter(|node| nodes::is_ready(node)).filter_map(|node| node.metadata.name.as_deref());
+        let ready = ready.filter(|name| self.fleet.machines.contains_key(*name)).collect();
+        Box::pin(network::await_working(self.fleet, machine, &ready, dns)).await
     }
 }
 
