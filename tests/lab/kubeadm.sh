@@ -21,3 +21,28 @@ kubeadm() {
   each join_one "${hosts[@]:control_planes}"
   kubeadm_step "$2" await "${hosts[@]}"
 }
+
+# kubeadm_join FIRST HOST
+kubeadm_join() {
+  kubeadm_step "$2" join "$(address "$1")"
+  kubeadm_step "$1" await "$2"
+}
+
+# kubeadm_older VERSION HOST...: these prepared hosts will make a cluster of that version.
+kubeadm_older() {
+  local tools host
+  tools=$(rke_tools "$1")
+  for host in "${@:2}"; do
+    (appliance "$host" "$1")
+    kubeadm_step "$host" older "$tools"
+  done
+}
+
+# The first host is the control plane. The workers follow one at a time, undrained, as keelson's do.
+kubeadm_upgrade() {
+  local host
+  kubeadm_step "$1" upgrade-cluster
+  for host in "${@:2}"; do kubeadm_step "$host" upgrade-node; done
+  kubeadm_step "$1" await-upgrade
+  kubeadm_step "$1" await "$@"
+}

@@ -5,7 +5,8 @@
 
 mod clients;
 pub mod contract;
+pub mod crowd;
 mod model;
 
-pub use clients::{Simulated, Simulation, Source, Strike, Timed};
+pub use clients::{Simulated, Simulation, Source, Strike, Timed, Traffic};
 pub use model::{Fault, HOSTS, HostId, Invariant, Violation, World};

@@ -37,7 +37,8 @@ impl SimulatedApi {
         serving.map(|it| it.quorum).ok_or_else(|| error(Some(500), "etcdserver: request timed out"))
     }
 
-    fn read<T>(&self, read: impl FnOnce(&World, &Data) -> T) -> Result<T, ApiError> {
+    async fn read<T>(&self, read: impl FnOnce(&World, &Data) -> T) -> Result<T, ApiError> {
+        self.link.simulation.round_trip().await;
         let answer = self.link.look(|world| Ok(read(world, &world.quorums[self.connect(world)?].log.data)));
         answer.unwrap_or_else(|Broken| Err(error(None, "connection reset")))
     }
@@ -96,17 +97,20 @@ fn merge(target: &mut Value, patch: &Value) {
 
 impl Api for SimulatedApi {
     async fn ready(&self) -> Result<(), Unready> {
-        self.read(|_, _| ()).map_err(|error| Unready { answers: error.status.is_some(), reason: error.text })
+        self.read(|_, _| ())
+            .await
+            .map_err(|error| Unready { answers: error.status.is_some(), reason: error.text })
     }
 
     async fn nodes(&self) -> Result<Vec<Node>, ApiError> {
         self.read(|world, data| {
             data.nodes.iter().map(|(name, node)| with_status(world, name, node)).collect()
         })
+        .await
     }
 
     async fn node(&self, name: &str) -> Result<Option<Node>, ApiError> {
-        self.read(|world, data| data.nodes.get(name).map(|node| with_status(world, name, node)))
+        self.read(|world, data| data.nodes.get(name).map(|node| with_status(world, name, node))).await
     }
 
     async fn create_node(&self, node: &Node) -> Result<(), ApiError> {
@@ -144,7 +148,7 @@ impl Api for SimulatedApi {
     }
 
     async fn lease_renewal(&self, node: &str) -> Result<Option<String>, ApiError> {
-        self.read(|world, _| world.lease_renewal(HostId::named(node)?).map(|at| format!("{at:?}")))
+        self.read(|world, _| world.lease_renewal(HostId::named(node)?).map(|at| format!("{at:?}"))).await
     }
 
     async fn pods(&self, which: Pods<'_>) -> Result<Vec<Pod>, ApiError> {
@@ -156,14 +160,15 @@ impl Api for SimulatedApi {
                 .filter_map(|node| canal_pod(world, node))
                 .collect()
         })
+        .await
     }
 
     async fn evict(&self, _: &Pod, _: Option<Duration>) -> Result<(), ApiError> {
-        self.read(|_, _| ())
+        self.read(|_, _| ()).await
     }
 
     async fn delete_pod(&self, _: &Pod, _: Option<Duration>) -> Result<(), ApiError> {
-        self.read(|_, _| ())
+        self.read(|_, _| ()).await
     }
 
     async fn secrets(&self, only_tokens: bool, _: &str) -> Result<SecretPage, ApiError> {
@@ -172,6 +177,7 @@ impl Api for SimulatedApi {
             secrets: data.secrets.keys().filter(|_| !only_tokens).map(name).collect(),
             next: String::new(),
         })
+        .await
     }
 
     async fn patch_secret(&self, secret: &SecretName, _: &Value) -> Result<(), ApiError> {
@@ -186,7 +192,7 @@ impl Api for SimulatedApi {
     }
 
     async fn has_access(&self) -> Result<bool, ApiError> {
-        self.read(|_, data| data.has_access)
+        self.read(|_, data| data.has_access).await
     }
 
     async fn objects(&self, kind: Kind) -> Result<Vec<Value>, ApiError> {
@@ -197,6 +203,7 @@ impl Api for SimulatedApi {
                 .map(|(_, it)| json!(**it))
                 .collect()
         })
+        .await
     }
 
     async fn object(&self, object: Object<'_>) -> Result<Option<Value>, ApiError> {
@@ -204,6 +211,7 @@ impl Api for SimulatedApi {
             ADMINS => data.has_access.then(|| json!({})),
             _ => data.objects.get(&key(object)).map(|it| json!(**it)),
         })
+        .await
     }
 
     async fn patch_object(&self, object: Object<'_>, patch: &Value) -> Result<(), ApiError> {

@@ -56,6 +56,7 @@ impl SimulatedEtcd {
     async fn ask<T>(&self, ask: impl Fn(&World) -> Result<T, Error>) -> Result<T, Error> {
         let (mut waited, mut pause) = (Duration::ZERO, Duration::from_millis(100));
         loop {
+            self.link.simulation.round_trip().await;
             match self.link.look(|world| ask(world)) {
                 Err(Broken) => return Err(self.error(Cause::Unreachable, "connection reset")),
                 Ok(Err(error)) if error.cause == Cause::Silent && waited < CALL_TIMEOUT => sleep(pause).await,

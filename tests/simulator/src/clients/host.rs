@@ -60,8 +60,19 @@ impl SimulatedHost {
         self.link.look(look).map_err(|Broken| self.link.failed("the connection broke"))
     }
 
-    fn on_host<T>(&self, look: impl FnOnce(&Computer) -> T) -> Result<T, Finding> {
+    /// For the model's own use. It takes no time.
+    fn peek<T>(&self, look: impl FnOnce(&Computer) -> T) -> Result<T, Finding> {
         self.look(|world| look(world.computer(self.id())))
+    }
+
+    pub(super) async fn ask<T>(&self, look: impl FnOnce(&mut World) -> T) -> Result<T, Finding> {
+        self.link.simulation.round_trip().await;
+        self.look(look)
+    }
+
+    async fn on_host<T>(&self, look: impl FnOnce(&Computer) -> T) -> Result<T, Finding> {
+        self.link.simulation.round_trip().await;
+        self.peek(look)
     }
 
     pub(super) async fn change(
@@ -81,8 +92,8 @@ impl SimulatedHost {
         name: &str,
         act: impl FnOnce(&mut Container),
     ) -> Result<(), Finding> {
-        if !self.on_host(|it| it.containers.contains_key(name))? {
-            return Ok(());
+        if !self.peek(|it| it.containers.contains_key(name))? {
+            return self.ask(|_| ()).await;
         }
         let change = |world: &mut World| {
             world.computer_mut(self.id()).containers.get_mut(name).map(act);
@@ -123,28 +134,30 @@ impl Host for SimulatedHost {
 
     async fn facts(&self) -> Result<Facts, Finding> {
         let interface = Interface { addresses: vec![self.id().address().into()], ..Interface::default() };
-        self.look(|world| Facts {
+        self.ask(|world| Facts {
             interfaces: vec![interface],
             boot: world.computer(self.id()).boots.to_string(),
             ..Facts::default()
         })
+        .await
     }
 
     async fn lock(&self, holder: &str) -> Result<Lock, Finding> {
-        self.look(|world| {
+        self.ask(|world| {
             let own = || HeldLock { connection: self.link.id, holder: holder.to_owned() };
             match world.computer_mut(self.id()).lock.get_or_insert_with(own) {
                 lock if lock.connection == self.link.id => Lock::Held,
                 lock => Lock::Busy { holder: lock.holder.clone() },
             }
         })
+        .await
     }
 
     /// Dropping the connection frees its lock.
     async fn close(&self, _: bool) {}
 
     async fn read(&self, path: &str) -> Result<Option<Vec<u8>>, Finding> {
-        self.on_host(|it| it.disk.read(path).map(<[u8]>::to_vec))
+        self.on_host(|it| it.disk.read(path).map(<[u8]>::to_vec)).await
     }
 
     async fn write(&self, path: &str, bytes: &[u8]) -> Result<(), Finding> {
@@ -176,14 +189,15 @@ impl Host for SimulatedHost {
     }
 
     async fn list(&self, path: &str) -> Result<Vec<Entry>, Finding> {
-        self.on_host(|it| it.disk.list(path))
+        self.on_host(|it| it.disk.list(path)).await
     }
 
     async fn exists(&self, path: &str) -> Result<bool, Finding> {
-        self.look(|world| match path {
+        self.ask(|world| match path {
             CONTAINERD_SOCKET => world.up(self.id(), Component::Containerd).is_some(),
             _ => world.computer(self.id()).disk.exists(path),
         })
+        .await
     }
 
     async fn make_dir(&self, path: &str) -> Result<(), Finding> {
@@ -205,7 +219,7 @@ impl Host for SimulatedHost {
 
     /// The model has no owners.
     async fn give_dir(&self, _: &str, _: keelson_spec::Account) -> Result<(), Finding> {
-        self.look(|_| ())
+        self.ask(|_| ()).await
     }
 
     async fn reboot(&self, _: Duration) -> Result<(), Finding> {
@@ -240,8 +254,8 @@ impl Host for SimulatedHost {
     }
 
     async fn remove(&self, path: &str) -> Result<(), Finding> {
-        if !self.on_host(|it| it.disk.exists(path))? {
-            return Ok(());
+        if !self.peek(|it| it.disk.exists(path))? {
+            return self.ask(|_| ()).await;
         }
         let remove = |world: &mut World| {
             let removed = world.computer_mut(self.id()).disk.take(path);
@@ -252,11 +266,11 @@ impl Host for SimulatedHost {
     }
 
     async fn free_space(&self, _: &str) -> Result<u64, Finding> {
-        self.look(|_| 100 << 30)
+        self.ask(|_| 100 << 30).await
     }
 
     async fn mean_fsync(&self, _: &str) -> Result<Duration, Finding> {
-        self.look(|_| Duration::from_millis(1))
+        self.ask(|_| Duration::from_millis(1)).await
     }
 
     async fn erase(&self, data_dir: &str, keep: &[&str]) -> Result<(), Finding> {
@@ -280,7 +294,7 @@ impl Host for SimulatedHost {
             running: container.running_since().is_some(),
             labels: container.spec.labels.clone(),
         };
-        self.on_host(|it| it.containers.iter().map(listed).collect())
+        self.on_host(|it| it.containers.iter().map(listed).collect()).await
     }
 
     fn own_container(&self) -> Option<&str> {
@@ -288,7 +302,7 @@ impl Host for SimulatedHost {
     }
 
     async fn inspect(&self, name: &str) -> Result<Option<ContainerStatus>, Finding> {
-        self.look(|world| {
+        self.ask(|world| {
             let computer = world.computer(self.id());
             let container = computer.containers.get(name)?;
             let restarting = matches!(container.process, Process::Restarting { .. });
@@ -307,6 +321,7 @@ impl Host for SimulatedHost {
                 error: container.error.clone(),
             })
         })
+        .await
     }
 
     async fn create(&self, container: &NewContainer<'_>) -> Result<(), Finding> {
@@ -332,8 +347,8 @@ impl Host for SimulatedHost {
     }
 
     async fn delete(&self, name: &str) -> Result<(), Finding> {
-        if !self.on_host(|it| it.containers.contains_key(name))? {
-            return Ok(());
+        if !self.peek(|it| it.containers.contains_key(name))? {
+            return self.ask(|_| ()).await;
         }
         let delete = |world: &mut World| {
             world.check_way_back(self.id(), name);
@@ -362,15 +377,15 @@ impl Host for SimulatedHost {
     }
 
     async fn log_tail(&self, name: &str, _: usize) -> String {
-        self.on_host(|it| Some(it.containers.get(name)?.log.clone())).ok().flatten().unwrap_or_default()
+        self.on_host(|it| Some(it.containers.get(name)?.log.clone())).await.ok().flatten().unwrap_or_default()
     }
 
     async fn resolve(&self, _: &str) -> Result<Vec<Ipv4Addr>, Finding> {
-        self.look(|_| Vec::new())
+        self.ask(|_| Vec::new()).await
     }
 
     async fn http_get(&self, port: u16, path: &str) -> Result<Result<(u16, String), String>, Finding> {
-        self.look(|world| {
+        self.ask(|world| {
             world.up(self.id(), listener(port)).ok_or("connection refused")?;
             let body = match port {
                 ETCD_METRICS_PORT => {
@@ -385,6 +400,7 @@ impl Host for SimulatedHost {
             };
             Ok((200, body))
         })
+        .await
     }
 
     async fn reach(&self, targets: Vec<Target>, _: Duration) -> Result<Vec<Outcome>, Finding> {
@@ -397,15 +413,16 @@ impl Host for SimulatedHost {
                 Some(_) => Outcome::Refused,
             }
         };
-        self.look(|world| targets.into_iter().map(|target| reach(world, target)).collect())
+        self.ask(|world| targets.into_iter().map(|target| reach(world, target)).collect()).await
     }
 
     async fn served_serial(&self, port: u16, trusted: &str) -> Result<Result<String, String>, Finding> {
-        self.look(|world| {
+        self.ask(|world| {
             let served = &world.up(self.id(), listener(port)).ok_or("connection refused")?.spec.credentials;
             Credentials::parse("", trusted).accepts(served, world.unix_time())?;
             Ok(served.serial.clone())
         })
+        .await
     }
 
     async fn etcd(&self, tls: &Tls, _: Ipv4Addr) -> Result<SimulatedEtcd, Finding> {

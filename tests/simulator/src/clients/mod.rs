@@ -28,6 +28,9 @@ pub use self::services::Source;
 use crate::model::pki::SeededKeys;
 use crate::{Fault, HostId, World};
 
+/// For SSH's handshake and login, Docker's version, and starting the probe.
+const ROUND_TRIPS_TO_CONNECT: usize = 15;
+
 /// What can happen to a command while it runs.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Strike {
@@ -59,6 +62,24 @@ impl fmt::Display for Strike {
     }
 }
 
+#[derive(Debug, Clone, Copy, Default)]
+pub struct Traffic {
+    pub calls: u64,
+    under_way: u64,
+    pub most_at_once: u64,
+    /// On the machine's own clock: what working the world out has taken.
+    pub modelling: Duration,
+}
+
+/// A call that is under way until this is dropped.
+struct Call<'a>(&'a RefCell<Traffic>);
+
+impl Drop for Call<'_> {
+    fn drop(&mut self) {
+        self.0.borrow_mut().under_way -= 1;
+    }
+}
+
 pub struct Simulation {
     world: RefCell<World>,
     /// When the world's own time was zero.
@@ -73,6 +94,9 @@ pub struct Simulation {
     pub second_operator: Notify,
     /// What has happened, in words. `None` until a history is known to fail, since most do not.
     pub story: Option<RefCell<Vec<String>>>,
+    /// What every call takes on the network. In a history it is nothing, and only changes take time.
+    pub latency: Cell<Duration>,
+    pub traffic: RefCell<Traffic>,
 }
 
 impl Simulation {
@@ -88,14 +112,36 @@ impl Simulation {
             killed: Notify::new(),
             second_operator: Notify::new(),
             story: tells_story.then(RefCell::default),
+            latency: Cell::default(),
+            traffic: RefCell::default(),
         })
     }
 
     /// As it is now.
     pub fn world(&self) -> RefMut<'_, World> {
         let mut world = self.world.borrow_mut();
-        world.advance_to(self.head_start + self.origin.elapsed());
+        self.modelling(|| world.advance_to(self.head_start + self.origin.elapsed()));
         world
+    }
+
+    fn modelling<T>(&self, work: impl FnOnce() -> T) -> T {
+        let began = std::time::Instant::now();
+        let outcome = work();
+        self.traffic.borrow_mut().modelling += began.elapsed();
+        outcome
+    }
+
+    async fn round_trip(&self) {
+        if self.latency.get().is_zero() {
+            return;
+        }
+        let _call = {
+            let mut traffic = self.traffic.borrow_mut();
+            (traffic.calls, traffic.under_way) = (traffic.calls + 1, traffic.under_way + 1);
+            traffic.most_at_once = traffic.most_at_once.max(traffic.under_way);
+            Call(&self.traffic)
+        };
+        sleep(self.latency.get()).await;
     }
 
     pub fn tell(&self, line: impl FnOnce() -> String) {
@@ -155,7 +201,7 @@ impl Link {
     fn look<T>(&self, look: impl FnOnce(&mut World) -> T) -> Result<T, Broken> {
         let mut world = self.simulation.world();
         if world.computer(self.host).connection_epoch == self.epoch {
-            Ok(look(&mut world))
+            Ok(self.simulation.modelling(|| look(&mut world)))
         } else {
             Err(Broken)
         }
@@ -167,8 +213,9 @@ impl Link {
         act: impl FnOnce(&mut World) -> T,
     ) -> Result<T, Broken> {
         let simulation = &self.simulation;
-        let latency = simulation.world().rng.u64(1..30);
-        sleep(Duration::from_millis(latency)).await;
+        simulation.round_trip().await;
+        let work = simulation.world().rng.u64(1..30);
+        sleep(Duration::from_millis(work)).await;
         let strikes = simulation.strike(|_| self.is_struck);
         if strikes.contains(&Strike::Kill) {
             pending::<()>().await;
@@ -234,6 +281,9 @@ impl Hosts for Simulated {
 
     async fn connect(&self, node: &Node, _: &Events) -> Result<SimulatedHost, Finding> {
         let simulation = self.simulation.clone();
+        for _ in 0..ROUND_TRIPS_TO_CONNECT {
+            simulation.round_trip().await;
+        }
         simulation.strike(|strike| self.is_struck && matches!(strike, Strike::FailMemberLists(_)));
         let host = node.address.parse().ok().and_then(HostId::at).expect("the file lists simulated hosts");
         let mut world = self.simulation.world();

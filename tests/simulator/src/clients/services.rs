@@ -115,7 +115,7 @@ impl Delivery for Simulated {
         machine: &Machine<Self>,
     ) -> Result<Vec<String>, Finding> {
         let (host, needed) = (&machine.host, images_of(state, machine));
-        host.look(|world| needed.difference(&world.computer(host.id()).images).cloned().collect())
+        host.ask(|world| needed.difference(&world.computer(host.id()).images).cloned().collect()).await
     }
 
     async fn send_images(_: &Fleet<Self>, state: &State, machine: &Machine<Self>) -> Result<(), Finding> {

@@ -208,7 +208,7 @@ impl World {
 
     pub(super) fn supervise_containers(&mut self) {
         let now = self.elapsed;
-        for host in HostId::all() {
+        for host in self.hosts() {
             let mut due = Vec::new();
             for (name, container) in &mut self.computer_mut(host).containers {
                 match container.process {

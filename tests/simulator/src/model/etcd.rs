@@ -137,7 +137,7 @@ impl World {
                 .and(self.computer(peer).disk.replica());
             replica.and_then(|it| it.log.peer(member_id)).is_some_and(|it| it.started)
         };
-        if variable("ETCD_INITIAL_CLUSTER_STATE") == "new" && HostId::all().any(knows_it_has_run) {
+        if variable("ETCD_INITIAL_CLUSTER_STATE") == "new" && self.hosts().any(knows_it_has_run) {
             return Err("member has already been bootstrapped");
         }
         self.computer_mut(host)
@@ -151,7 +151,7 @@ impl World {
             let spec = self.up(host, Component::Etcd)?.spec.clone();
             Some(Running { host, replica: self.computer(host).disk.replica()?.clone(), spec })
         };
-        let mut members: Vec<_> = HostId::all().filter_map(running).collect();
+        let mut members: Vec<_> = self.hosts().filter_map(running).collect();
         let before = std::mem::take(&mut self.quorums);
         let has_led = |host| before.iter().any(|quorum| quorum.leader == host);
         members.sort_by_key(|it| (std::cmp::Reverse(it.replica.log.index), !has_led(it.host)));

@@ -159,7 +159,7 @@ impl World {
             Fault::OperatorClock(seconds) => self.operator_clock_skew = SignedDuration::from_secs(seconds),
             Fault::YearsPass(years) => {
                 self.years_skipped += years;
-                HostId::all().for_each(|host| self.break_connections(host));
+                self.hosts().for_each(|host| self.break_connections(host));
             }
             Fault::NodeDeleted(host) => {
                 let quorum = self.serving_users().next()?.quorum;
@@ -175,7 +175,7 @@ impl World {
     pub fn heal(&mut self) {
         self.is_addon_failing = false;
         self.operator_clock_skew = SignedDuration::ZERO;
-        for host in HostId::all() {
+        for host in self.hosts() {
             let computer = self.computer_mut(host);
             (computer.is_ssh_down, computer.is_partitioned) = (false, false);
             computer.clock_skew = SignedDuration::ZERO;
@@ -212,7 +212,7 @@ impl World {
 
     /// After a removal: empty hosts, and only the bucket left.
     pub fn start_afresh(&mut self) {
-        HostId::all().for_each(|host| self.wipe(host));
+        self.hosts().for_each(|host| self.wipe(host));
         self.ledger = Default::default();
         self.settle();
     }

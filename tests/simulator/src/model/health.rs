@@ -15,7 +15,7 @@ impl World {
             let works = |it: &Container| it.is_up(self.elapsed) && !it.spec.is_doomed();
             computer.answers_operator() && !computer.is_partitioned && computer.containers.values().all(works)
         };
-        HostId::all().all(is_well) && self.serving().next().is_some() && !self.is_addon_failing
+        self.hosts().all(is_well) && self.serving().next().is_some() && !self.is_addon_failing
     }
 
     /// In the state that every host has that has one.

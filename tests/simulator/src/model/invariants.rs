@@ -158,7 +158,7 @@ impl World {
             let container = self.computer(host).running(component).filter(|it| !it.is_outcast);
             container.map(|it| it.spec.version.minor)
         };
-        let servers = || HostId::all().filter_map(|host| minor(host, Component::ApiServer));
+        let servers = || self.hosts().filter_map(|host| minor(host, Component::ApiServer));
         let Some(oldest) = servers().min() else { return false };
         let has_newer_client = |host| {
             let own_server = minor(host, Component::ApiServer);
@@ -167,7 +167,7 @@ impl World {
             minor(host, Component::Kubelet).max(minor(host, Component::Proxy)) > Some(oldest)
                 || (own_server.is_some() && controllers > own_server)
         };
-        servers().any(|server| server > oldest + 1) || HostId::all().any(has_newer_client)
+        servers().any(|server| server > oldest + 1) || self.hosts().any(has_newer_client)
     }
 
     pub fn vitals(&self) -> Vitals {
@@ -185,7 +185,7 @@ impl World {
         Vitals {
             has_quorum: !self.quorums.is_empty(),
             has_quorum_to_keep: self.quorums.iter().any(is_worth_keeping),
-            has_api: self.serving().next().is_some() || HostId::all().any(awaits_lone_member),
+            has_api: self.serving().next().is_some() || self.hosts().any(awaits_lone_member),
             has_lasting_api: self.serving().any(|it| !it.container.spec.is_doomed()),
             is_skewed: self.is_skewed(),
         }

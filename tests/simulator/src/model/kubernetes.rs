@@ -58,7 +58,7 @@ impl World {
     }
 
     pub fn serving(&self) -> impl Iterator<Item = Serving<'_>> {
-        HostId::all().filter_map(|host| self.serving_on(host))
+        self.hosts().filter_map(|host| self.serving_on(host))
     }
 
     /// Those that users call. Nobody has a kubeconfig before the rights are granted.
@@ -87,7 +87,7 @@ impl World {
     }
 
     pub(super) fn run_kubernetes(&mut self) {
-        for host in HostId::all() {
+        for host in self.hosts() {
             let is_renewing =
                 self.computer(host).running(Component::Kubelet).is_some_and(|it| !it.has_served);
             if is_renewing && self.api_of_kubelet(host).is_some() {

@@ -28,7 +28,9 @@ use self::invariants::Ledger;
 pub use self::invariants::{Invariant, Violation};
 use self::kubernetes::Data;
 
+/// In a history.
 pub const HOSTS: usize = 6;
+const FIRST_ADDRESS: u32 = Ipv4Addr::new(192, 0, 2, 1).to_bits();
 pub const DATA_DIR: &str = "/var/lib/keelson";
 pub const STATE_FILE: &str = "/var/lib/keelson/state/state.json";
 pub const EPOCH: i64 = 1_800_000_000;
@@ -37,21 +39,22 @@ pub const EPOCH: i64 = 1_800_000_000;
 pub struct HostId(pub usize);
 
 impl HostId {
+    /// Those of a history.
     pub fn all() -> impl Iterator<Item = Self> + Clone {
         (0..HOSTS).map(Self)
     }
 
     pub fn address(self) -> Ipv4Addr {
-        Ipv4Addr::new(192, 0, 2, self.0 as u8 + 1)
+        Ipv4Addr::from_bits(FIRST_ADDRESS + self.0 as u32)
     }
 
     pub fn at(address: Ipv4Addr) -> Option<Self> {
-        Self::all().find(|host| host.address() == address)
+        address.to_bits().checked_sub(FIRST_ADDRESS).map(|position| Self(position as usize))
     }
 
     pub fn named(name: &str) -> Option<Self> {
         let number: usize = name.strip_prefix('n')?.parse().ok()?;
-        (1..=HOSTS).contains(&number).then(|| Self(number - 1))
+        number.checked_sub(1).map(Self)
     }
 }
 
@@ -165,6 +168,10 @@ impl World {
             due: Duration::MAX,
             serial: 0,
         }
+    }
+
+    pub fn hosts(&self) -> impl Iterator<Item = HostId> + Clone + use<> {
+        (0..self.computers.len()).map(HostId)
     }
 
     pub fn computer(&self, host: HostId) -> &Computer {

@@ -141,7 +141,7 @@ impl World {
 
     /// The operator starts what was stopped and is not parked.
     pub fn start_rkes_containers(&mut self) {
-        for host in HostId::all().filter(|host| !self.computer(*host).is_down).collect::<Vec<_>>() {
+        for host in self.hosts().filter(|host| !self.computer(*host).is_down).collect::<Vec<_>>() {
             let is_due =
                 |it: &Container| it.spec.is_rkes && it.restarts_always && it.process == Process::Stopped;
             for name in Vec::from_iter(

@@ -193,6 +193,16 @@ fn an_election_is_not_taken_for_a_lost_quorum() {
 }
 
 #[test]
+fn calls_grow_no_faster_than_the_hosts_and_those_under_way_do_not_grow() {
+    let [few, many] = [60, 180].map(|hosts| on_paused_time(keelson_simulator::crowd::costs(hosts)));
+    for (few, many) in few.iter().zip(&many) {
+        assert!(many.traffic.calls <= 3 * few.traffic.calls, "{few:?}\n{many:?}");
+        // Fifty hosts at a time, with a call for each of their containers.
+        assert!(many.traffic.most_at_once <= 50 * (Component::ALL.len() as u64 + 1), "{many:?}");
+    }
+}
+
+#[test]
 fn two_thousand_histories_keep_the_invariants() {
     hold_for(History::from_seed, 0..2_000);
 }

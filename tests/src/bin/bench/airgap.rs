@@ -2,7 +2,7 @@
 
 use keelson_tests::{EVERY_ROLE, Host, Lab, Outcome, cluster_file};
 
-use crate::measure::median;
+use crate::measure::seconds;
 use crate::report;
 
 const ROUNDS: usize = 5;
@@ -25,7 +25,7 @@ pub fn run() {
         let peer = first.try_sh("docker save $(<images.txt) | gzip >images.tar.gz; sync images.tar.gz");
         [&first.keelson(create), &peer].map(seconds)
     });
-    compare("create, of the node and kube-proxy images", Some(0.45), rounds);
+    report::medians("create, of the node and kube-proxy images", "s", &rounds, Some(0.45));
     let size = |file: &str| first.sh(&format!("stat -c %s {file}")).parse::<f64>().expect("a size") / MIB;
     report::ratio("its size", "MiB", size("images.tar"), size("images.tar.gz"), Some(0.8));
 
@@ -86,8 +86,13 @@ fn delivery(lab: &mut Lab, sender: &Host, title: &str, file: &str, roles: &str) 
         sender.write("cluster.yml", cluster_file(&nodes) + "dns: {provider: none}\n");
         [with_flush(sender.keelson("bundle load")), peer]
     });
-    compare(title, Some(0.6), rounds.map(|round| round.map(|times| times[0])));
-    compare("the same, and a flush of the disk", None, rounds.map(|round| round.map(|times| times[1])));
+    report::medians(title, "s", &rounds.map(|round| round.map(|times| times[0])), Some(0.6));
+    report::medians(
+        "the same, and a flush of the disk",
+        "s",
+        &rounds.map(|round| round.map(|times| times[1])),
+        None,
+    );
     receivers
 }
 
@@ -112,13 +117,21 @@ fn costs(first: &Host, images: usize) -> [Cost; 2] {
         })
 }
 
-fn seconds(outcome: &Outcome) -> f64 {
-    outcome.exits(0).took.as_secs_f64()
-}
-
-/// A round has our time and the peer's.
-fn compare(title: &str, target: Option<f64>, rounds: [[f64; 2]; ROUNDS]) {
-    eprintln!("ours and the peer in each round: {rounds:.1?}");
-    let [ours, peer] = [0, 1].map(|column| median(rounds.map(|round| round[column]).into()));
-    report::ratio(title, "s", ours, peer, target);
+/// `spread`: workers get their images from a sender whose link is capped.
+pub fn spread() {
+    let load = |workers: usize| {
+        let (mut lab, [sender]) = Lab::start(["node1:loaded:apart"]);
+        let receivers =
+            Vec::from_iter((2..workers + 2).flat_map(|number| lab.add([&format!("node{number}")])));
+        let nodes = [(&sender, EVERY_ROLE)].into_iter().chain(receivers.iter().map(|host| (host, "worker")));
+        sender.write("cluster.yml", cluster_file(&Vec::from_iter(nodes)));
+        sender.sh("tc qdisc add dev eth0 root tbf rate 100mbit burst 256kb latency 50ms; sync");
+        let took = seconds(&sender.keelson("bundle load"));
+        let sent = sender.sh("cat /sys/class/net/eth0/statistics/tx_bytes").parse::<f64>().expect("a count");
+        [took, sent / MIB]
+    };
+    let rounds = [(); ROUNDS].map(|()| [12, 3].map(load));
+    let column = |index: usize| rounds.map(|round| round.map(|figures| figures[index]));
+    report::medians("images to 12 hosts over 100 Mbit/s, beside 3", "s", &column(0), Some(2.0));
+    report::medians("what left through that link", "MiB", &column(1), None);
 }

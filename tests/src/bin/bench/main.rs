@@ -6,6 +6,7 @@
 
 mod addons;
 mod adopt;
+mod agent;
 mod airgap;
 mod applications;
 mod catch_up;
@@ -13,6 +14,7 @@ mod history;
 mod lag;
 mod measure;
 mod policy;
+mod population;
 mod report;
 mod requests;
 mod restore;
@@ -24,12 +26,17 @@ mod up;
 use std::process::ExitCode;
 
 const TOPICS: &[(&str, fn())] = &[
-    ("up", up::run),
+    ("up", up::control_planes),
+    ("up-workers", up::workers),
+    ("upgrade", up::upgrade),
     ("airgap", airgap::run),
+    ("spread", airgap::spread),
     ("addons", addons::run),
     ("applications", applications::run),
     ("adopt", adopt::run),
     ("scale", scale::run),
+    ("thousand", scale::simulated),
+    ("agent", agent::run),
     ("policy", policy::run),
     ("restore", restore::one_member),
     ("recording", restore::change_log),

@@ -1,6 +1,5 @@
 //! NetworkPolicy: what computing the rules costs, and how soon a policy takes effect.
 
-use std::net::Ipv4Addr;
 use std::sync::Arc;
 use std::time::Instant;
 
@@ -10,22 +9,21 @@ use keelson_agent::policy::{Local, Objects, table};
 use keelson_tests::{EVERY_ROLE, Lab, cluster_file};
 use serde_json::{Value, from_value, json};
 
+use crate::population::{PODS_PER_NODE, Population, address};
 use crate::report;
 
-const PODS_PER_NODE: usize = 100;
-const PODS_PER_NAMESPACE: usize = 50;
-const APPS: usize = 10;
 const RUNS: usize = 9;
 
 pub fn run() {
-    for pods in [500, 5000] {
-        let (objects, local) = cluster(pods);
+    for nodes in [100, 1000] {
+        let (objects, local) = as_one_node_sees_it(Population { nodes });
         let compute = |_| {
             let started = Instant::now();
             std::hint::black_box(table(&objects, &local).script(""));
             started.elapsed().as_secs_f64() * 1000.0
         };
-        let measure = format!("one node's rules, {pods} pods and {} policies", objects.policies.len());
+        let measure =
+            format!("one node's rules, {} pods and {} policies", objects.pods.len(), objects.policies.len());
         report::figure(&measure, "ms", sorted((0..RUNS).map(compute))[RUNS / 2], None);
     }
     effect();
@@ -37,46 +35,24 @@ fn sorted(samples: impl Iterator<Item = f64>) -> Vec<f64> {
     samples
 }
 
-/// Every app has a policy for both directions, and the node has pods of as many apps as can be.
-fn cluster(pods: usize) -> (Objects, Local) {
-    let (nodes, namespaces) = (pods / PODS_PER_NODE, pods / PODS_PER_NAMESPACE);
-    let address =
-        |pod: usize| Ipv4Addr::new(10, 42, (pod / PODS_PER_NODE) as u8, (3 + pod % PODS_PER_NODE) as u8);
-    let app = |app: usize| json!({"app": format!("app-{}", app % APPS)});
-    let pod = |pod: usize| {
-        json!({
-            "metadata": {"uid": pod.to_string(), "namespace": format!("n{}", pod % namespaces), "labels": app(pod / namespaces)},
-            "spec": {"containers": [{"name": "main", "ports": [{"name": "web", "containerPort": 8080}]}]},
-            "status": {"podIP": address(pod)},
-        })
-    };
-    let team = |namespace: usize| json!({"team": format!("team-{}", namespace % 5)});
-    let namespace = |index: usize| json!({"metadata": {"name": format!("n{index}"), "labels": team(index)}});
-    let policy = |index: usize| {
-        let (namespace, own) = (index / APPS, index % APPS);
-        let peers = |app: Value| json!([{"namespaceSelector": {"matchLabels": team(namespace)}, "podSelector": {"matchLabels": app}}]);
-        json!({
-            "metadata": {"namespace": format!("n{namespace}"), "name": format!("p{own}")},
-            "spec": {
-                "podSelector": {"matchLabels": app(own)},
-                "ingress": [{"from": peers(app(own + APPS - 1)), "ports": [{"port": 8080}]}],
-                "egress": [{"to": peers(app(own + 1)), "ports": [{"port": "web"}]}],
-            },
-        })
-    };
+fn as_one_node_sees_it(all: Population) -> (Objects, Local) {
     let objects = Objects {
-        pods: (0..pods).map(|index| Arc::new(from_value::<Pod>(pod(index)).expect("a pod").into())).collect(),
-        namespaces: (0..namespaces)
-            .map(|index| Arc::new(from_value::<Namespace>(namespace(index)).expect("a namespace").into()))
+        pods: all.pods().map(|it| Arc::new(from_value::<Pod>(it).expect("a pod").into())).collect(),
+        namespaces: all
+            .namespaces()
+            .map(|it| Arc::new(from_value::<Namespace>(it).expect("a namespace").into()))
             .collect(),
-        policies: (0..namespaces * APPS)
-            .map(|index| Arc::new(from_value::<NetworkPolicy>(policy(index)).expect("a policy").into()))
+        policies: all
+            .policies()
+            .map(|it| Arc::new(from_value::<NetworkPolicy>(it).expect("a policy").into()))
             .collect(),
     };
     let local = Local {
-        range: "10.42.0.0/24".parse().ok(),
-        attached: (0..PODS_PER_NODE).map(|pod| (address(pod), pod.to_string())).collect(),
-        canaries: (0..nodes).map(|node| Ipv4Addr::new(10, 42, node as u8, 2)).collect(),
+        range: format!("{}/24", address(1, 0)).parse().ok(),
+        attached: (0..PODS_PER_NODE)
+            .map(|pod| (address(1, 3 + pod), format!("pod-{}", pod * all.nodes + pod)))
+            .collect(),
+        canaries: (1..=all.nodes).map(|node| address(node, 2)).collect(),
     };
     (objects, local)
 }

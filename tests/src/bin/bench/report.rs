@@ -1,5 +1,7 @@
 //! Rows of a Markdown table. A missed target is printed as one, and does not fail the run.
 
+use crate::measure::median;
+
 pub fn heading() {
     println!("| measure | keelson | peer | ratio | target |\n| --- | --- | --- | --- | --- |");
 }
@@ -19,4 +21,11 @@ pub fn figure(measure: &str, unit: &str, ours: f64, limit: Option<f64>) {
 
 fn verdict(value: f64, highest: f64) -> &'static str {
     if value <= highest { "met" } else { "MISSED" }
+}
+
+/// The medians of rounds, each of which has our figure and the peer's.
+pub fn medians(measure: &str, unit: &str, rounds: &[[f64; 2]], target: Option<f64>) {
+    eprintln!("{measure}, ours and the peer in each round: {rounds:.1?}");
+    let [ours, peer] = [0, 1].map(|column| median(rounds.iter().map(|round| round[column]).collect()));
+    ratio(measure, unit, ours, peer, target);
 }

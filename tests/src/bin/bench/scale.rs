@@ -1,13 +1,15 @@
 //! How the planner and `up` grow with the number of hosts. The peer is the smaller case, scaled up.
 
 use std::net::Ipv4Addr;
+use std::process::Command;
 use std::time::Instant;
 
 use keelson_images::{KubernetesVersion, Role, SystemImages};
 use keelson_plan::state::{Inputs, Recovery};
 use keelson_plan::{HostSeen, HostTraits, Seen, State, Wanted, plan};
-use keelson_tests::{EVERY_ROLE, Lab, cluster_file};
+use keelson_tests::{EVERY_ROLE, Lab, Outcome, cluster_file};
 
+use crate::measure::measure_with_output;
 use crate::report;
 
 pub fn run() {
@@ -45,6 +47,31 @@ pub fn run() {
             ),
         }
     }
+}
+
+/// `thousand`: the engine on simulated hosts. Both sizes run at once, since they mostly wait.
+pub fn simulated() {
+    let program = std::env::current_exe().expect("our own path").with_file_name("crowd");
+    let run = |hosts: &str| measure_with_output(Command::new(&program).arg(hosts));
+    let [(few, of_few), (many, of_many)] = std::thread::scope(|scope| {
+        ["100", "1000"].map(|hosts| scope.spawn(move || run(hosts))).map(|it| it.join().expect("it succeeds"))
+    });
+    let commands = |outcome: Outcome| outcome.json().as_array().expect("a list").clone();
+    for (few, many) in commands(of_few).iter().zip(commands(of_many)) {
+        for (field, what, unit, target) in [
+            ("seconds", "time", "s", Some(10.0)),
+            ("modelling", "of that, the model's own", "s", None),
+            ("computing", "keelson's processor time", "s", Some(10.0)),
+            ("calls", "calls", "", Some(10.0)),
+            ("most_at_once", "most calls at once", "", None),
+        ] {
+            let [many_value, few_value] = [&many, few].map(|costs| costs[field].as_f64().expect("a number"));
+            let measure =
+                format!("{}, 1,000 hosts beside 100: {what}", many["command"].as_str().expect("a name"));
+            report::ratio(&measure, unit, many_value, few_value, target);
+        }
+    }
+    report::ratio("peak memory, with the model's", "MiB", many.mebibytes, few.mebibytes, Some(10.0));
 }
 
 /// Milliseconds from a parsed file to the plan for empty hosts: the best of five.

@@ -34,7 +34,7 @@ pub fn run() {
     let size = |name| megabytes(&folder.path().join(name));
 
     figure("database", "MB", size("db"), None);
-    ratio("save, beside etcdctl", "s", local.seconds, bare.seconds, Some(0.8));
+    ratio("save, beside etcdctl", "s", local.seconds, bare.seconds, Some(0.75));
     ratio("save, beside etcdctl and zip", "s", local.seconds, bare.seconds + zip.seconds, Some(0.2));
     ratio("save encrypted to S3, beside etcdctl", "s", uploaded.seconds, bare.seconds, Some(1.5));
     ratio("archive, beside the zip", "MB", size("keelson/bench.tar.zst"), size("db.zip"), Some(1.0));
