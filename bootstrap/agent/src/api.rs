@@ -116,7 +116,7 @@ where
     while let Some(event) = events.next().await {
         // When one API server goes, another takes the watch over where it was. If none does, that is an error too.
         let is_first_break = last_break.is_none_or(|at| at.elapsed() > BETWEEN_BREAKS);
-        if matches!(event, Err(watcher::Error::WatchFailed(_))) && is_first_break {
+        if matches!(event, Err(watcher::Error::WatchFailed(kube::Error::ReadEvents(_)))) && is_first_break {
             last_break = Some(Instant::now());
             continue;
         }

@@ -5,10 +5,10 @@ use nix::sys::resource::{Resource, getrlimit, setrlimit};
 
 /// For transfers, the tunnels to etcd and the API, bundles and snapshots.
 const BESIDE_HOSTS: u64 = 256;
-/// An sshd that forwards nothing can need further connections.
-const WANTED_PER_HOST: u64 = 4;
+/// Hosts that have left the file are connected too, and an sshd that forwards nothing can need further connections.
+const PLENTY: u64 = 65_536;
 
-/// Raises this process's limit as far as these hosts could need, and refuses if they cannot all be connected.
+/// Raises this process's limit, and refuses if these hosts still cannot all be connected.
 pub fn make_room_for(hosts: usize) -> Result<(), Finding> {
     let failed = |error| too_few(hosts as u64).caused_by(&error);
     let (soft, hard) = getrlimit(Resource::RLIMIT_NOFILE).map_err(failed)?;
@@ -18,22 +18,18 @@ pub fn make_room_for(hosts: usize) -> Result<(), Finding> {
 fn limit_for(hosts: u64, soft: u64, hard: u64) -> Result<u64, Finding> {
     match hard < hosts + BESIDE_HOSTS {
         true => Err(too_few(hosts).evidence(format!("the hard limit is {hard}"))),
-        false => Ok(soft.max(wanted(hosts)).min(hard)),
+        false => Ok(soft.max(PLENTY).min(hard)),
     }
 }
 
-fn wanted(hosts: u64) -> u64 {
-    hosts * WANTED_PER_HOST + BESIDE_HOSTS
-}
-
 fn too_few(hosts: u64) -> Finding {
-    let (needed, wanted) = (hosts + BESIDE_HOSTS, wanted(hosts));
+    let needed = hosts + BESIDE_HOSTS;
     Finding::error(
         Code::OpenFilesLimit,
         format!("this cluster needs {needed} open files, and keelson may not open so many"),
     )
     .remedy(format!(
-        "Add `--ulimit nofile={wanted}` to `docker run`. Outside a container, raise `ulimit -Hn`."
+        "Add `--ulimit nofile={PLENTY}` to `docker run`. Outside a container, raise `ulimit -Hn`."
     ))
 }
 
@@ -43,9 +39,9 @@ mod tests {
 
     #[test]
     fn the_limit_is_raised_and_never_lowered_and_one_that_cannot_do_is_named() {
-        assert_eq!(limit_for(3, 1024, 524_288), Ok(1024));
-        assert_eq!(limit_for(1000, 1024, 524_288), Ok(4256));
+        assert_eq!(limit_for(3, 100_000, 524_288), Ok(100_000));
+        assert_eq!(limit_for(1000, 1024, 524_288), Ok(PLENTY));
         assert_eq!(limit_for(1000, 1024, 2048), Ok(2048));
-        assert!(limit_for(1000, 1024, 1024).unwrap_err().remedy.contains("nofile=4256"));
+        assert!(limit_for(1000, 1024, 1024).unwrap_err().remedy.contains("--ulimit nofile="));
     }
 }

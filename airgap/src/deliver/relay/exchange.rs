@@ -24,6 +24,8 @@ const NAME: &str = "keelson";
 /// A firewall that drops costs this much. One lost SYN does not.
 const CONNECTING: Duration = Duration::from_secs(2);
 const SILENCE: Duration = Duration::from_secs(20);
+/// In bytes a second. A slower giver is given up, and what came from it is kept.
+pub const SLOWEST: u64 = 1_000_000;
 
 /// Listens until the taker has come, or has not for a while. The caller is in the host's file system.
 pub fn offer_blobs(data_dir: &Path, address: Ipv4Addr, list: &[u8]) -> io::Result<Offer> {
@@ -59,7 +61,7 @@ pub fn offer_blobs(data_dir: &Path, address: Ipv4Addr, list: &[u8]) -> io::Resul
 fn admit(stream: TcpStream, tls: &Arc<ServerConfig>, pass: &Pass) -> io::Result<impl Read + Write + use<>> {
     let connection = ServerConnection::new(tls.clone()).map_err(io::Error::other)?;
     let (mut stream, mut given) =
-        (StreamOwned::new(connection, Timed::new(stream, Duration::MAX)?), Pass::default());
+        (StreamOwned::new(connection, Timed::new(stream, SILENCE)?), Pass::default());
     stream.read_exact(&mut given)?;
     verify_slices_are_equal(&given, pass).map_err(|_| io::ErrorKind::PermissionDenied)?;
     Ok(stream)
@@ -80,7 +82,7 @@ pub fn fetch_blobs(
     from: Ipv4Addr,
     offer: &Offer,
     list: &[u8],
-    limit: Duration,
+    grace: Duration,
 ) -> io::Result<Vec<u64>> {
     let (store, blobs): (_, Vec<Descriptor>) =
         (Store::of_host(data_dir)?, oci::parse("the list of blobs", list)?);
@@ -91,7 +93,7 @@ pub fn fetch_blobs(
     if lacking.is_empty() {
         return Ok(Vec::new());
     }
-    let mut giver = connect(from, offer, limit)?;
+    let mut giver = connect(from, offer, grace)?;
     let request = offer.pass.into_iter().chain(blobs.iter().map(|blob| u8::from(lacks(&blob))));
     giver.write_all(&Vec::from_iter(request))?;
     for blob in &lacking {
@@ -102,7 +104,7 @@ pub fn fetch_blobs(
     Ok(lacking.iter().map(|blob| blob.size).collect())
 }
 
-fn connect(to: Ipv4Addr, offer: &Offer, limit: Duration) -> io::Result<impl Read + Write + use<>> {
+fn connect(to: Ipv4Addr, offer: &Offer, grace: Duration) -> io::Result<impl Read + Write + use<>> {
     let mut trusted = RootCertStore::empty();
     trusted.add(offer.certificate.clone().into()).map_err(io::Error::other)?;
     let tls =
@@ -111,22 +113,21 @@ fn connect(to: Ipv4Addr, offer: &Offer, limit: Duration) -> io::Result<impl Read
     let name = NAME.try_into().map_err(io::Error::other)?;
     let connection = ClientConnection::new(Arc::new(tls), name).map_err(io::Error::other)?;
     let stream = TcpStream::connect_timeout(&(to, offer.port).into(), CONNECTING)?;
-    Ok(StreamOwned::new(connection, Timed::new(stream, limit)?))
+    Ok(StreamOwned::new(connection, Timed::new(stream, grace)?))
 }
 
-/// A connection that ends when the other host falls silent, or trickles for longer than `limit`.
+/// A connection that ends when the other host falls silent, or falls behind the slowest rate by more than `grace`.
 struct Timed {
     stream: TcpStream,
-    began: Instant,
-    limit: Duration,
+    deadline: Instant,
 }
 
 impl Timed {
-    fn new(stream: TcpStream, limit: Duration) -> io::Result<Self> {
+    fn new(stream: TcpStream, grace: Duration) -> io::Result<Self> {
         stream.set_nodelay(true)?;
-        stream.set_read_timeout(Some(SILENCE.min(limit)))?;
+        stream.set_read_timeout(Some(SILENCE.min(grace)))?;
         stream.set_write_timeout(Some(SILENCE))?;
-        Ok(Self { stream, began: Instant::now(), limit })
+        Ok(Self { stream, deadline: Instant::now() + grace })
     }
 }
 
@@ -135,8 +136,8 @@ impl Read for Timed {
         let too_slow = || io::Error::new(io::ErrorKind::TimedOut, "the other host is silent or too slow");
         match self.stream.read(buffer) {
             Err(error) if error.kind() == io::ErrorKind::WouldBlock => Err(too_slow()),
-            Ok(_) if self.began.elapsed() > self.limit => Err(too_slow()),
-            outcome => outcome,
+            Ok(_) if Instant::now() > self.deadline => Err(too_slow()),
+            outcome => outcome.inspect(|count| self.deadline += Duration::from_secs_f64(*count as f64 / SLOWEST as f64)),
         }
     }
 }
@@ -212,6 +213,20 @@ mod tests {
         std::fs::write(hosts.giver.path().join("images").join(hosts.blobs[1].digest.path()), [3; 5]).unwrap();
         assert_eq!(hosts.fetch(&hosts.offer()).unwrap_err().kind(), io::ErrorKind::InvalidData);
         assert_eq!(hosts.taken(), [true, false]);
+    }
+
+    #[test]
+    fn a_giver_that_trickles_is_given_up() {
+        let listener = TcpListener::bind((HERE, 0)).unwrap();
+        let stream = TcpStream::connect(listener.local_addr().unwrap()).unwrap();
+        std::thread::spawn(move || {
+            let mut giver = listener.accept().unwrap().0;
+            while giver.write_all(&[0; 1000]).is_ok() {
+                std::thread::sleep(Duration::from_millis(10));
+            }
+        });
+        let read = io::copy(&mut Timed::new(stream, Duration::from_millis(300)).unwrap(), &mut io::sink());
+        assert_eq!(read.unwrap_err().kind(), io::ErrorKind::TimedOut);
     }
 
     #[test]

@@ -21,8 +21,6 @@ use crate::oci::{self, Descriptor};
 
 /// For a probe to answer, and for a transfer to get going.
 const GRACE: Duration = Duration::from_secs(20);
-/// In bytes a second. A slower giver is given up, and what came from it is kept.
-const SLOWEST: u64 = 1_000_000;
 
 #[derive(Default)]
 pub struct Relay(watch::Sender<Roster<Peer>>);
@@ -68,12 +66,13 @@ impl Relay {
                 let bytes = sizes.iter().fold(0, |sum: u64, size| sum.saturating_add(*size));
                 place.fetched = Delivered { blobs: sizes.len(), bytes };
                 if bytes > 0 {
+self.0.send_modify(Roster::note_success);
                     events.step(format!("fetched {} of images from {giver}", units::bytes(bytes)));
                 }
             }
             Err(why) => {
-                self.0.send_modify(|roster| roster.strike(&giver));
-                events.step(format!("{giver} could not pass its images on, so keelson sends them: {why}"));
+                self.0.send_modify(|roster| roster.note_failure_from(&giver));
+                events.step(format!("could not fetch images from {giver}, so keelson sends them: {why}"));
             }
         }
         place.leave_giver();
@@ -107,9 +106,10 @@ impl Relay {
 
 async fn transfer(giver: &Peer, taker: &Peer, blobs: &[&Descriptor]) -> Result<Vec<u64>, String> {
     let list = oci::json(&blobs).map_err(|error| error.to_string())?;
-    let limit = GRACE + Duration::from_secs(crate::image::total_size(blobs.iter().copied()) / SLOWEST);
+    // The taker watches the rate itself. This is for one that hangs.
+    let limit = 2 * GRACE + Duration::from_secs(crate::image::total_size(blobs.iter().copied()) / exchange::SLOWEST);
     let offer = within(GRACE, giver.probe.offer_blobs(&giver.data_dir, giver.address, &list)).await?;
-    within(limit + GRACE, taker.probe.fetch_blobs(&taker.data_dir, giver.address, offer, &list, limit)).await
+    within(limit, taker.probe.fetch_blobs(&taker.data_dir, giver.address, offer, &list, GRACE)).await
 }
 
 async fn within<T>(limit: Duration, call: impl Future<Output = Result<T, Finding>>) -> Result<T, String> {

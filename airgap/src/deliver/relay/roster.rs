@@ -10,9 +10,14 @@ const FIRST_HOSTS: usize = 3;
 const TAKERS_AT_ONCE: usize = 3;
 /// Enough for all the deliveries that run at once.
 const MOST_GIVERS: usize = 32;
+/// Then it is the site's firewalls or an old seed image, and not one host. More than one giver's takers.
+const MOST_FAILURES: usize = TAKERS_AT_ONCE + 1;
 
 /// The hosts that have got blobs in this run, or are getting them. `H` is the way to reach one.
-pub struct Roster<H>(Vec<Giver<H>>);
+pub struct Roster<H> {
+ givers: Vec<Giver<H>>,
+ failures_in_a_row: usize,
+}
 
 struct Giver<H> {
     name: String,
@@ -30,16 +35,16 @@ pub enum Source<H> {
 
 impl<H> Default for Roster<H> {
     fn default() -> Self {
-        Self(Vec::new())
+        Self { givers: Vec::new(), failures_in_a_row: 0 }
     }
 }
 
 impl<H: Clone> Roster<H> {
     /// `None` while the host has to wait for a giver. Otherwise it is listed as one to come.
     pub fn assign(&mut self, name: &str, host: &H, blobs: &BTreeSet<Digest>) -> Option<Source<H>> {
-        let able: Vec<_> = self.0.iter_mut().filter(|giver| giver.blobs.is_superset(blobs)).collect();
+        let able: Vec<_> = self.givers.iter_mut().filter(|giver| giver.blobs.is_superset(blobs)).collect();
         let count = able.len();
-        let source = if count < FIRST_HOSTS {
+        let source = if count < FIRST_HOSTS || self.failures_in_a_row >= MOST_FAILURES {
             Source::Sender
         } else {
             let free = able.into_iter().filter(|giver| giver.has_them && giver.takers < TAKERS_AT_ONCE);
@@ -49,7 +54,7 @@ impl<H: Clone> Roster<H> {
         };
         if count < MOST_GIVERS {
             let (name, host, blobs) = (name.to_owned(), host.clone(), blobs.clone());
-            self.0.push(Giver { name, host, blobs, has_them: false, takers: 0 });
+            self.givers.push(Giver { name, host, blobs, has_them: false, takers: 0 });
         }
         Some(source)
     }
@@ -62,13 +67,22 @@ impl<H: Clone> Roster<H> {
         self.named(name).for_each(|giver| giver.takers = giver.takers.saturating_sub(1));
     }
 
+    pub fn note_success(&mut self) {
+        self.failures_in_a_row = 0;
+    }
+
+    pub fn note_failure_from(&mut self, name: &str) {
+        self.failures_in_a_row += 1;
+        self.strike(name);
+    }
+
     /// Nobody waits for it or asks it again.
     pub fn strike(&mut self, name: &str) {
-        self.0.retain(|giver| giver.name != name);
+        self.givers.retain(|giver| giver.name != name);
     }
 
     fn named(&mut self, name: &str) -> impl Iterator<Item = &mut Giver<H>> {
-        self.0.iter_mut().filter(move |giver| giver.name == name)
+        self.givers.iter_mut().filter(move |giver| giver.name == name)
     }
 }
 
@@ -96,6 +110,18 @@ mod tests {
         roster.note_taken_from("b");
         assert_eq!(assign(roster, "g", &[1]).unwrap(), "b");
         assert_eq!(assign(roster, "other role", &[1, 3]).unwrap(), "keelson");
+    }
+
+    #[test]
+    fn where_no_transfer_works_no_host_waits() {
+        let roster = &mut Roster::default();
+        for name in ["a", "b", "c"] {
+            assign(roster, name, &[1]);
+        }
+        (1..MOST_FAILURES).for_each(|_| roster.note_failure_from("gone"));
+        assert_eq!(assign(roster, "d", &[1]), None);
+        roster.note_failure_from("gone");
+        assert_eq!(assign(roster, "d", &[1]).unwrap(), "keelson");
     }
 
     #[test]

@@ -10,6 +10,7 @@ use ipnet::Ipv4Net;
 use keelson_host::{Facts, Interface, Route};
 
 use super::{files, kernel, ports, selinux};
+use crate::network::TUNNEL;
 
 const IPVS_HEADINGS: usize = 3;
 
@@ -31,7 +32,8 @@ pub fn gather() -> io::Result<Facts> {
         machine_id: text("/etc/machine-id"),
         boot: boot(),
         interfaces: interfaces()?,
-        routes: text("/proc/net/route").lines().filter_map(route).collect(),
+        // The tunnel has a route for every other node, and they tell nothing of the host.
+routes: text("/proc/net/route").lines().filter_map(route).filter(|it| it.interface != TUNNEL).collect(),
         nameservers: nameservers(&text("/etc/resolv.conf")),
         resolved_nameservers: nameservers(&text("/run/systemd/resolve/resolv.conf")),
         resolver_settings: resolver_settings(&text("/etc/resolv.conf")),

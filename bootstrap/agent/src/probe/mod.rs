@@ -230,8 +230,8 @@ impl Server {
             Request::OfferBlobs { data_dir, address } => {
                 plain(keelson_airgap::offer_blobs(checked(&data_dir)?, address, body)?)
             }
-            Request::FetchBlobs { data_dir, from, offer, limit } => {
-                plain(keelson_airgap::fetch_blobs(checked(&data_dir)?, from, &offer, body, limit)?)
+            Request::FetchBlobs { data_dir, from, offer, grace } => {
+                plain(keelson_airgap::fetch_blobs(checked(&data_dir)?, from, &offer, body, grace)?)
             }
             Request::ReceiveImages { data_dir, docker_socket } => {
                 let data_dir = checked(&data_dir)?.to_owned();

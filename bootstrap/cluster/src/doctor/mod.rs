@@ -17,7 +17,7 @@ use keelson_images::Part;
 pub use report::{is_report, write_report};
 use serde::Serialize;
 
-use crate::Fleet;
+use crate::{Fleet, HOSTS_AT_ONCE};
 use crate::preflight::{self, Depth};
 
 /// What does not answer in this time is at fault, or stands on something that is.
@@ -70,10 +70,14 @@ impl Look {
 }
 
 async fn in_time(what: &str, look: impl Future<Output = Look>) -> Look {
-    tokio::time::timeout(PATIENCE, look).await.unwrap_or_else(|_| {
+    within(PATIENCE, what, look).await
+}
+
+async fn within(patience: Duration, what: &str, look: impl Future<Output = Look>) -> Look {
+    tokio::time::timeout(patience, look).await.unwrap_or_else(|_| {
         Look::failed(
             Finding::error(Code::CheckUnanswered, format!("no answer came from {what}"))
-                .evidence(format!("the request was taken, and nothing followed in {}", units::duration(PATIENCE)))
+                .evidence(format!("the request was taken, and nothing followed in {}", units::duration(patience)))
                 .remedy("Mend the findings above first. If there are none, see the hosts' load, and `keelson etcd latency`."),
         )
     })
@@ -92,13 +96,15 @@ pub async fn doctor(fleet: &Fleet) -> Examination {
             return conclude(vec![("hosts", hosts(fleet, Depth::Bystander).await), ("cluster", cluster)]);
         }
     };
+    let turns = u32::try_from(fleet.machines.len().div_ceil(HOSTS_AT_ONCE)).unwrap_or(u32::MAX);
+    let for_all_hosts = PATIENCE.saturating_mul(turns.max(1));
     let (hosts, components, etcd, (api, nodes, addons), reports, resolvers, backups) = tokio::join!(
         Box::pin(hosts(fleet, Depth::Bystander)),
-        Box::pin(in_time("the hosts' Docker engines", components::containers(fleet))),
+        Box::pin(within(for_all_hosts, "the hosts' Docker engines", components::containers(fleet))),
         Box::pin(in_time("etcd", components::etcd(fleet))),
         Box::pin(workloads::through_the_api(fleet)),
         network::reports(fleet),
-        Box::pin(in_time("the hosts' files", resolvers::check(fleet))),
+        Box::pin(within(for_all_hosts, "the hosts' files", resolvers::check(fleet))),
         Box::pin(in_time("the snapshot sidecars", upkeep::backups(fleet))),
     );
     let mut broken: BTreeSet<_> = components.broken_hosts().collect();

@@ -19,6 +19,8 @@ const SETTLING: Duration = Duration::from_secs(12);
 /// After the API was away, DNS may wait for a controller's lease to lapse, for the watches of the kubelet and
 /// kube-proxy to come out of their back-off, and for a new pod.
 const DNS_SETTLING: Duration = Duration::from_secs(75);
+/// Of the firewalls' commands, which are long, and the same for every node that fails.
+const MOST_REPEATS: usize = 5;
 
 pub fn may_be_firewall(finding: &Finding) -> bool {
     [Code::PodTrafficBlocked, Code::ApiServiceUnreachable, Code::ClusterDnsFails].contains(&finding.code)
@@ -27,7 +29,7 @@ pub fn may_be_firewall(finding: &Finding) -> bool {
 /// Puts the commands for the firewalls that are in the way before the remedies of what they may explain.
 pub fn name_firewalls(findings: &mut [Finding], instructions: Option<&str>) {
     let Some(instructions) = instructions else { return };
-    for finding in findings.iter_mut().filter(|finding| may_be_firewall(finding)) {
+    for finding in findings.iter_mut().filter(|finding| may_be_firewall(finding)).take(MOST_REPEATS) {
         finding.remedy = format!("{instructions}\nIf that does not mend it: {}", finding.remedy);
     }
 }

@@ -18,6 +18,8 @@ use crate::{Fleet, each};
 /// Pods may use any port, and this is the canaries'.
 const BETWEEN_PODS: Port = Port::Tcp(7);
 const FIRST_ZONE: &str = "0-pods";
+/// More addresses than this are joined into ranges, and the commands of further hosts are left for the next run.
+const MOST_LISTED: usize = 16;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Need {
@@ -239,6 +241,8 @@ pub(crate) async fn instructions_for_all(fleet: &Fleet) -> Option<String> {
     }
     let mut texts: Vec<_> = each(asking).await.into_iter().flatten().collect();
     texts.sort();
+    let more = texts.split_off(MOST_LISTED.min(texts.len())).len();
+    texts.extend((more > 0).then(|| format!("{more} more hosts need such commands, which the next run prints.")));
     (!texts.is_empty()).then(|| texts.join("\n"))
 }
 
@@ -264,7 +268,7 @@ fn commands(pods: Ipv4Net, blocked: &[&Blocked]) -> Vec<String> {
         let (protocol, port) =
             (if matches!(flow.port, Port::Tcp(_)) { "tcp" } else { "udp" }, flow.port.number());
         let sources: Vec<String> = match need {
-            Need::FromNodes => flow.sources.iter().map(ToString::to_string).collect(),
+            Need::FromNodes => in_few_words(&flow.sources),
             _ => vec![pods.to_string()],
         };
         match (firewall, need) {
@@ -337,7 +341,30 @@ fn commands(pods: Ipv4Net, blocked: &[&Blocked]) -> Vec<String> {
     commands
 }
 
+/// The ranges hold these addresses and no others.
+fn in_few_words(addresses: &[Ipv4Addr]) -> Vec<String> {
+    if addresses.len() <= MOST_LISTED {
+        return addresses.iter().map(ToString::to_string).collect();
+    }
+    let ranges = Ipv4Net::aggregate(&addresses.iter().copied().map(Ipv4Net::from).collect());
+    ranges.iter().map(ToString::to_string).collect()
+}
+
 /// Names come from a host, and go into a command that someone will paste into a shell.
 fn plain(name: &str) -> String {
     name.chars().filter(|letter| letter.is_ascii_alphanumeric() || " _-./".contains(*letter)).collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_thousand_nodes_take_few_commands_that_admit_nobody_else() {
+        let first = Ipv4Addr::new(10, 0, 0, 0).to_bits();
+        let nodes = Vec::from_iter((0..1024).filter(|node| *node != 512).map(|node| Ipv4Addr::from_bits(first + node)));
+        let words = in_few_words(&nodes);
+        assert_eq!((words.len(), words[0].as_str(), words[1].as_str()), (10, "10.0.0.0/23", "10.0.2.1/32"));
+        assert_eq!(in_few_words(&nodes[..2]), ["10.0.0.0", "10.0.0.1"]);
+    }
 }

@@ -269,9 +269,9 @@ impl Probe {
         from: Ipv4Addr,
         offer: Offer,
         list: &[u8],
-        limit: Duration,
+        grace: Duration,
     ) -> Result<Vec<u64>, Finding> {
-        let request = Request::FetchBlobs { data_dir: data_dir.into(), from, offer, limit };
+        let request = Request::FetchBlobs { data_dir: data_dir.into(), from, offer, grace };
         self.ask(format!("fetch images from {from}"), request, list).await
     }
 

@@ -193,7 +193,8 @@ pub enum Request {
         data_dir: String,
         from: Ipv4Addr,
         offer: Offer,
-        limit: Duration,
+        /// How far the other host may fall behind the slowest rate that is put up with.
+        grace: Duration,
     },
 }
 
@@ -266,7 +267,7 @@ pub struct Facts {
     pub boot: String,
     /// Without those that have no IPv4 address.
     pub interfaces: Vec<Interface>,
-    /// The main table's.
+    /// The main table's, but for those into keelson's own tunnel.
     pub routes: Vec<Route>,
     /// From `/etc/resolv.conf`.
     pub nameservers: Vec<String>,

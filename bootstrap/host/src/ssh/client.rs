@@ -1,5 +1,6 @@
 //! Opening an SSH session: the way there, the handshake and the login.
 
+use std::sync::atomic::{AtomicUsize, Ordering};
 use std::borrow::Cow;
 use std::collections::BTreeMap;
 use std::sync::{Arc, Mutex};
@@ -27,6 +28,8 @@ const KEEPALIVE: Duration = Duration::from_secs(5);
 const HANDSHAKE_ATTEMPTS: u32 = 3;
 /// Hosts that queue up behind a dead bastion share one failure, and do not each wait for their own.
 const BASTION_FAILURE_HOLDS: Duration = Duration::from_secs(3);
+/// One sshd process carries a connection's hosts, and may be allowed only 1,024 open files.
+const HOSTS_PER_BASTION_CONNECTION: usize = 250;
 
 pub(super) type Session = Handle<Checker>;
 type SharedBastion = Option<(Instant, Result<Arc<Session>, Finding>)>;
@@ -43,6 +46,7 @@ pub(crate) struct Client {
     bastion: Option<Bastion>,
     /// By the way that leads to each.
     shared_bastions: Mutex<BTreeMap<String, Arc<tokio::sync::Mutex<SharedBastion>>>>,
+    shared_uses: AtomicUsize,
     identities: Mutex<Vec<(KeySources, Arc<OnceCell<Identities>>)>>,
     pub(crate) host_keys: Arc<HostKeys>,
 }
@@ -72,6 +76,7 @@ impl Client {
             environment,
             bastion: bastion.cloned(),
             shared_bastions: Default::default(),
+shared_uses: AtomicUsize::new(0),
             identities: Mutex::default(),
         }
     }
@@ -85,7 +90,9 @@ impl Client {
     }
 
     pub(super) async fn connect(&self, route: &Route, sharing: Sharing) -> Result<Connection, Finding> {
-        let (mut bastions, mut way) = (Vec::<Arc<Session>>::new(), String::new());
+        let earlier_uses = self.shared_uses.fetch_add((sharing == Sharing::SharedBastion).into(), Ordering::Relaxed);
+        let mut way = format!("{}: ", earlier_uses / HOSTS_PER_BASTION_CONNECTION);
+        let mut bastions = Vec::<Arc<Session>>::new();
         for (place, hop) in route.jumps.iter().enumerate() {
             let via = bastions.last().map(Arc::as_ref).zip(route.jumps[..place].last());
             way += &format!("{:?} at {hop}, ", hop.login.user);

@@ -29,6 +29,6 @@ fn the_fourth_host_gets_its_images_from_another_or_despite_a_firewall_from_keels
         host.sh(&format!("rm -r {STORE}"));
         host.drop_packets("input", &format!("iifname eth0 ip saddr != {}", sender.address));
     }
-    sender.keelson("bundle load").exits(0).mentions("could not pass its images on");
+    sender.keelson("bundle load").exits(0).mentions("could not fetch images from");
     assert_stores_are_whole_and_alike();
 }
