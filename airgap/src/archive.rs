@@ -1,9 +1,8 @@
 //! Writes tar streams: for `docker load`, for `ctr images import`, and the bundle itself.
 
-use std::collections::HashSet;
 use std::io::{self, BufReader, Read, Write};
 
-use crate::digest::{CHUNK, Digest, copy, invalid};
+use crate::digest::{CHUNK, copy, invalid};
 use crate::files::{Files, Section};
 use crate::image::{Image, distinct};
 use crate::oci::{self, Descriptor, DockerEntry, Index};
@@ -104,54 +103,19 @@ pub fn docker_entry(image: &Image) -> DockerEntry {
     }
 }
 
-/// What an engine with Docker's own image store can do without.
-#[derive(Clone, Default)]
-pub struct DockerStore {
-    pub reads_zstd: bool,
-    /// The uncompressed layers of images that it has.
-    pub stacks: Vec<Vec<Digest>>,
-}
-
-impl DockerStore {
-    /// Docker knows a layer together with all below it, so only a common bottom counts.
-    fn shared(&self, stack: &[Digest]) -> usize {
-        let common = |other: &Vec<Digest>| other.iter().zip(stack).take_while(|(a, b)| a == b).count();
-        self.stacks.iter().map(common).max().unwrap_or(0)
-    }
-}
-
-/// An archive for `docker load`, which never opens the file of a layer that it has.
-pub fn write_docker(files: &Files, images: &[Image], engine: &DockerStore, to: impl Write) -> io::Result<()> {
+/// An archive for `docker load`.
+pub fn write_docker(files: &Files, images: &[Image], reads_zstd: bool, to: impl Write) -> io::Result<()> {
     let mut tar = TarWriter::new(to);
     tar.bytes("manifest.json", &oci::json(&images.iter().map(docker_entry).collect::<Vec<_>>())?)?;
-    let mut written = HashSet::new();
-    for image in images {
-        let shared = engine.shared(&image.read_config(files)?.rootfs.diff_ids);
-        let needed = image.layers.iter().skip(shared).chain([&image.config]);
-        for blob in needed.filter(|blob| written.insert(&blob.digest)) {
-            let section = files.blob(blob)?;
-            if engine.reads_zstd || Compression::of(&section)? != Compression::Zstd {
-                tar.blob(files, blob)?;
-            } else {
-                // A tar header comes first and needs the length. Decompressing twice is cheaper than a spool file.
-                let size = copy(decompress(section.clone())?, io::sink())?;
-                tar.file(&blob.digest.path(), size, decompress(section)?)?;
-            }
+    for blob in distinct(images.iter().flat_map(|image| image.layers.iter().chain([&image.config]))) {
+        let section = files.blob(blob)?;
+        if reads_zstd || Compression::of(&section)? != Compression::Zstd {
+            tar.blob(files, blob)?;
+        } else {
+            // A tar header comes first and needs the length. Decompressing twice is cheaper than a spool file.
+            let size = copy(decompress(section.clone())?, io::sink())?;
+            tar.file(&blob.digest.path(), size, decompress(section)?)?;
         }
     }
     tar.finish().map(drop)
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn a_layer_is_shared_only_with_all_below_it() {
-        let stack = |names: &str| names.bytes().map(|name| Digest::of(&[name])).collect::<Vec<_>>();
-        let engine = DockerStore { reads_zstd: true, stacks: vec![stack("ax"), stack("abc")] };
-        for (wanted, shared) in [("abd", 2), ("abc", 3), ("ac", 1), ("bc", 0)] {
-            assert_eq!(engine.shared(&stack(wanted)), shared, "{wanted}");
-        }
-    }
 }

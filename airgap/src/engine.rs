@@ -13,11 +13,11 @@ use bollard::query_parameters::{ImportImageOptions, ListImagesOptions};
 use futures::TryStreamExt;
 use keelson_core::body::body_from;
 use keelson_host::{Engine, with_negotiated_api};
-use keelson_images::{OWN_PREFIX, Reference, engine_name};
+use keelson_images::{Reference, engine_name};
 use serde::{Deserialize, Serialize};
 use tokio::sync::mpsc;
 
-use crate::archive::{self, DockerStore};
+use crate::archive;
 use crate::digest::Digest;
 use crate::files::Files;
 use crate::image::Image;
@@ -119,33 +119,16 @@ pub async fn load(
         })
         .await;
     }
-    let stacks = own_stacks(docker).await.map_err(io::Error::other)?;
-    let store = DockerStore { reads_zstd: reads == Reads::Zstd, stacks };
-    let attempt = |store: DockerStore| {
-        let (files, images) = (files.clone(), lacking.clone());
-        upload(docker, sent, move |to| match link == Link::Network && !store.reads_zstd {
-            true => {
-                let mut gzip = flate2::write::GzEncoder::new(to, flate2::Compression::fast());
-                archive::write_docker(&files, &images, &store, &mut gzip)?;
-                gzip.finish()?.flush()
-            }
-            false => archive::write_docker(&files, &images, &store, to),
-        })
-    };
-    match attempt(store.clone()).await {
-        // A layer that was left out may have been pruned since.
-        Err(_) if !store.stacks.is_empty() => attempt(DockerStore { stacks: Vec::new(), ..store }).await,
-        outcome => outcome,
-    }
-}
-
-/// The layers of each of keelson's images that the engine has.
-async fn own_stacks(docker: &Docker) -> Result<Vec<Vec<Digest>>, Error> {
-    let mut stacks = Vec::new();
-    for name in names(docker).await?.iter().filter(|name| name.starts_with(OWN_PREFIX)) {
-        stacks.extend(inspect(docker, name).await?.map(layers));
-    }
-    Ok(stacks)
+    let reads_zstd = reads == Reads::Zstd;
+    upload(docker, sent, move |to| match link == Link::Network && !reads_zstd {
+        true => {
+            let mut gzip = flate2::write::GzEncoder::new(to, flate2::Compression::fast());
+            archive::write_docker(&files, &lacking, reads_zstd, &mut gzip)?;
+            gzip.finish()?.flush()
+        }
+        false => archive::write_docker(&files, &lacking, reads_zstd, to),
+    })
+    .await
 }
 
 async fn upload(

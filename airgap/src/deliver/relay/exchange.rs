@@ -137,7 +137,8 @@ impl Read for Timed {
         match self.stream.read(buffer) {
             Err(error) if error.kind() == io::ErrorKind::WouldBlock => Err(too_slow()),
             Ok(_) if Instant::now() > self.deadline => Err(too_slow()),
-            outcome => outcome.inspect(|count| self.deadline += Duration::from_secs_f64(*count as f64 / SLOWEST as f64)),
+            outcome => outcome
+                .inspect(|count| self.deadline += Duration::from_secs_f64(*count as f64 / SLOWEST as f64)),
         }
     }
 }

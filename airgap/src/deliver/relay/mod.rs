@@ -66,7 +66,7 @@ impl Relay {
                 let bytes = sizes.iter().fold(0, |sum: u64, size| sum.saturating_add(*size));
                 place.fetched = Delivered { blobs: sizes.len(), bytes };
                 if bytes > 0 {
-self.0.send_modify(Roster::note_success);
+                    self.0.send_modify(Roster::note_success);
                     events.step(format!("fetched {} of images from {giver}", units::bytes(bytes)));
                 }
             }
@@ -107,7 +107,8 @@ self.0.send_modify(Roster::note_success);
 async fn transfer(giver: &Peer, taker: &Peer, blobs: &[&Descriptor]) -> Result<Vec<u64>, String> {
     let list = oci::json(&blobs).map_err(|error| error.to_string())?;
     // The taker watches the rate itself. This is for one that hangs.
-    let limit = 2 * GRACE + Duration::from_secs(crate::image::total_size(blobs.iter().copied()) / exchange::SLOWEST);
+    let limit =
+        2 * GRACE + Duration::from_secs(crate::image::total_size(blobs.iter().copied()) / exchange::SLOWEST);
     let offer = within(GRACE, giver.probe.offer_blobs(&giver.data_dir, giver.address, &list)).await?;
     within(limit, taker.probe.fetch_blobs(&taker.data_dir, giver.address, offer, &list, GRACE)).await
 }

@@ -15,8 +15,8 @@ const MOST_FAILURES: usize = TAKERS_AT_ONCE + 1;
 
 /// The hosts that have got blobs in this run, or are getting them. `H` is the way to reach one.
 pub struct Roster<H> {
- givers: Vec<Giver<H>>,
- failures_in_a_row: usize,
+    givers: Vec<Giver<H>>,
+    failures_in_a_row: usize,
 }
 
 struct Giver<H> {

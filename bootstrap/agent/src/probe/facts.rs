@@ -33,7 +33,11 @@ pub fn gather() -> io::Result<Facts> {
         boot: boot(),
         interfaces: interfaces()?,
         // The tunnel has a route for every other node, and they tell nothing of the host.
-routes: text("/proc/net/route").lines().filter_map(route).filter(|it| it.interface != TUNNEL).collect(),
+        routes: text("/proc/net/route")
+            .lines()
+            .filter_map(route)
+            .filter(|it| it.interface != TUNNEL)
+            .collect(),
         nameservers: nameservers(&text("/etc/resolv.conf")),
         resolved_nameservers: nameservers(&text("/run/systemd/resolve/resolv.conf")),
         resolver_settings: resolver_settings(&text("/etc/resolv.conf")),

@@ -152,12 +152,7 @@ impl<H: Platform> Run<'_, H> {
         let view = etcd::view(self.fleet).await;
         let members = self.members(node).await?;
         quorum::may_remove(&members, url)?;
-        let leads = members.iter().any(|member| member.peer_url == url && Some(member.id) == view.leader);
-        let successor = members.iter().find(|member| member.healthy && member.peer_url != url);
-        if let Some((leader, successor)) = self.fleet.etcd_on(node).zip(successor).filter(|_| leads) {
-            // It only spares the others an election, so a failure does not matter.
-            let _ = leader.move_leader(successor.id).await;
-        }
+        self.hand_over_leadership(node, &members, view.leader).await;
         let remove = async |via: &EtcdOf<H>, members: &[EtcdMember]| match members
             .iter()
             .find(|it| it.peer_url == url)

@@ -5,7 +5,6 @@ mod clean;
 mod drain;
 mod etcd;
 mod halt;
-mod head_start;
 mod maintenance;
 mod nodes;
 mod replace;
@@ -15,6 +14,7 @@ mod secrets;
 mod start;
 mod state;
 mod swap;
+mod warming;
 
 use std::cell::RefCell;
 use std::collections::BTreeMap;
@@ -46,7 +46,6 @@ pub(crate) struct Run<'a, H: Platform> {
     starts: RefCell<BTreeMap<(String, Component), Instant>>,
     /// Opens when no kubelet is still to start.
     joined: Gate,
-    head_start: head_start::HeadStart,
     /// Each founder of etcd restarts once, and shares this until it has. Only then does the quorum last.
     founding: tokio::sync::RwLock<()>,
 }
@@ -74,7 +73,7 @@ impl<'a, H: Platform> Run<'a, H> {
             recorded,
             starts: RefCell::default(),
             joined: Gate::closed(),
-            head_start: Default::default(),
+
             founding: Default::default(),
         }
     }
@@ -83,10 +82,6 @@ impl<'a, H: Platform> Run<'a, H> {
         let (mut schedule, round_began) = (Schedule::new(&self.round.plan.tasks), Instant::now());
         let kubelets =
             schedule.tasks_where(|step| matches!(step, Step::Start { component: Component::Kubelet, .. }));
-        let first_server = schedule.tasks_where(|step| {
-            matches!(step, Step::Start { component: Component::ApiServer, .. })
-                && step.node() == self.first_api_server()
-        });
         let (mut running, mut done, mut failed) = (FuturesUnordered::new(), Vec::new(), Vec::new());
         loop {
             while running.len() < HOSTS_AT_ONCE
@@ -97,9 +92,6 @@ impl<'a, H: Platform> Run<'a, H> {
             }
             if schedule.have_ended(&kubelets) {
                 self.joined.open();
-            }
-            if schedule.have_ended(&first_server) {
-                self.end_head_start(Ok(()));
             }
             let Some((id, step, began, outcome)) = running.next().await else { break };
             schedule.end(id, outcome.is_ok());

@@ -86,7 +86,6 @@ fn lone_stall(failure: &Failure) -> Option<&Finding> {
     }
 }
 
-/// Goes by the finding and not by the step, since API servers share the failure of the first.
 fn remaining(mut failed: Vec<FailedStep>, resolved: &[Finding]) -> Vec<FailedStep> {
     failed.retain(|it| lone_stall(&it.failure).is_none_or(|stall| !resolved.contains(stall)));
     // The addons went without the nodes that a stall held up, so they get another turn.

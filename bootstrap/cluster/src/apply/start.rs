@@ -32,10 +32,6 @@ const STARVED_RESTARTS: i64 = 3;
 impl<H: Platform> Run<'_, H> {
     pub(super) async fn start(&self, node: &str, component: Component) -> Result<(), Failure> {
         let (machine, container) = (self.fleet.machine(node)?, self.container(node, component)?);
-        let is_first = component == Component::ApiServer && self.first_api_server() == Some(node);
-        if component == Component::ApiServer && !is_first {
-            self.await_head_start().await?;
-        }
         // What a first run left has never served, and a founder must not come back.
         let has_stand_in = self.wanted()?.established && keep_stand_in(machine, container).await?;
         let has_previous = has_stand_in || machine.previous(component).await?.is_some();
@@ -43,9 +39,6 @@ impl<H: Platform> Run<'_, H> {
             Ok(before) => self.await_health(machine, container, &before).await,
             Err(not_started) => Err(not_started),
         };
-        if is_first {
-            self.end_head_start(health.clone());
-        }
         let health = match health {
             Ok(()) if has_previous => self.await_settled(machine, &[component]).await,
             other => other,
@@ -138,10 +131,7 @@ impl<H: Platform> Run<'_, H> {
         container: &Container,
         before: &Before,
     ) -> Progress<()> {
-        Box::pin(starting::works(self.fleet, machine, container, before.lease.as_deref(), || {
-            self.end_head_start(Ok(()))
-        }))
-        .await
+        Box::pin(starting::works(self.fleet, machine, container, before.lease.as_deref())).await
     }
 }
 

@@ -17,8 +17,8 @@ use keelson_images::Part;
 pub use report::{is_report, write_report};
 use serde::Serialize;
 
-use crate::{Fleet, HOSTS_AT_ONCE};
 use crate::preflight::{self, Depth};
+use crate::{Fleet, HOSTS_AT_ONCE};
 
 /// What does not answer in this time is at fault, or stands on something that is.
 const PATIENCE: Duration = Duration::from_secs(12);

@@ -20,13 +20,11 @@ use crate::{Fleet, Machine};
 const START_UP: Duration = Duration::from_secs(10);
 
 /// Whether the component works, or why not yet. A kubelet must have renewed its lease since `old_lease`.
-/// `answers` is called when an API server speaks for itself, ready or not.
 pub async fn works<H: Hosts>(
     fleet: &Fleet<H>,
     machine: &Machine<H>,
     container: &Container,
     old_lease: Option<&str>,
-    answers: impl Fn(),
 ) -> Progress<()> {
     let node = machine.name();
     let port = |flag, default| container.flag(flag).and_then(|port| port.parse().ok()).unwrap_or(default);
@@ -34,11 +32,7 @@ pub async fn works<H: Hosts>(
         Component::Etcd => return etcd_works(fleet, node).await,
         Component::ApiServer => {
             let Some(api) = fleet.api_on(node) else { return Progress::Done(()) };
-            let Err(why) = api.ready().await else { return Progress::Done(()) };
-            if why.answers {
-                answers();
-            }
-            return api_unready(why);
+            return api.ready().await.map_or_else(api_unready, Progress::Done);
         }
         Component::ControllerManager => listening(machine, container, port("secure-port", 10257)).await,
         Component::Scheduler => listening(machine, container, port("secure-port", 10259)).await,

@@ -85,12 +85,17 @@ pub(crate) async fn deliver(fleet: &Fleet, state: &State, machine: &Machine) -> 
     let missing = lacking(fleet, state, machine, &record).await?;
     let unbundled =
         missing.docker.iter().chain(&missing.pods).filter(|name| !fleet.hosts.images.library.has(name));
-    let likely: Vec<_> = record.likely_sources(fleet, unbundled).await.into_iter().map(|it| target(fleet, it)).collect();
+    let likely: Vec<_> =
+        record.likely_sources(fleet, unbundled).await.into_iter().map(|it| target(fleet, it)).collect();
     let (own, library) = (target(fleet, machine), &fleet.hosts.images.library);
-    let from = async |peers: &[Target]| Box::pin(library.deliver(&own, &missing, &record.digests, peers, &fleet.events)).await;
+    let from = async |peers: &[Target]| {
+        Box::pin(library.deliver(&own, &missing, &record.digests, peers, &fleet.events)).await
+    };
     let has_other_sources = !likely.is_empty() && likely.len() < fleet.machines.len();
     match from(&likely).await {
-        Err(fault) if fault.code == Code::ImageSourceDamaged && has_other_sources => from(&targets(fleet)).await,
+        Err(fault) if fault.code == Code::ImageSourceDamaged && has_other_sources => {
+            from(&targets(fleet)).await
+        }
         outcome => outcome,
     }
     .map(drop)

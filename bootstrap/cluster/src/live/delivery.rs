@@ -6,7 +6,7 @@ use keelson_images::SystemImages;
 use keelson_plan::goals::AddonScope;
 use keelson_plan::{State, access};
 
-use super::Live;
+use super::{Live, accounts};
 use crate::hosts::{AddonChange, AddonRun, Delivery, ImageRecord};
 use crate::{Fleet, Machine, addons, images, preflight};
 
@@ -89,6 +89,11 @@ impl Delivery for Live {
 
     async fn grant_access(fleet: &Fleet) -> Result<(), Failure> {
         let (client, options) = (fleet.kube_client().await?, addons::options(fleet));
-        keelson_addons::apply_objects(&client, &access::objects().0, &options, &fleet.events).await
+        keelson_addons::apply_objects(&client, &access::objects().0, &options, &fleet.events).await?;
+        if fleet.state().is_none() {
+            // The kubelets wait for this step, and not for those.
+            tokio::spawn(accounts::create_for_controllers(client));
+        }
+        Ok(())
     }
 }

@@ -1,5 +1,6 @@
 //! Real hosts, reached through Docker and SSH.
 
+mod accounts;
 mod api;
 mod delivery;
 mod docker;

@@ -242,7 +242,9 @@ pub(crate) async fn instructions_for_all(fleet: &Fleet) -> Option<String> {
     let mut texts: Vec<_> = each(asking).await.into_iter().flatten().collect();
     texts.sort();
     let more = texts.split_off(MOST_LISTED.min(texts.len())).len();
-    texts.extend((more > 0).then(|| format!("{more} more hosts need such commands, which the next run prints.")));
+    texts.extend(
+        (more > 0).then(|| format!("{more} more hosts need such commands, which the next run prints.")),
+    );
     (!texts.is_empty()).then(|| texts.join("\n"))
 }
 
@@ -362,7 +364,9 @@ mod tests {
     #[test]
     fn a_thousand_nodes_take_few_commands_that_admit_nobody_else() {
         let first = Ipv4Addr::new(10, 0, 0, 0).to_bits();
-        let nodes = Vec::from_iter((0..1024).filter(|node| *node != 512).map(|node| Ipv4Addr::from_bits(first + node)));
+        let nodes = Vec::from_iter(
+            (0..1024).filter(|node| *node != 512).map(|node| Ipv4Addr::from_bits(first + node)),
+        );
         let words = in_few_words(&nodes);
         assert_eq!((words.len(), words[0].as_str(), words[1].as_str()), (10, "10.0.0.0/23", "10.0.2.1/32"));
         assert_eq!(in_few_words(&nodes[..2]), ["10.0.0.0", "10.0.0.1"]);

@@ -1,8 +1,8 @@
 //! Opening an SSH session: the way there, the handshake and the login.
 
-use std::sync::atomic::{AtomicUsize, Ordering};
 use std::borrow::Cow;
 use std::collections::BTreeMap;
+use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
@@ -76,7 +76,7 @@ impl Client {
             environment,
             bastion: bastion.cloned(),
             shared_bastions: Default::default(),
-shared_uses: AtomicUsize::new(0),
+            shared_uses: AtomicUsize::new(0),
             identities: Mutex::default(),
         }
     }
@@ -90,7 +90,8 @@ shared_uses: AtomicUsize::new(0),
     }
 
     pub(super) async fn connect(&self, route: &Route, sharing: Sharing) -> Result<Connection, Finding> {
-        let earlier_uses = self.shared_uses.fetch_add((sharing == Sharing::SharedBastion).into(), Ordering::Relaxed);
+        let earlier_uses =
+            self.shared_uses.fetch_add((sharing == Sharing::SharedBastion).into(), Ordering::Relaxed);
         let mut way = format!("{}: ", earlier_uses / HOSTS_PER_BASTION_CONNECTION);
         let mut bastions = Vec::<Arc<Session>>::new();
         for (place, hop) in route.jumps.iter().enumerate() {

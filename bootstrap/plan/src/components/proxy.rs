@@ -18,8 +18,6 @@ pub fn container(setting: &Setting) -> Result<Container, Finding> {
         .flag("proxy-mode", if setting.runs_at_least(31) { setting.traits.proxy_mode() } else { "iptables" });
     // In nftables mode the default is the node's own address alone.
     proxy.flag("nodeport-addresses", "0.0.0.0/0");
-    // A pod that turns ready just after it got its address would wait a second for traffic. It serves nftables too.
-    proxy.flag("iptables-min-sync-period", "250ms");
     if !setting.traits.can_size_conntrack {
         proxy.flag("conntrack-max-per-core", 0);
     }
