@@ -25,9 +25,10 @@ use std::fmt::Display;
 use std::time::{Duration, Instant};
 
 pub use host::Host;
+pub use keelson_etcd_fixture::free_port;
 pub use lab::{EVERY_ROLE, Lab, cluster_file};
 pub use minio::Minio;
-pub use process::{Outcome, Running, free_port, keelson, run, tool};
+pub use process::{Outcome, Running, keelson, run, tool};
 pub use relay::{Fault, Relay};
 pub use runbook::runbook;
 pub use workload::fill_etcd;

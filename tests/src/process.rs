@@ -3,7 +3,6 @@
 use std::fmt;
 use std::fs::File;
 use std::io::{Seek, Write};
-use std::net::TcpListener;
 use std::path::PathBuf;
 use std::process::{Child, Command, Stdio};
 use std::time::{Duration, Instant};
@@ -37,11 +36,6 @@ pub fn tool(name: &str) -> PathBuf {
 fn path_in(variable: &str) -> PathBuf {
     let value = std::env::var_os(variable);
     value.unwrap_or_else(|| panic!("{variable} is not set: see docs/development.md")).into()
-}
-
-/// A loopback port that was free a moment ago.
-pub fn free_port() -> u16 {
-    TcpListener::bind("127.0.0.1:0").and_then(|socket| socket.local_addr()).expect("a free port").port()
 }
 
 /// Runs a command to its end, with no input.

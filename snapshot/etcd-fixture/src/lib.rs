@@ -1,9 +1,9 @@
 //! Real etcd on loopback, for tests. Whatever goes wrong is a panic that says what.
 
+mod ports;
 mod tls;
 
 use std::fs::File;
-use std::net::TcpListener;
 use std::path::{Path, PathBuf};
 use std::process::{Child, Command};
 use std::time::{Duration, Instant};
@@ -11,6 +11,8 @@ use std::time::{Duration, Instant};
 use etcd_client::{Client, GetOptions};
 use keelson_etcd::{Connection, Member};
 use tempfile::TempDir;
+
+pub use ports::free_port;
 
 /// A program from `$KEELSON_TOOLS/bin`, `$KEELSON_TOOLS`, or else `PATH`.
 pub fn tool(name: &str) -> PathBuf {
@@ -21,12 +23,6 @@ pub fn tool(name: &str) -> PathBuf {
     found.unwrap_or_else(|| {
         panic!("{name} is not under KEELSON_TOOLS or in PATH: run the tests with `make test`")
     })
-}
-
-/// A port below the ephemeral range, so that no outgoing connection takes it before its server does.
-pub fn free_port() -> u16 {
-    let is_free = |port: &u16| TcpListener::bind(("127.0.0.1", *port)).is_ok();
-    std::iter::repeat_with(|| fastrand::u16(11_000..30_000)).take(1000).find(is_free).expect("a free port")
 }
 
 /// Key, value, create revision, mod revision, version and lease.

@@ -1,8 +1,9 @@
 //! `~/.ssh/config`, against real servers.
 
+use keelson_etcd_fixture::free_port;
 use keelson_spec::Node;
 
-use crate::rig::{Rig, free_port, user};
+use crate::rig::{Rig, user};
 
 /// Only the configuration can know anything of it.
 fn alias(rig: &Rig, name: &str) -> Node {

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::fs;
 use std::io::{BufRead, BufReader, Write};
-use std::net::{TcpListener, TcpStream};
+use std::net::TcpStream;
 use std::os::unix::net::{UnixListener, UnixStream};
 use std::path::{Path, PathBuf};
 use std::process::{Child, Command, Stdio};
@@ -11,6 +11,7 @@ use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
 use keelson_core::{Event, Events, Finding};
+use keelson_etcd_fixture::free_port;
 use keelson_host::{Dialer, Environment, Host};
 use keelson_spec::{Bastion, Credential, Login, Node};
 
@@ -31,10 +32,6 @@ pub struct Rig {
     pub recorded: BTreeMap<String, String>,
     pub steps: Arc<Mutex<Vec<String>>>,
     daemons: Vec<Daemon>,
-}
-
-pub fn free_port() -> u16 {
-    TcpListener::bind("127.0.0.1:0").unwrap().local_addr().unwrap().port()
 }
 
 pub fn user() -> String {

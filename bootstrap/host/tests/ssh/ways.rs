@@ -6,9 +6,10 @@ use std::os::unix::net::UnixListener;
 
 use futures::StreamExt;
 use futures::future::join_all;
+use keelson_etcd_fixture::free_port;
 use keelson_spec::{Bastion, Node};
 
-use crate::rig::{Rig, free_port};
+use crate::rig::Rig;
 
 #[tokio::test]
 async fn this_host_needs_no_ssh() {
