@@ -5,8 +5,10 @@ TARGET := $(abspath $(or $(CARGO_TARGET_DIR),target))
 VERSION := $(shell sed -n 's/^version = "\(.*\)"/\1/p' Cargo.toml)
 # One selection for every build of a profile: another would change the crates' features, and compile them again.
 EVERYTHING := --locked --workspace
-DEV := KEELSON_BINARY=$(TARGET)/debug/keelson KEELSON_TOOLS="$$($(LAB) tools)"
+DEV := KEELSON_BINARY=$(TARGET)/debug/keelson
 RELEASE := KEELSON_BINARY=$(TARGET)/release/keelson
+TOOLS := KEELSON_TOOLS="$$($(LAB) tools)" PATH="$$($(LAB) tools):$$PATH"
+TEST_LAB := KEELSON_LAB=$(or $(KEELSON_LAB),keelson-test)
 MINISIGN_KEY ?= $(HOME)/.minisign/minisign.key
 
 .PHONY: demo test test-full image release bench lint packages dev optimized signing-key other-builds
@@ -17,12 +19,16 @@ demo: dev
 	$(LAB) demo
 
 # ONLY=word runs the tests with that word in their names.
-test test-full: dev
+test: dev
 	$(LAB) packages openssh-server
-	$(DEV) KEELSON_LAB=$(or $(KEELSON_LAB),keelson-test) $(LAB) prepare
-	$(DEV) PATH="$$($(LAB) tools):$$PATH" cargo test $(EVERYTHING) --no-fail-fast -- $(LONG) $(ONLY)
-test-full: LONG := --include-ignored
-test-full: other-builds
+	$(DEV) $(TEST_LAB) $(LAB) prepare
+	$(DEV) $(TOOLS) cargo test $(EVERYTHING) --no-fail-fast -- $(ONLY)
+
+# The long tests are optimised. Otherwise the simulators would take hours.
+test-full: test other-builds
+	cargo build $(EVERYTHING) --release --bins --tests
+	$(RELEASE) $(TEST_LAB) $(LAB) prepare
+	$(RELEASE) $(TOOLS) cargo test $(EVERYTHING) --release --no-fail-fast -- --ignored $(ONLY)
 
 other-builds: packages
 	$(LAB) release
@@ -47,8 +53,8 @@ signing-key:
 
 # ONLY=topic runs one topic.
 bench: packages optimized
-	$(RELEASE) KEELSON_LAB=$(or $(KEELSON_LAB),keelson-test) $(LAB) prepare
-	$(RELEASE) KEELSON_TOOLS="$$($(LAB) tools)" $(TARGET)/release/bench $(ONLY)
+	$(RELEASE) $(TEST_LAB) $(LAB) prepare
+	$(RELEASE) $(TOOLS) $(TARGET)/release/bench $(ONLY)
 
 lint:
 	$(LAB) packages shellcheck
