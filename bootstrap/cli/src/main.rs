@@ -2,6 +2,7 @@
 
 mod commands;
 mod mounts;
+mod output;
 mod progress;
 #[cfg(test)]
 mod reference;

@@ -46,9 +46,9 @@ pub(crate) async fn pursue<H: Platform>(
                 fleet.was_changed = true;
                 let began = fleet.timeline.elapsed();
                 let run = Run::new(fleet, &round, addon_scope(goal), database);
-                let Outcome { done, failed, recorded } = fleet.measuring(run.apply()).await;
+                let Outcome { done, failed, attempts, recorded } = fleet.measuring(run.apply()).await;
                 fleet.recorded = recorded;
-                fleet.timeline.note_round(began, &done);
+                fleet.timeline.note_round(began, &attempts);
                 if failed.is_empty() {
                     round.warnings.iter().for_each(|warning| fleet.events.warn(warning.clone()));
                 }

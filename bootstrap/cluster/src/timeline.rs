@@ -1,9 +1,12 @@
 //! Where a command's time went.
 
 use std::collections::BTreeMap;
+use std::fs::File;
+use std::io::Read;
+use std::path::Path;
 use std::time::Duration;
 
-use keelson_plan::goals::{Awaited, DoneStep};
+use keelson_plan::goals::Awaited;
 use keelson_plan::{Component, Step};
 use serde_json::{Value, json};
 use tokio::time::Instant;
@@ -20,6 +23,14 @@ struct Span {
     what: String,
     began: Duration,
     ended: Duration,
+}
+
+/// A step that was run. Its times count from the start of its round.
+pub(crate) struct Attempt {
+    pub step: Step,
+    pub began: Duration,
+    pub ended: Duration,
+    pub has_failed: bool,
 }
 
 /// From its first step's start to its last one's end. Phases overlap.
@@ -39,15 +50,11 @@ impl Timeline {
         self.start.elapsed()
     }
 
-    pub(crate) fn note_round(&mut self, began: Duration, done: &[DoneStep]) {
-        if self.spans.is_empty() {
-            let what = "connect, check the hosts and plan".to_owned();
-            self.spans.push(Span { phase: "checks", node: None, what, began: Duration::ZERO, ended: began });
-        }
-        self.spans.extend(done.iter().map(|it| Span {
+    pub(crate) fn note_round(&mut self, began: Duration, attempts: &[Attempt]) {
+        self.spans.extend(attempts.iter().map(|it| Span {
             phase: phase(&it.step),
             node: it.step.node().map(str::to_owned),
-            what: it.step.to_string(),
+            what: if it.has_failed { format!("{}: failed", it.step) } else { it.step.to_string() },
             began: began + it.began,
             ended: began + it.ended,
         }));
@@ -63,35 +70,31 @@ impl Timeline {
         self.spans.push(Span { phase, node: None, what: what.to_owned(), began, ended: self.elapsed() });
     }
 
+    /// The checks come first. They are all there is of a run that they refused.
+    fn all_spans(&self) -> Vec<Span> {
+        let ended = self.spans.iter().map(|span| span.began).min().unwrap_or_else(|| self.elapsed());
+        let what = "connect, check the hosts and plan".to_owned();
+        let checks = Span { phase: "checks", node: None, what, began: Duration::ZERO, ended };
+        std::iter::once(checks).chain(self.spans.iter().cloned()).collect()
+    }
+
     /// In the order in which they began.
     pub fn phases(&self) -> Vec<Phase> {
         let mut phases = BTreeMap::new();
-        for Span { phase: name, began, ended, .. } in &self.spans {
-            let phase = phases.entry(name).or_insert(Phase { name, began: *began, ended: *ended });
-            (phase.began, phase.ended) = (phase.began.min(*began), phase.ended.max(*ended));
+        for Span { phase: name, began, ended, .. } in self.all_spans() {
+            let phase = phases.entry(name).or_insert(Phase { name, began, ended });
+            (phase.began, phase.ended) = (phase.began.min(began), phase.ended.max(ended));
         }
         let mut phases: Vec<_> = phases.into_values().collect();
         phases.sort_by_key(|phase| phase.began);
         phases
     }
 
-    /// From the last span backwards: each waited for the one that ended last before it began.
-    fn critical_path(&self) -> Vec<&Span> {
-        let mut by_end: Vec<_> = self.spans.iter().collect();
-        by_end.sort_by_key(|span| span.ended);
-        let mut path: Vec<&Span> = Vec::new();
-        for span in by_end.into_iter().rev() {
-            if path.last().is_none_or(|next| span.ended <= next.began) {
-                path.push(span);
-            }
-        }
-        path
-    }
-
     /// In the Trace Event Format, which Perfetto opens. Each host is a process, and the critical path another.
     pub fn trace(&self) -> Value {
-        let critical = self.critical_path().into_iter().map(|span| ("critical path", span));
-        let all = self.spans.iter().map(|span| (span.node.as_deref().unwrap_or("cluster"), span));
+        let spans = self.all_spans();
+        let critical = critical_path(&spans).into_iter().map(|span| ("critical path", span));
+        let all = spans.iter().map(|span| (span.node.as_deref().unwrap_or("cluster"), span));
         let (mut events, mut processes) = (Vec::new(), BTreeMap::new());
         for (id, (name, span)) in critical.chain(all).enumerate() {
             let count = processes.len();
@@ -106,6 +109,26 @@ impl Timeline {
         ));
         json!({ "traceEvents": events })
     }
+}
+
+/// Whether the file begins as [`Timeline::trace`] does.
+pub fn is_trace(path: &Path) -> bool {
+    const START: &[u8] = br#"{"traceEvents":"#;
+    let mut start = [0; START.len()];
+    File::open(path).and_then(|mut file| file.read_exact(&mut start)).is_ok() && start == START
+}
+
+/// From the last span backwards: each waited for the one that ended last before it began.
+fn critical_path(spans: &[Span]) -> Vec<&Span> {
+    let mut by_end: Vec<_> = spans.iter().collect();
+    by_end.sort_by_key(|span| span.ended);
+    let mut path: Vec<&Span> = Vec::new();
+    for span in by_end.into_iter().rev() {
+        if path.last().is_none_or(|next| span.ended <= next.began) {
+            path.push(span);
+        }
+    }
+    path
 }
 
 fn phase(step: &Step) -> &'static str {
@@ -143,10 +166,11 @@ mod tests {
     #[test]
     fn the_critical_path_leaves_out_what_ran_beside_it_and_phases_span_their_steps() {
         let at = Duration::from_secs;
-        let start = |node: &str, component, began, ended| DoneStep {
+        let start = |node: &str, component, began, ended| Attempt {
             step: Step::Start { node: node.into(), component },
             began: at(began),
             ended: at(ended),
+            has_failed: false,
         };
         let mut timeline = Timeline::starting_now();
         timeline.note_round(
@@ -154,11 +178,24 @@ mod tests {
             &[
                 start("a", Component::Etcd, 0, 2),
                 start("b", Component::Etcd, 0, 3),
-                start("a", Component::ApiServer, 3, 9),
+                Attempt { has_failed: true, ..start("a", Component::ApiServer, 3, 9) },
             ],
         );
-        let path: Vec<_> = timeline.critical_path().iter().map(|span| span.what.as_str()).collect();
-        assert_eq!(path, ["a: start kube-apiserver", "b: start etcd", "connect, check the hosts and plan"]);
+        let path: Vec<_> =
+            critical_path(&timeline.all_spans()).iter().map(|span| span.what.clone()).collect();
+        assert_eq!(
+            path,
+            ["a: start kube-apiserver: failed", "b: start etcd", "connect, check the hosts and plan"]
+        );
         assert_eq!(timeline.phases()[1], Phase { name: "etcd", began: at(1), ended: at(4) });
+    }
+
+    #[test]
+    fn a_run_without_steps_has_its_checks_in_a_trace_that_is_recognised() {
+        let trace = Timeline::starting_now().trace();
+        assert_eq!(trace["traceEvents"][0]["cat"], "checks");
+        let file = tempfile::NamedTempFile::new().unwrap();
+        std::fs::write(&file, trace.to_string()).unwrap();
+        assert!(is_trace(file.path()));
     }
 }

@@ -5,6 +5,7 @@
 mod bundle;
 mod config;
 mod manual;
+mod outputs;
 mod restore;
 mod snapshot;
 mod usage;

@@ -9,9 +9,12 @@ use serde_json::json;
 
 use super::fleet;
 use super::version::parts_table;
-use crate::mounts;
+use crate::output;
 use crate::session::Session;
 use crate::table::table;
+
+const REPORT: output::Kind =
+    output::Kind { name: "report", code: Code::ReportPath, recognises: doctor::is_report };
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -30,7 +33,7 @@ pub async fn check(session: &Session) -> Result<(), Failure> {
 
 pub async fn run(args: &Args, session: &Session) -> Result<(), Failure> {
     if let Some(path) = &args.report {
-        check_report_path(path).map_err(Failure::bad_input)?;
+        output::check(path, &REPORT).map_err(Failure::bad_input)?;
     }
     let fleet = fleet::open(session, Access::Read).await?;
     let mut examination = Box::pin(doctor::doctor(&fleet)).await;
@@ -43,20 +46,6 @@ pub async fn run(args: &Args, session: &Session) -> Result<(), Failure> {
     }
     fleet.close().await;
     conclude(session, examination, report)
-}
-
-/// Only an earlier report is replaced: a slip must not cost the cluster file or the recovery key.
-fn check_report_path(path: &Path) -> Result<(), Finding> {
-    let directory = path.parent().filter(|parent| !parent.as_os_str().is_empty()).unwrap_or(Path::new("."));
-    mounts::check_output(directory)?;
-    let evidence = match path.exists() {
-        _ if !directory.is_dir() => format!("{} is not a directory", directory.display()),
-        true if !doctor::is_report(path) => "something that is not a report is there already".to_owned(),
-        _ => return Ok(()),
-    };
-    Err(Finding::error(Code::ReportPath, format!("cannot write the report to {}", path.display()))
-        .evidence(evidence)
-        .remedy("Name a new file in a directory that exists, such as report.tar.gz."))
 }
 
 fn conclude(session: &Session, examination: Examination, report: Option<&Path>) -> Result<(), Failure> {

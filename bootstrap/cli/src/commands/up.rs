@@ -1,17 +1,19 @@
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use keelson_airgap::{Bundle, PublicKey};
-use keelson_cluster::timeline::{Phase, Timeline};
+use keelson_cluster::timeline::{self, Phase, Timeline};
 use keelson_cluster::{Access, Fleet, files, up};
 use keelson_core::{Code, Failure, Finding, Secret};
 use keelson_host::Host;
 use serde_json::json;
 
 use super::{fleet, preview};
-use crate::mounts;
 use crate::session::Session;
 use crate::table::table;
+use crate::{mounts, output};
+
+const TRACE: output::Kind = output::Kind { name: "trace", code: Code::Usage, recognises: timeline::is_trace };
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -59,7 +61,7 @@ pub async fn run(args: &Args, session: &Session) -> Result<(), Failure> {
         mounts::check_output(session.directory()).map_err(Failure::bad_input)?;
     }
     if let Some(path) = &args.trace {
-        mounts::check_output(path).map_err(Failure::bad_input)?;
+        output::check(path, &TRACE).map_err(Failure::bad_input)?;
     }
     let new_file = if args.single_node { single_node_file(session).await? } else { None };
     if let Some(text) = new_file.as_ref().filter(|_| !args.dry_run) {
@@ -71,12 +73,18 @@ pub async fn run(args: &Args, session: &Session) -> Result<(), Failure> {
     let outcome =
         if args.dry_run { dry_run(&mut fleet, session).await } else { change(&mut fleet, session).await };
     if let Some(path) = &args.trace
-        && let Err(unwritten) = files::write_private(path, &Secret::new(fleet.timeline.trace().to_string()))
+        && let Err(unwritten) = write_trace(path, &fleet.timeline)
     {
         session.events().warn(unwritten);
     }
     fleet.close().await;
     outcome
+}
+
+fn write_trace(path: &Path, timeline: &Timeline) -> Result<(), Finding> {
+    // The run may have put the recovery key or the kubeconfig there.
+    output::check(path, &TRACE)?;
+    files::write_private(path, &Secret::new(timeline.trace().to_string()))
 }
 
 /// Of a run that was long enough to wonder about.

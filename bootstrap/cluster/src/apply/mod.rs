@@ -32,6 +32,7 @@ use tokio::time::Instant;
 use self::schedule::Schedule;
 use crate::health::waiting;
 use crate::hosts::{AddonRun, Api, ApiError, ApiOf, Platform};
+use crate::timeline::Attempt;
 use crate::{Fleet, HOSTS_AT_ONCE};
 
 pub(crate) struct Run<'a, H: Platform> {
@@ -54,6 +55,7 @@ pub(crate) struct Outcome {
     pub done: Vec<DoneStep>,
     /// In the order in which they failed, but for stalls that have ended since.
     pub failed: Vec<FailedStep>,
+    pub attempts: Vec<Attempt>,
     pub recorded: Recorded,
 }
 
@@ -83,6 +85,7 @@ impl<'a, H: Platform> Run<'a, H> {
         let kubelets =
             schedule.tasks_where(|step| matches!(step, Step::Start { component: Component::Kubelet, .. }));
         let (mut running, mut done, mut failed) = (FuturesUnordered::new(), Vec::new(), Vec::new());
+        let mut attempts = Vec::new();
         loop {
             while running.len() < HOSTS_AT_ONCE
                 && let Some((id, step)) = schedule.start_next()
@@ -95,10 +98,12 @@ impl<'a, H: Platform> Run<'a, H> {
             }
             let Some((id, step, began, outcome)) = running.next().await else { break };
             schedule.end(id, outcome.is_ok());
+            let ended = round_began.elapsed();
+            attempts.push(Attempt { step: step.clone(), began, ended, has_failed: outcome.is_err() });
             match outcome {
                 Ok(()) => {
                     self.fleet.events.step(format!("{step}: done"));
-                    done.push(DoneStep { step: step.clone(), began, ended: round_began.elapsed() });
+                    done.push(DoneStep { step: step.clone(), began, ended });
                 }
                 Err(failure) => {
                     // Other steps may run on for long, and the findings come only after them.
@@ -110,7 +115,7 @@ impl<'a, H: Platform> Run<'a, H> {
         }
         let mut failed = Box::pin(self.without_resolved(failed)).await;
         Box::pin(self.name_lost_quorum(&mut failed)).await;
-        Outcome { done, failed, recorded: self.recorded.take() }
+        Outcome { done, failed, attempts, recorded: self.recorded.take() }
     }
 
     /// Each is boxed, since together they would not fit a thread's stack.

@@ -67,7 +67,7 @@ pub fn is_report(path: &Path) -> bool {
         let first = archive.entries().ok()?.next()?.ok()?;
         Some(first.path().ok()?.starts_with(DIRECTORY))
     };
-    path.is_file() && first_is_ours() == Some(true)
+    first_is_ours() == Some(true)
 }
 
 fn entry(name: &str, value: &Value) -> Entry {

@@ -3,15 +3,18 @@ use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
 use keelson_addons::Certainty;
-use keelson_airgap::{Recipe, SigningKey, Sources};
+use keelson_airgap::{Bundle, Recipe, SigningKey, Sources};
 use keelson_core::{Code, Failure, Finding, Secret};
 use keelson_images::{Platform, Reference};
 
 use super::needs::Use;
 use super::registries::{read_text, unusable};
 use super::{needs, registries, summary};
-use crate::mounts;
 use crate::session::Session;
+use crate::{mounts, output};
+
+const BUNDLE: output::Kind =
+    output::Kind { name: "bundle", code: Code::BundleInput, recognises: |path| Bundle::open(path).is_ok() };
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -84,16 +87,8 @@ pub async fn run(args: Args, session: &Session) -> Result<(), Failure> {
                 .remedy("Leave out the one or the others."),
         ));
     }
-    let directory =
-        args.out.parent().filter(|parent| !parent.as_os_str().is_empty()).unwrap_or(Path::new("."));
-    mounts::check_output(directory).map_err(Failure::bad_input)?;
-    if !directory.is_dir() || args.out.metadata().is_ok_and(|found| !found.is_file()) {
-        return Err(unusable(
-            &args.out,
-            "--out",
-            "it must be a plain file, in a directory that exists".to_owned(),
-        ));
-    }
+    output::check(&args.out, &BUNDLE).map_err(Failure::bad_input)?;
+    let directory = output::directory_of(&args.out);
     for path in &args.archives {
         mounts::check_input(path).map_err(Failure::bad_input)?;
         path.metadata().map_err(|error| unusable(path, "--archive", error.to_string()))?;
