@@ -2,6 +2,7 @@
 
 use std::path::Path;
 
+use keelson_cluster::files;
 use keelson_core::{Code, Finding};
 
 use crate::mounts;
@@ -16,7 +17,7 @@ pub struct Kind {
 
 /// Only an earlier output of its kind is replaced: a slip must not cost the cluster file or the recovery key.
 pub fn check(path: &Path, kind: &Kind) -> Result<(), Finding> {
-    let (name, directory) = (kind.name, directory_of(path));
+    let (name, directory) = (kind.name, files::directory_of(path));
     mounts::check_output(directory)?;
     let evidence = match path.symlink_metadata() {
         _ if !directory.is_dir() => format!("{} is not a directory", directory.display()),
@@ -30,8 +31,4 @@ pub fn check(path: &Path, kind: &Kind) -> Result<(), Finding> {
     Err(Finding::error(kind.code, format!("cannot write the {name} to {}", path.display()))
         .evidence(evidence)
         .remedy("Name a new file in a directory that exists."))
-}
-
-pub fn directory_of(path: &Path) -> &Path {
-    path.parent().filter(|parent| !parent.as_os_str().is_empty()).unwrap_or(Path::new("."))
 }

@@ -6,6 +6,7 @@ use std::process::ExitCode;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex, PoisonError};
 
+use keelson_cluster::files;
 use keelson_core::{Agreement, Code, Consent, Events, Failure, Finding};
 use serde::Serialize;
 use serde_json::{Value, json};
@@ -67,7 +68,7 @@ impl Session {
 
     /// The directory of the cluster file, where its kubeconfig and recovery key lie.
     pub fn directory(&self) -> &Path {
-        self.config_path().parent().filter(|dir| !dir.as_os_str().is_empty()).unwrap_or(Path::new("."))
+        files::directory_of(self.config_path())
     }
 
     pub fn read_config(&self) -> Result<Vec<u8>, Failure> {

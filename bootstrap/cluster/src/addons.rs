@@ -1,6 +1,5 @@
 //! The addons that a cluster should have: its DNS, its ingress controller, and the user's.
 
-use std::path::Path;
 use std::time::Duration;
 
 use keelson_addons::{Addon, Options, Sources};
@@ -19,12 +18,7 @@ const FIRST_SAMPLE: Duration = Duration::from_secs(3);
 /// The user's addons within this scope. They are read and checked once.
 pub(crate) async fn own(fleet: &Fleet, scope: AddonScope) -> Result<&[Addon], Failure> {
     let load = async || {
-        let directory = fleet
-            .hosts
-            .path
-            .parent()
-            .filter(|parent| !parent.as_os_str().is_empty())
-            .unwrap_or(Path::new("."));
+        let directory = crate::files::directory_of(&fleet.hosts.path);
         let (fetched, kubernetes) = (crate::images::manifests(fleet).await?, fleet.next_kubernetes());
         let sources = Sources { fetched, kubernetes, ..Sources::new(&fleet.cluster, directory) };
         let addons = keelson_addons::load(&sources).await.map_err(Failure::bad_input)?;

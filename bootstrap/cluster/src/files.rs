@@ -7,6 +7,11 @@ use std::path::{Path, PathBuf};
 use keelson_core::{Code, Finding, Secret};
 use keelson_format::RecoveryKey;
 
+/// `.` for a bare name, whose parent is an empty path that cannot be opened.
+pub fn directory_of(path: &Path) -> &Path {
+    path.parent().filter(|parent| !parent.as_os_str().is_empty()).unwrap_or(Path::new("."))
+}
+
 /// As RKE names it: `kube_config_` and the cluster file's whole name.
 pub fn kubeconfig_path(config: &Path) -> PathBuf {
     config.with_file_name(format!("kube_config_{}", config.file_name().unwrap_or_default().to_string_lossy()))
@@ -31,7 +36,7 @@ pub fn write_private(path: &Path, text: &Secret) -> Result<(), Finding> {
 }
 
 pub(crate) fn write_private_bytes(path: &Path, bytes: &[u8]) -> Result<(), Finding> {
-    let directory = path.parent().filter(|parent| !parent.as_os_str().is_empty()).unwrap_or(Path::new("."));
+    let directory = directory_of(path);
     let write = || {
         let mut file = tempfile::Builder::new().prefix(".keelson-").tempfile_in(directory)?;
         file.write_all(bytes)?;

@@ -4,6 +4,7 @@ use std::path::{Path, PathBuf};
 
 use keelson_addons::Certainty;
 use keelson_airgap::{Bundle, Recipe, SigningKey, Sources};
+use keelson_cluster::files;
 use keelson_core::{Code, Failure, Finding, Secret};
 use keelson_images::{Platform, Reference};
 
@@ -88,7 +89,7 @@ pub async fn run(args: Args, session: &Session) -> Result<(), Failure> {
         ));
     }
     output::check(&args.out, &BUNDLE).map_err(Failure::bad_input)?;
-    let directory = output::directory_of(&args.out);
+    let directory = files::directory_of(&args.out);
     for path in &args.archives {
         mounts::check_input(path).map_err(Failure::bad_input)?;
         path.metadata().map_err(|error| unusable(path, "--archive", error.to_string()))?;
