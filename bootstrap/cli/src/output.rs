@@ -1,5 +1,6 @@
 //! A file that the user names for a command to write.
 
+use std::io::ErrorKind;
 use std::path::Path;
 
 use keelson_cluster::files;
@@ -26,6 +27,7 @@ pub fn check(path: &Path, kind: &Kind) -> Result<(), Finding> {
         Ok(found) if found.len() > 0 && !(kind.recognises)(path) => {
             format!("a file that is not a {name} is there already")
         }
+        Err(error) if error.kind() != ErrorKind::NotFound => error.to_string(),
         _ => return Ok(()),
     };
     Err(Finding::error(kind.code, format!("cannot write the {name} to {}", path.display()))

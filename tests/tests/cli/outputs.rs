@@ -19,6 +19,7 @@ fn an_output_replaces_no_other_kind_of_file_and_is_refused_before_any_work() {
         attempt(command, "recovery.key").exits(2).mentions("a file that is not a");
         attempt(command, "link").exits(2).mentions("a link or a device");
         attempt(command, "directory").exits(2).mentions("a link or a device");
+        attempt(command, "recovery.key/").exits(2).mentions("Not a directory");
         attempt(command, "absent/file").exits(2).mentions("absent is not a directory");
     }
     assert_eq!(fs::read_to_string(path("recovery.key")).unwrap(), "the only copy");
